@@ -1,0 +1,130 @@
+"""The engine's front: takes prompts, and turns the step loop's tokens into events."""
+
+import itertools
+import logging
+import threading
+from functools import partial
+from typing import Any, Self
+
+from engine.config import EngineConfig
+from engine.core.messages import Abort, Load, Report
+from engine.errors import EngineError
+from engine.handle import Handle
+from engine.link import LoopLink
+from engine.options import Options, parse_options
+from engine.prompts import Prompt, parse_prompt
+from engine.results import Snapshot
+from engine.text.generation import Generation, Listener
+from engine.text.request import resolve
+from engine.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """Generates with one model on one device. Any thread may call it.
+
+    `settings` are the fields of `EngineConfig`. The step loop has its own process, or with `in_process` a thread.
+    """
+
+    def __init__(self, model: str, *, in_process: bool = False, **settings: Any) -> None:
+        self.config = EngineConfig(str(model), **settings)
+        self._link = LoopLink(self.config, in_process)
+        try:
+            try:
+                self._tokenizer = Tokenizer(self.config.model)
+            except EngineError:
+                self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
+                raise
+            self.info = self._link.wait_until_loaded()
+        except BaseException:
+            self._link.close()
+            raise
+        for warning in self.info.warnings:
+            log.warning(warning)
+        self.load = Load()
+        self.failure: EngineError | None = None
+        self._submitted = 0
+        self._job_ids = itertools.count()
+        self._jobs: dict[int, Generation] = {}
+        self._lock = threading.Lock()
+        self._reader = threading.Thread(target=self._read_forever, name="engine-reader", daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int:
+        """The process of the step loop."""
+        return self._link.pid
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether so few sequences wait that the batch could run short."""
+        load = self.load
+        return load.waiting + self._submitted - load.accepted <= self.config.max_sequences // 8
+
+    def submit(self, prompt: str | list[int] | list[dict[str, Any]] | Prompt, **options: Any) -> Handle:
+        """Start a job from text, token ids or chat messages. Raises RequestError if it cannot be served."""
+        return Handle(partial(self.start, parse_prompt(prompt), parse_options(options)), self.cancel)
+
+    def start(self, prompt: Prompt, options: Options, listener: Listener, resume: Snapshot | None = None) -> int:
+        """Start a job that reports to `listener`, and return its id. Other weights' snapshots are ignored."""
+        spec = resolve(next(self._job_ids), self._tokenizer.encode(prompt), options, self.info)
+        if resume and (resume.revision != self.info.revision or max(map(len, resume.token_ids)) > spec.max_tokens):
+            resume = None
+        job = Generation(spec, options.stop, self._tokenizer.decode, listener, resume)
+        with self._lock:
+            if self.failure:
+                raise self.failure
+            self._jobs[spec.job_id] = job
+            self._submitted += len(job.spec.choices)
+            self._link.send(job.spec)
+        return spec.job_id
+
+    def cancel(self, job_id: int) -> None:
+        self._link.send(Abort(job_id))
+
+    def suspend(self, job_id: int) -> None:
+        """End the job with a `Snapshot` from which it can be resumed, unless it finishes first."""
+        if job := self._jobs.get(job_id):
+            job.suspending = True
+            self.cancel(job_id)
+
+    def completion_tokens(self, job_id: int) -> int:
+        """The tokens so far of a job that has not ended; otherwise 0."""
+        job = self._jobs.get(job_id)
+        return job.completion_tokens if job else 0
+
+    def close(self) -> None:
+        """End the step loop. Jobs that have not ended raise EngineError."""
+        with self._lock:
+            self.failure = self.failure or EngineError("The engine is closed.")
+        self._link.close()
+        self._reader.join()
+
+    def _read_forever(self) -> None:
+        try:
+            while True:
+                self._dispatch(self._link.receive())
+        except EngineError as error:
+            failure = error
+        except Exception as error:
+            log.exception("Cannot handle the step loop's report")
+            failure = EngineError(f"The engine failed: {type(error).__name__}: {error}")
+        with self._lock:
+            self.failure = self.failure or failure
+        while self._jobs:
+            self._jobs.popitem()[1].listener(self.failure)
+
+    def _dispatch(self, report: Report) -> None:
+        self.load = report.load
+        for job_id, index, token in report.tokens:
+            if self._jobs[job_id].add(index, token):
+                self._link.send(Abort(job_id, index))
+        for ended in report.ended:
+            self._jobs.pop(ended.job_id).end(ended, self.info.revision)

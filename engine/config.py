@@ -1,0 +1,47 @@
+"""The operator's settings for an engine, and what a started engine says of itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.errors import ModelError
+from engine.options import Options
+
+BLOCK_TOKENS = 16
+"""Tokens in one block of the KV cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    """None leaves a setting to the device. docs/engine.md describes each."""
+
+    model: str
+    device: str | None = None
+    dtype: str | None = None
+    kernels: Literal["tuned", "reference"] = "tuned"
+    kv_cache_bytes: int | None = None
+    max_sequences: int = 256
+    step_tokens: int = 512
+    steps_in_flight: int = 2
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ModelError(f"{name} must be 1 or more; got {value}.")
+        if self.kernels not in ("tuned", "reference"):
+            raise ModelError(f"kernels must be 'tuned' or 'reference'; got {self.kernels!r}.")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    revision: str
+    device: str
+    dtype: str
+    kernels: str
+    vocab_size: int
+    context_tokens: int
+    """The longest sequence that both the model and the KV cache can hold."""
+    cache_blocks: int
+    eos_token_ids: frozenset[int]
+    defaults: Options
+    warnings: tuple[str, ...]

@@ -1,0 +1,1 @@
+"""The step loop and its scheduler: plain Python over token ids, without tensors."""

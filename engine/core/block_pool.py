@@ -1,0 +1,90 @@
+"""Who owns each block of the KV cache, and which blocks can be shared."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import blake2b
+
+from engine.config import BLOCK_TOKENS
+from engine.core.sequence import Sequence
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class BlockPool:
+    """A released block keeps its content until it is needed, least recently used first."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._owners = [0] * size
+        self._empty = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def find_prefix(self, sequence: Sequence) -> list[int]:
+        """The blocks that hold the sequence's beginning. Its last token is left out, to yield logits."""
+        found = []
+        for place in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+            block = self._block_of.get(_digest(sequence, place))
+            if block is None:
+                break
+            found.append(block)
+        return found
+
+    def cost(self, shared: list[int], tokens: int) -> int:
+        """The free blocks that `tokens` tokens take when they begin with the `shared` blocks."""
+        return blocks_for(tokens) - sum(self._owners[block] > 0 for block in shared)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._owners[block] += 1
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._digest_of.pop(block)]
+        self._owners[block] = 1
+        return block
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer the sequence's full blocks for sharing.
+
+        This may precede the step that fills them: steps run in order, and each layer
+        writes all of a step's keys and values before it reads any.
+        """
+        full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
+        for place in range(sequence.published, full):
+            digest, block = _digest(sequence, place), sequence.blocks[place]
+            if digest not in self._block_of:
+                self._block_of[digest] = block
+                self._digest_of[block] = digest
+        sequence.published = full
+
+    def release(self, blocks: list[int]) -> None:
+        # Backwards, so that a prefix outlives the blocks that continue it.
+        for block in reversed(blocks):
+            self._owners[block] -= 1
+            if self._owners[block]:
+                continue
+            if block in self._digest_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+
+def _digest(sequence: Sequence, place: int) -> bytes:
+    digests = sequence.digests
+    while len(digests) <= place:
+        start = len(digests) * BLOCK_TOKENS
+        tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
+        digests.append(blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
+    return digests[place]

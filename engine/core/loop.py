@@ -1,0 +1,43 @@
+"""The step loop."""
+
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Protocol, TypeVar
+
+from engine.core.messages import Submit
+from engine.core.scheduler import Scheduler
+from engine.core.step import Step
+
+Logits = TypeVar("Logits")
+
+
+class StepRunner(Protocol[Logits]):
+    """Neither call waits for the device. What `sample` returns does, and gives the tokens."""
+
+    def forward(self, step: Step) -> Logits: ...
+
+    def sample(self, step: Step, logits: Logits) -> Callable[[], list[int]]: ...
+
+
+def run_loop(scheduler: Scheduler, runner: StepRunner[Logits], front: Connection, depth: int) -> None:
+    """Serve `front` until it sends None, with up to `depth` steps launched before their tokens are read."""
+    in_flight: deque[Callable[[], list[int]]] = deque()
+    while True:
+        while front.poll(None if scheduler.idle else 0):
+            if (commands := front.recv()) is None:
+                return
+            for command in commands:
+                if isinstance(command, Submit):
+                    scheduler.submit(command)
+                else:
+                    scheduler.abort(command)
+            if scheduler.idle:
+                break
+
+        if step := scheduler.plan():
+            in_flight.append(runner.sample(step, runner.forward(step)))
+        if in_flight and (step is None or len(in_flight) == depth):
+            scheduler.apply(in_flight.popleft()())
+        scheduler.expire()
+        front.send(scheduler.report())

@@ -1,0 +1,207 @@
+"""Which tokens each step computes."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+from engine.config import BLOCK_TOKENS
+from engine.core.block_pool import BlockPool, blocks_for
+from engine.core.messages import Abort, Ended, Load, Report, Submit
+from engine.core.sequence import Job, Sequence
+from engine.core.step import CARRIED, Step, StepDraft
+
+
+class Scheduler:
+    """Spends a token budget on the oldest sequences first. There are no prefill and decode phases.
+
+    `plan` may be called again before `apply`, which takes the steps' tokens in the order planned.
+    """
+
+    def __init__(
+        self, blocks: int, max_sequences: int, step_tokens: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._pool = BlockPool(blocks)
+        self._step_tokens = step_tokens
+        self._clock = clock
+        self._free_slots = list(reversed(range(max_sequences)))
+        self._jobs: dict[int, Job] = {}
+        self._timed: dict[int, Job] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[int, Sequence] = {}  # by slot, oldest first
+        self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
+        self._tokens: list[tuple[int, int, int]] = []
+        self._ended: list[Ended] = []
+        self._accepted = self._preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._jobs and not self._sampling
+
+    def submit(self, spec: Submit) -> None:
+        job = self._jobs[spec.job_id] = Job(spec)
+        for index, output in spec.choices:
+            job.unfinished[index] = Sequence(
+                job, index, [*spec.prompt, *output], max_length=len(spec.prompt) + spec.max_tokens
+            )
+        self._waiting += job.unfinished.values()
+        self._accepted += len(spec.choices)
+        if not spec.choices:
+            self._end(job, "finished")
+
+    def abort(self, command: Abort) -> None:
+        if (job := self._jobs.get(command.job_id)) is None:
+            return
+        if command.index is None:
+            self._end(job, "aborted")
+        elif command.index in job.unfinished:
+            self._finish(job.unfinished[command.index])
+
+    def plan(self) -> Step | None:
+        draft = StepDraft()
+        preemptions = self._preemptions
+        for sequence in list(self._running.values()):
+            if len(draft.token_ids) == self._step_tokens or sequence.slot < 0:
+                break
+            if sequence.wanted and self._make_room(sequence, draft):
+                self._compute(sequence, draft)
+        if self._preemptions == preemptions:
+            while len(draft.token_ids) < self._step_tokens and (admitted := self._admit(draft)):
+                self._compute(admitted, draft)
+        if not draft.slots:
+            return None
+        self._sampling.append([self._running[slot] for slot in draft.sample_slots])
+        return draft.freeze()
+
+    def apply(self, token_ids: list[int]) -> None:
+        for sequence, token in zip(self._sampling.popleft(), token_ids, strict=True):
+            if sequence.finished:
+                continue
+            job = sequence.job
+            sequence.pending -= 1
+            sequence.tokens.append(token)
+            self._tokens.append((job.spec.job_id, sequence.index, token))
+            if job.time_to_first_token_s is None:
+                job.time_to_first_token_s = job.elapsed_s(self._clock())
+            if token in job.spec.eos_token_ids or len(sequence.tokens) == sequence.max_length:
+                self._finish(sequence)
+
+    def expire(self) -> None:
+        """End the jobs that have used up their time."""
+        now = self._clock()
+        for job in list(self._timed.values()):
+            if job.spec.timeout_s is not None and job.elapsed_s(now) >= job.spec.timeout_s:
+                self._end(job, "timeout")
+
+    def report(self) -> Report:
+        used_blocks = self._pool.size - self._pool.free
+        load = Load(len(self._running), len(self._waiting), self._accepted, used_blocks, self._preemptions)
+        report = Report(tuple(self._tokens), tuple(self._ended), load)
+        self._tokens, self._ended = [], []
+        return report
+
+    def _compute(self, sequence: Sequence, draft: StepDraft) -> None:
+        start, wanted = sequence.computed, sequence.wanted
+        count = min(wanted, self._step_tokens - len(draft.token_ids))
+        draft.add_tokens(sequence.slot, start, sequence.tokens[start : start + count] or [CARRIED])
+        sequence.computed += count
+        if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:
+            self._pool.publish(sequence)
+        if count == wanted:
+            draft.add_logits()
+            for sampled in (sequence,) if sequence.has_output else (sequence, *self._fork(sequence, draft)):
+                draft.add_sample(sampled.slot)
+                sampled.pending += 1
+
+    def _make_room(self, sequence: Sequence, draft: StepDraft) -> bool:
+        """Give the sequence a block for its next token, at the cost of the newest, which may be itself."""
+        if sequence.computed < len(sequence.blocks) * BLOCK_TOKENS:
+            return True
+        while not self._pool.free:
+            newest = next(reversed(self._running.values()))
+            self._evict(newest)
+            self._waiting.appendleft(newest)
+            self._preemptions += 1
+            if newest is sequence:
+                return False
+        sequence.blocks.append(self._pool.allocate())
+        draft.new_blocks.append((sequence.slot, len(sequence.blocks) - 1, sequence.blocks[-1]))
+        return True
+
+    def _admit(self, draft: StepDraft) -> Sequence | None:
+        # A preempted sequence has lost its slot, and with it any token that has not reached the host.
+        if not self._waiting or not self._free_slots or self._waiting[0].pending:
+            return None
+        shared = self._pool.find_prefix(self._waiting[0])
+        if not self._has_room(self._pool.cost(shared, len(self._waiting[0].tokens))):
+            return None
+        sequence = self._seat(shared, draft)
+        job = sequence.job
+        if job.cached_tokens is None:
+            job.cached_tokens = min(sequence.computed, len(job.spec.prompt))
+            if job.spec.timeout_s is not None:
+                self._timed[job.spec.job_id] = job
+        return sequence
+
+    def _fork(self, parent: Sequence, draft: StepDraft) -> list[Sequence]:
+        """Start as many of the job's other choices as fit, from the prompt that `parent` completes."""
+        full, rest = divmod(parent.computed, BLOCK_TOKENS)
+        forks = []
+        while self._waiting and self._free_slots and self._has_room(1):
+            if self._waiting[0].job is not parent.job or self._waiting[0].has_output:
+                break
+            fork = self._seat(parent.blocks[:full], draft)
+            fork.computed, fork.digests = parent.computed, parent.digests[:full]
+            if rest:
+                draft.copies.append((parent.blocks[full], fork.blocks[full]))
+            forks.append(fork)
+        return forks
+
+    def _has_room(self, blocks: int) -> bool:
+        # One spare block for each running sequence, or a newcomer would be preempted at once.
+        return blocks + len(self._running) <= self._pool.free
+
+    def _seat(self, shared: list[int], draft: StepDraft) -> Sequence:
+        """Move the first waiting sequence into the batch, with blocks for all its tokens."""
+        sequence = self._waiting.popleft()
+        self._pool.share(shared)
+        own = [self._pool.allocate() for _ in range(blocks_for(len(sequence.tokens)) - len(shared))]
+        sequence.blocks = shared + own
+        sequence.published = len(shared)
+        sequence.computed = len(shared) * BLOCK_TOKENS
+        sequence.slot = slot = self._free_slots.pop()
+        sequence.job.enter_batch(self._clock())
+        self._running[slot] = sequence
+        draft.admitted.append((slot, sequence.job.spec.sampling, sequence.index))
+        draft.new_blocks += [(slot, place, block) for place, block in enumerate(sequence.blocks)]
+        return sequence
+
+    def _evict(self, sequence: Sequence) -> None:
+        self._pool.publish(sequence)
+        self._pool.release(sequence.blocks)
+        del self._running[sequence.slot]
+        self._free_slots.append(sequence.slot)
+        sequence.job.leave_batch(self._clock())
+        sequence.slot, sequence.blocks, sequence.computed = -1, [], 0
+
+    def _remove(self, sequence: Sequence) -> None:
+        if sequence.slot >= 0:
+            self._evict(sequence)
+        else:
+            self._waiting.remove(sequence)
+        sequence.finished = True
+        del sequence.job.unfinished[sequence.index]
+
+    def _finish(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        if not sequence.job.unfinished:
+            self._end(sequence.job, "finished")
+
+    def _end(self, job: Job, cause: Literal["finished", "timeout", "aborted"]) -> None:
+        for sequence in list(job.unfinished.values()):
+            self._remove(sequence)
+        job_id = job.spec.job_id
+        del self._jobs[job_id]
+        self._timed.pop(job_id, None)
+        elapsed_s = job.elapsed_s(self._clock())
+        self._ended.append(Ended(job_id, cause, elapsed_s, job.cached_tokens or 0, job.time_to_first_token_s))

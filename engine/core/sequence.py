@@ -1,0 +1,63 @@
+"""The scheduler's state for a job and for each of its choices."""
+
+from dataclasses import dataclass, field
+
+from engine.core.messages import Submit
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A job's clock runs while at least one of its choices is in the batch."""
+
+    spec: Submit
+    unfinished: dict[int, "Sequence"] = field(default_factory=dict)
+    cached_tokens: int | None = None
+    time_to_first_token_s: float | None = None
+    _running: int = 0
+    _since: float = 0.0
+    _spent_s: float = 0.0
+
+    def enter_batch(self, now: float) -> None:
+        if not self._running:
+            self._since = now
+        self._running += 1
+
+    def leave_batch(self, now: float) -> None:
+        self._running -= 1
+        if not self._running:
+            self._spent_s += now - self._since
+
+    def elapsed_s(self, now: float) -> float:
+        return self.spec.elapsed_s + self._spent_s + (now - self._since if self._running else 0.0)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One choice. `computed` and `pending` count what is planned, and so run ahead of the device."""
+
+    job: Job
+    index: int
+    tokens: list[int]
+    """The prompt, and the output that has reached the host."""
+    max_length: int
+    computed: int = 0
+    """Tokens that have keys and values in `blocks`."""
+    pending: int = 0
+    """Tokens being sampled in steps that are in flight."""
+    slot: int = -1
+    blocks: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    """For each full block, a digest of every token up to its end."""
+    published: int = 0
+    """Leading blocks that were offered for sharing."""
+    finished: bool = False
+
+    @property
+    def wanted(self) -> int:
+        """Tokens to compute before the next can be sampled; none once the last is in flight."""
+        length = len(self.tokens) + self.pending
+        return length - self.computed if length < self.max_length else 0
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) + self.pending > len(self.job.spec.prompt)

@@ -1,0 +1,65 @@
+"""The description of one forward pass, from the scheduler to the runner."""
+
+from dataclasses import dataclass, field, fields
+
+from engine.core.messages import Sampling
+
+CARRIED = -1
+"""Stands for the token that was last sampled for the slot, which the host has not seen yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A running sequence owns a slot: its row in each of the runner's tables. A step has only the changes."""
+
+    # One entry for each sequence in the pass.
+    slots: tuple[int, ...]
+    starts: tuple[int, ...]
+    lengths: tuple[int, ...]
+    # The sequences' tokens, end to end.
+    token_ids: tuple[int, ...]
+    # The places in `token_ids` that need logits.
+    logit_rows: tuple[int, ...]
+    # One entry for each token to sample. Forked choices share a place in `logit_rows`.
+    sample_rows: tuple[int, ...]
+    sample_slots: tuple[int, ...]
+    # (slot, sampling, choice index) for each slot with a new owner.
+    admitted: tuple[tuple[int, Sampling, int], ...]
+    # (slot, place in its block table, block)
+    new_blocks: tuple[tuple[int, int, int], ...]
+    # (source, target) blocks, copied after the pass.
+    copies: tuple[tuple[int, int], ...]
+
+
+@dataclass(slots=True)
+class StepDraft:
+    """A step while it is being planned."""
+
+    slots: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logit_rows: list[int] = field(default_factory=list)
+    sample_rows: list[int] = field(default_factory=list)
+    sample_slots: list[int] = field(default_factory=list)
+    admitted: list[tuple[int, Sampling, int]] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+    def add_tokens(self, slot: int, start: int, token_ids: list[int]) -> None:
+        self.slots.append(slot)
+        self.starts.append(start)
+        self.lengths.append(len(token_ids))
+        self.token_ids += token_ids
+
+    def add_logits(self) -> None:
+        """Ask for the logits of the token that was added last."""
+        self.logit_rows.append(len(self.token_ids) - 1)
+
+    def add_sample(self, slot: int) -> None:
+        """Sample for `slot` from the logits that were asked for last."""
+        self.sample_rows.append(len(self.logit_rows) - 1)
+        self.sample_slots.append(slot)
+
+    def freeze(self) -> Step:
+        return Step(**{column.name: tuple(getattr(self, column.name)) for column in fields(Step)})

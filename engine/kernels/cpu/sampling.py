@@ -1,0 +1,109 @@
+"""Sampling without a sort. It gives the reference's tokens: see `engine.kernels.noise`."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from engine.kernels.cpu.lanes import (
+    LANES,
+    compiled,
+    exp,
+    kernel,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    where_at_least,
+)
+from engine.kernels.noise import BELOW_ONE, MASK, MIX_FIRST, MIX_SECOND
+
+Array = Any
+_BITS_OF_ONE = 0x3F800000
+
+
+@compiled
+def _peak(logits: Array) -> Any:
+    whole = len(logits) // LANES * LANES
+    peaks = splat(-np.inf)
+    for place in range(0, whole, LANES):
+        peaks = maximum(load(logits, place), peaks)
+    peak = largest(peaks)
+    for place in range(whole, len(logits)):
+        peak = max(peak, logits[place])
+    return peak
+
+
+@compiled
+def _sum_from(weights: Array, floor: float, count: bool) -> Any:
+    """The sum, or the count, of the weights that reach `floor`."""
+    sums, floors = splat(0), splat(floor)
+    for place in range(0, len(weights), LANES):
+        part = load(weights, place)
+        sums = sums + where_at_least(part, floors, splat(1) if count else part)
+    return total(sums)
+
+
+@compiled
+def _highest_floor(weights: Array, wanted: float, count: bool) -> Any:
+    """The highest floor that keeps `wanted`. Floats from 0 to 1 are in the order of their bits."""
+    low, high = 0, _BITS_OF_ONE
+    while low < high:
+        middle = (low + high + 1) // 2
+        if _sum_from(weights, np.int32(middle).view(np.float32), count) >= wanted:
+            low = middle
+        else:
+            high = middle - 1
+    return np.int32(low).view(np.float32)
+
+
+@compiled
+def _mix(x: int) -> int:
+    x = ((x ^ (x >> 16)) * MIX_FIRST) & MASK
+    x = ((x ^ (x >> 13)) * MIX_SECOND) & MASK
+    return x ^ (x >> 16)
+
+
+@compiled
+def _race(weights: Array, floor: float, keys: Array) -> int:
+    winner, best = 0, np.float32(0)
+    for token in range(len(weights)):
+        if weights[token] >= floor:
+            bits = _mix((_mix(token ^ keys[0]) + keys[1]) & MASK)
+            uniform = min((np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-32), np.float32(BELOW_ONE))
+            # The variate is at least `uniform`, so most tokens lose before the logarithm.
+            if weights[token] > best * uniform:
+                score = np.float32(weights[token] / -np.log1p(-uniform))
+                if score > best:
+                    winner, best = token, score
+    return winner
+
+
+@compiled
+def _draw(logits: Array, temperature: float, top_k: int, top_p: float, keys: Array) -> int:
+    peak = _peak(logits)
+    if temperature == 0:
+        for token in range(len(logits)):
+            if logits[token] == peak:
+                return token
+        return 0
+    weights = np.full((len(logits) + LANES - 1) // LANES * LANES, -np.inf, np.float32)
+    for token in range(len(logits)):
+        weights[token] = logits[token]
+    for place in range(0, len(weights), LANES):
+        store(weights, place, exp((load(weights, place) - splat(peak)) / splat(temperature)))
+    floor = _highest_floor(weights, top_k, True) if 0 < top_k < len(logits) else np.float32(0)
+    if top_p < 1:
+        floor = max(floor, _highest_floor(weights, top_p * _sum_from(weights, floor, False), False))
+    winner: int = _race(weights, floor, keys)
+    return winner
+
+
+@kernel("void(f4[:,::1], i8[::1], f4[::1], i8[::1], f4[::1], i8[:,::1], i8[::1])")
+def sample(
+    logits: Array, rows: Array, temperature: Array, top_k: Array, top_p: Array, keys: Array, out: Array
+) -> None:
+    for i in prange(len(rows)):
+        out[i] = _draw(logits[rows[i]], temperature[i], top_k[i], top_p[i], keys[i])

@@ -1,0 +1,55 @@
+"""What kernels are given. T is a step's tokens, S its sequences, and R the rows to sample."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Where a step's packed tokens stand in their sequences and in the cache. All are int32."""
+
+    positions: Tensor  # [T]
+    cache_places: Tensor  # [T], block * BLOCK_TOKENS + offset
+    query_starts: Tensor  # [S + 1], each sequence's range of T
+    slots: Tensor  # [S], each sequence's row of `block_table`
+    block_table: Tensor  # [slots, blocks of the longest sequence]
+
+
+@dataclass(frozen=True, slots=True)
+class KvShape:
+    heads: int
+    key_width: int
+    value_width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """One layer's cache. Blocks are the first dimension; the kernels that made it choose the others."""
+
+    keys: Tensor
+    values: Tensor
+    shape: KvShape
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    scale: float
+    window: int | None = None  # the keys that a token sees, its own included
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads], one more logit in each softmax
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    cos: Tensor  # [T, key width]
+    sin: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingBatch:
+    rows: Tensor  # [R] int64, rows of the logits
+    temperature: Tensor  # [R] float32, 0 for greedy
+    top_k: Tensor  # [R] int64, 0 for off
+    top_p: Tensor  # [R] float32
+    keys: Tensor  # [R, 2] int64, from `noise.step_keys`

@@ -1,0 +1,87 @@
+"""The front's end of the step loop: starting it, talking to it and ending it."""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from queue import SimpleQueue
+
+from engine.config import EngineConfig, ModelInfo
+from engine.core.messages import Command, Report
+from engine.errors import EngineError
+
+_PROCESS_DEFAULTS = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Huge pages for the weights, and activations that are reused instead of mapped anew at every layer.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+class LoopLink:
+    def __init__(self, config: EngineConfig, in_process: bool) -> None:
+        self._connection, far_end = Pipe()
+        self._connection.send(config)
+        self._process: subprocess.Popen[bytes] | None = None
+        if in_process:
+            from engine.serve import serve
+
+            threading.Thread(target=serve, args=(far_end,), name="step-loop", daemon=True).start()
+        else:
+            # The child finds its modules where this process does, and not in the working folder (-P).
+            # It has its own session, so that Ctrl-C reaches only the caller, who may want to save work.
+            with far_end:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "engine.serve", str(far_end.fileno())],
+                    env={**_PROCESS_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                    stdin=subprocess.PIPE,
+                    pass_fds=[far_end.fileno()],
+                    start_new_session=True,
+                )
+        # The loop reads only between steps. Sending from a thread keeps callers from waiting for it.
+        self._outbox: SimpleQueue[Command | None] = SimpleQueue()
+        threading.Thread(target=self._send_forever, name="engine-sender", daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid if self._process else os.getpid()
+
+    def send(self, command: Command) -> None:
+        self._outbox.put(command)
+
+    def wait_until_loaded(self) -> ModelInfo:
+        info: ModelInfo = self._receive()  # type: ignore[assignment]
+        return info
+
+    def receive(self) -> Report:
+        report: Report = self._receive()  # type: ignore[assignment]
+        return report
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+    def _receive(self) -> object:
+        try:
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            status = f" with status {self._process.wait()}" if self._process else ""
+            raise EngineError(f"The engine's step loop has ended{status}.") from None
+        if isinstance(message, EngineError):
+            raise message
+        return message
+
+    def _send_forever(self) -> None:
+        with suppress(OSError):  # The reader reports that the loop is gone.
+            while True:
+                commands = [self._outbox.get()]
+                commands += [self._outbox.get() for _ in range(self._outbox.qsize())]
+                if None in commands:
+                    self._connection.send(None)
+                    return
+                self._connection.send(commands)

@@ -1,0 +1,1 @@
+"""A transformers model, run over packed tokens and a paged cache."""

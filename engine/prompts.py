@@ -1,0 +1,53 @@
+"""The kinds of prompt, and their validation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """Messages for the model's chat template."""
+
+    messages: tuple[dict[str, Any], ...]
+
+
+Prompt = str | tuple[int, ...] | Chat
+
+
+def parse_prompt(value: object) -> Prompt:
+    """Validate text, a list of token ids or a list of messages."""
+    if isinstance(value, str | Chat):
+        return value
+    if isinstance(value, list | tuple):
+        if all(type(item) is int for item in value):
+            return tuple(value)
+        if all(isinstance(item, Mapping) for item in value):
+            return parse_chat(value)
+    raise RequestError(f"prompt must be text or a list of token ids; got {value!r:.60}")
+
+
+def parse_chat(value: object) -> Chat:
+    if not isinstance(value, list | tuple) or not value:
+        raise RequestError(f'messages must be a list of {{"role", "content"}} objects; got {value!r:.60}')
+    return Chat(tuple(_message(number, item) for number, item in enumerate(value, 1)))
+
+
+def _message(number: int, message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f'message {number} must be an object with a "role" and a "content"')
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_text_of_part(number, part) for part in content)
+    if not isinstance(content, str):
+        raise RequestError(f'the "content" of message {number} must be text; got {content!r:.60}')
+    return {**message, "content": content}
+
+
+def _text_of_part(number: int, part: object) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if isinstance(part, Mapping) and kind == "text" and isinstance(text := part.get("text"), str):
+        return text
+    raise RequestError(f'message {number} has a part of type {kind!r:.40}; only {{"type", "text"}} is supported')

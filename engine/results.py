@@ -1,0 +1,62 @@
+"""What generation gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "timeout", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """New text of one choice. `offset` counts the choice's earlier code points."""
+
+    index: int
+    offset: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """One output. `token_ids` ends with the EOS token, or the token that completed a stop string."""
+
+    index: int
+    text: str
+    finish_reason: FinishReason
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A job's tokens. The prompt counts once, whatever `n` is. The time runs from admission to the batch."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    cached_tokens: int = 0
+    time_to_first_token_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    choices: tuple[Choice, ...]
+    usage: Usage
+    seed: int
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.choices[0].finish_reason
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A suspended job: what another engine with the same weights needs to go on with it."""
+
+    revision: str
+    token_ids: tuple[tuple[int, ...], ...]
+    elapsed_s: float
+    cached_tokens: int
+    time_to_first_token_s: float | None

@@ -1,0 +1,42 @@
+"""The step loop's end of the link: load the model, then run steps. Also the loop's process."""
+
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from engine.config import EngineConfig
+from engine.core.loop import run_loop
+from engine.core.scheduler import Scheduler
+from engine.errors import EngineError
+from engine.model.loading import load_runner
+
+
+def serve(front: Connection) -> None:
+    with front, suppress(EOFError, ConnectionError):
+        try:
+            config: EngineConfig = front.recv()
+            runner, info = load_runner(config)
+            front.send(info)
+            scheduler = Scheduler(info.cache_blocks, config.max_sequences, config.step_tokens)
+            run_loop(scheduler, runner, front, config.steps_in_flight)
+        except (EOFError, ConnectionError):
+            raise
+        except EngineError as error:
+            front.send(error)
+        except Exception as error:
+            traceback.print_exc()
+            front.send(EngineError(f"The engine's step loop failed: {type(error).__name__}: {error}"))
+
+
+def _exit_with_parent() -> None:
+    """The parent holds the other end of stdin, so this works however it dies, and whatever the loop does."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    serve(Connection(int(sys.argv[1])))

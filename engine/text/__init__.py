@@ -1,0 +1,1 @@
+"""Text in and text out: all that happens around the step loop."""
