@@ -21,7 +21,7 @@ class Options(BaseModel):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     n: Annotated[int, Field(ge=1, le=16384)] = 1
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Annotated[tuple[StopString, ...], Field(max_length=256)] = ()
     ignore_eos: bool = False
     timeout_s: Annotated[float, Field(gt=0)] | None = None

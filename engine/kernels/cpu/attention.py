@@ -5,25 +5,28 @@ a score needs no sum across lanes. Values are [block, head, 16 tokens, width pad
 A tile is four (token, query head) rows that share a KV head, and so each key that is loaded.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu.lanes import LANES, compiled, exp, fma, kernel, largest, load, maximum, splat, store, total
+from engine.kernels.cpu.lanes import LANES, Array, compiled, exp, fma, kernel, largest, load, maximum, prefetch, splat, store, total
 
-Array = Any
 _ROWS = 4
 
 
 @compiled
-def _score(queries: Array, keys: Array, blocks: Array, head: int, first: int, end: int, scores: Array) -> None:
+def _score(queries: Array, keys: Array, values: Array, blocks: Array, head: int, first: int, end: int, scores: Array) -> None:
     width, stride = keys.shape[2], scores.shape[1]
-    for page in range(first // LANES, (end + LANES - 1) // LANES):
+    last = (end - 1) // LANES
+    for page in range(first // LANES, last + 1):
         base = (blocks[page] * keys.shape[1] + head) * width * LANES
+        # Blocks lie anywhere, so the processor cannot guess what is read next.
+        next_keys = (blocks[min(page + 1, last)] * keys.shape[1] + head) * width * LANES
+        these_values = (blocks[page] * keys.shape[1] + head) * values.shape[3] * LANES
         a = b = c = d = splat(0)
         for feature in range(width):
             key = load(keys, base + feature * LANES)
+            prefetch(keys, next_keys + feature * LANES)
+            prefetch(values, these_values + feature * LANES)
             a = fma(splat(queries[feature, 0]), key, a)
             b = fma(splat(queries[feature, 1]), key, b)
             c = fma(splat(queries[feature, 2]), key, c)
@@ -116,7 +119,7 @@ def attend(
                         token, head = start + (tile + row) // group, kv_head * group + (tile + row) % group
                         for feature in range(query.shape[2]):
                             queries[feature, row] = query[token, head, feature] * scale
-                    _score(queries, keys, blocks, kv_head, first, end, scores)
+                    _score(queries, keys, values, blocks, kv_head, first, end, scores)
                     for row in range(count):
                         token, head = start + (tile + row) // group, kv_head * group + (tile + row) % group
                         high = positions[token] + 1

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.cpu import attention, rows, sampling
+from engine.kernels.cpu import attention, matmul, rows, sampling
 from engine.kernels.cpu.lanes import LANES
 from engine.kernels.inputs import AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch
 from engine.kernels.reference import Kernels, Projection
 
 _ABSENT = np.empty((0, 0), np.float32)
-_TYPICAL_ROWS = 128  # oneDNN chooses the weights' layout for a number of rows.
 
 
 class CpuKernels(Kernels):
@@ -66,18 +65,14 @@ class CpuKernels(Kernels):
         return out
 
     def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        """oneDNN, with the weights packed once instead of at every call."""
-        if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
-            return super().projection(weight, bias)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-        linear = torch.ops.mkldnn._linear_pointwise.default
-        width = len(weight)
+        panels, offsets = matmul.pack(weight, bias)
+        outputs, inputs = weight.shape
 
         def project(x: Tensor) -> Tensor:
-            if not x.numel():  # A step in the middle of a prompt needs no logits.
-                return x.new_empty(*x.shape[:-1], width)
-            result: Tensor = linear(x, packed, bias, "none", [], "")
-            return result
+            out = torch.empty(*x.shape[:-1], len(offsets))
+            flat_in, flat_out = x.contiguous().numpy().reshape(-1, inputs), out.numpy().reshape(-1, len(offsets))
+            matmul.multiply(flat_in, panels, offsets, flat_out, self._threads)
+            return out if outputs == len(offsets) else out[..., :outputs].contiguous()
 
         return project
 

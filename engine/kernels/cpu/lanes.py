@@ -13,16 +13,18 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+Array = Any
 LANES = 16
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
+_PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 
 compiled: Callable[..., Any] = njit(cache=True, nogil=True, error_model="numpy")
 
 
-def kernel(signature: str) -> Any:
+def kernel(*signatures: str) -> Any:
     """Compile a function with a `prange` now, or load it from numba's cache."""
-    return njit(signature, cache=True, nogil=True, parallel=True, error_model="numpy")
+    return njit(list(signatures), cache=True, nogil=True, parallel=True, error_model="numpy")
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -38,9 +40,10 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, numba_type, _FLOATS)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, args: Any, kind: Any = _FLOATS) -> Any:
+    """An offset counts items from the start of the array's memory. Nothing checks the bounds."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), _FLOATS.as_pointer())
+    return builder.bitcast(builder.gep(data, [args[1]]), kind.as_pointer())
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
@@ -51,8 +54,36 @@ def _call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ..
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
-    """The floats that begin `offset` floats into the array's memory. Nothing checks the bounds."""
-    return _lanes(array, types.intp), lambda c, b, s, args: b.load(_address(c, b, s, args), align=4)
+    """16 floats. An int16 array holds bfloat16s, in the order 0, 8, 1, 9 ..., which widens in two steps."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if array.dtype == types.float32:
+            return builder.load(_address(context, builder, signature, args), align=4)
+        pairs = builder.load(_address(context, builder, signature, args, _PAIRS), align=4)
+        low = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
+        high = builder.and_(pairs, _PAIRS([-1 << 16] * _PAIRS.count))
+        return builder.bitcast(builder.shuffle_vector(low, high, _INTS(list(range(LANES)))), _FLOATS)
+
+    return _lanes(array, types.intp), build
+
+
+@intrinsic
+def scalar(_: Any, array: Any, offset: Any) -> Any:
+    """One float, without the test for a negative index."""
+    return types.float32(array, types.intp), lambda c, b, s, a: b.load(_address(c, b, s, a, ir.FloatType()))
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring a line into the L2 cache. It is only a hint, so any offset is safe."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, number = _address(context, builder, signature, args, ir.IntType(8)), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, number(0), number(2), number(1)])
+
+    return types.void(array, types.intp), build
 
 
 @intrinsic

@@ -1,13 +1,10 @@
 """Norms and activations, each in one pass over a row."""
 
-from typing import Any
-
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu.lanes import LANES, exp, fma, kernel, load, splat, store, total
+from engine.kernels.cpu.lanes import LANES, Array, exp, fma, kernel, load, splat, store, total
 
-Array = Any
 
 
 @kernel("void(f4[:,::1], f4[:,::1], f4[::1], f4, f4[:,::1])")

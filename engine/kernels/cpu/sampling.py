@@ -6,8 +6,7 @@ import numpy as np
 from numba import prange
 
 from engine.kernels.cpu.lanes import (
-    LANES,
-    compiled,
+    LANES, Array, compiled,
     exp,
     kernel,
     largest,
@@ -20,7 +19,6 @@ from engine.kernels.cpu.lanes import (
 )
 from engine.kernels.noise import BELOW_ONE, MASK, MIX_FIRST, MIX_SECOND
 
-Array = Any
 _BITS_OF_ONE = 0x3F800000
 
 
