@@ -1,0 +1,1 @@
+"""What producers and workers share: the job format, the store, the queue, the streams and the servers."""

@@ -1,0 +1,1 @@
+"""Files in, datasets out. Nothing here imports torch."""

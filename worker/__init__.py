@@ -1,0 +1,1 @@
+"""The Celery worker, which joins the fleet to an engine."""

@@ -1,0 +1,62 @@
+"""Workers in the background, one for each device."""
+
+import subprocess
+from hashlib import blake2b
+from pathlib import Path
+
+from fleet.errors import InputError, UnavailableError
+from fleet.local.daemon import Daemon, last_lines, own_command, stop_all
+from fleet.local.home import Home
+
+_KEPT, _TEMPORARY = "worker", "run-worker"
+
+
+class LocalWorkers:
+    """A `temporary` worker ends with the command that started it, even if that is killed."""
+
+    def __init__(self, home: Home, model: str, *, temporary: bool = False) -> None:
+        self._home, self._model, self._temporary = home, model, temporary
+        self.daemons: list[Daemon] = []
+
+    def start(self) -> None:
+        """Start those that do not run yet."""
+        if not self.daemons:
+            digest = blake2b(self._model.encode(), digest_size=2).hexdigest()
+            name = f"{_TEMPORARY if self._temporary else _KEPT}-{Path(self._model).name[:60]}-{digest}"
+            self.daemons = [Daemon(self._home, f"{name}-{index}") for index in range(_count_devices())]
+        command = own_command("worker", "start", f"--model={self._model}")
+        with self._home.control():
+            for daemon in self.daemons:
+                if daemon.pid or daemon.child:
+                    continue
+                if self._temporary:
+                    daemon.start([*command, "--stop-with-stdin"], stdin=subprocess.PIPE)
+                else:
+                    daemon.start(command)
+
+    def check(self) -> None:
+        """Raise the cause if every worker that was started here has ended."""
+        started = [daemon for daemon in self.daemons if daemon.child]
+        if started and not any(daemon.pid for daemon in started):
+            raise ending_of(started[0])
+
+    def stop(self) -> None:
+        stop_all([daemon for daemon in self.daemons if daemon.child])
+
+
+def kept_workers(home: Home) -> list[Daemon]:
+    return [Daemon(home, path.name) for path in sorted(home.pids.glob(f"{_KEPT}-*"))]
+
+
+def ending_of(daemon: Daemon) -> InputError | UnavailableError:
+    if daemon.child and daemon.child.wait() == InputError.exit_status:
+        if errors := [line for line in last_lines(daemon.log, 3) if line.startswith("Error: ")]:
+            return InputError(errors[-1].removeprefix("Error: "))
+    return UnavailableError(daemon.last_words())
+
+
+def _count_devices() -> int:
+    done = subprocess.run(own_command("worker", "devices"), capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UnavailableError(f"Cannot list this machine's devices: {done.stderr.strip()[-500:]}")
+    return len(done.stdout.split())

@@ -1,0 +1,72 @@
+"""The Celery side of the queue: its settings, and tickets as tasks."""
+
+from hashlib import blake2b
+
+from celery import Celery
+from kombu.exceptions import OperationalError
+
+from fleet.broker import SOCKET_TIMEOUT_S, redis_errors
+from fleet.store.database import Database
+from fleet.store.tickets import issue_tickets
+
+TASK_NAME = "tokenmill.chunk"
+
+
+def queue_name(model: str) -> str:
+    """Celery splits a queue's name at commas, which a folder's name may hold."""
+    readable = "".join(c if c.isalnum() else "-" for c in model.rsplit("/", 1)[-1])[:60]
+    return f"tokenmill.{readable}.{blake2b(model.encode(), digest_size=4).hexdigest()}"
+
+
+def celery_app(redis_url: str) -> Celery:
+    if redis_url.startswith("unix://"):  # kombu has its own spelling for a socket and its database.
+        redis_url = redis_url.replace("unix", "redis+socket", 1).replace("?db=", "?virtual_host=")
+    app = Celery("tokenmill", set_as_current=False, fixups=[])
+    app.conf.update(
+        # Unlike `broker_url`, these are not overridden by another application's CELERY_BROKER_URL.
+        broker_url=redis_url,
+        broker_read_url=redis_url,
+        broker_write_url=redis_url,
+        accept_content=["json"],
+        task_ignore_result=True,
+        # Leases in Postgres bring lost work back. Redis's own redelivery cannot be renewed,
+        # and with it a restart of Redis crashes a busy worker.
+        broker_transport_options={
+            "ack_emulation": False,
+            "socket_timeout": SOCKET_TIMEOUT_S,
+            "socket_connect_timeout": SOCKET_TIMEOUT_S,
+        },
+        task_acks_late=True,
+        task_publish_retry=False,
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_prefetch_count_reduction=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_send_task_events=True,
+    )
+    return app
+
+
+class Queue:
+    """One model's tickets."""
+
+    def __init__(self, db: Database, redis_url: str, model: str) -> None:
+        self.name = queue_name(model)
+        self.app = celery_app(redis_url)
+        self._db, self._redis_url, self._model = db, redis_url, model
+
+    def top_up(self, waiting: list[tuple[int, int]] | None = None) -> None:
+        """Tickets are committed before they are published, so one that is lost on the way only expires."""
+        for ticket in issue_tickets(self._db, self._model, waiting):
+            with redis_errors(self._redis_url, OperationalError):
+                # An explicit exchange would be dropped after a flush. A worker ignores an id that
+                # was once revoked, so the id holds the epoch.
+                self.app.send_task(
+                    TASK_NAME,
+                    args=(ticket.chunk, ticket.epoch),
+                    queue=self.name,
+                    task_id=f"chunk-{ticket.chunk}-{ticket.epoch}",
+                    argsrepr=f"{ticket.run}: {ticket.jobs} jobs",
+                    ignore_result=True,
+                )

@@ -1,0 +1,114 @@
+"""The tables. Users' rows, ids and outputs are serialised JSON in text columns: see `fleet.jobs`."""
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Boolean,
+    Column,
+    Date,
+    DateTime,
+    Float,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    func,
+)
+
+metadata = MetaData()
+
+Table(
+    "runs",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+    Column("work", Text, nullable=False, index=True),  # a digest of what was asked for
+    Column("model", Text, nullable=False),
+    Column("options", Text, nullable=False),  # the defaults given at enqueue
+    Column("seed", BigInteger, nullable=False),
+    Column("timeout_s", Float),
+    Column("total", Integer, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
+    Column("finished_at", DateTime(timezone=True)),
+)
+
+# The tables with a row per job have no foreign key, which would cost a trigger for every row.
+Table(
+    "jobs",
+    metadata,
+    Column("run_id", BigInteger, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("line", Integer, nullable=False),
+    Column("custom_id", Text(collation="C"), nullable=False),
+    Column("seed", BigInteger, nullable=False),
+    Column("input", Text, nullable=False),
+    Column("request", Text),  # null for a row that was skipped as invalid
+    Index("ix_jobs_custom_id", "run_id", "custom_id"),
+)
+
+Table(
+    "results",
+    metadata,
+    Column("run_id", BigInteger, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("round", Integer, primary_key=True, server_default="0"),
+    Column("status", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("worker", Text, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
+)
+
+Table(
+    "snapshots",
+    metadata,
+    Column("run_id", BigInteger, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("snapshot", Text, nullable=False),
+)
+
+# Sums of `results`, changed in the same statement. Each worker has its own rows, so none waits for another.
+Table(
+    "usage",
+    metadata,
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    Column("worker", Text, primary_key=True),
+    Column("day", Date, primary_key=True),
+    Column("status", Text, primary_key=True),
+    Column("jobs", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+)
+
+# Every job without a result is in exactly one chunk. A chunk is deleted with its last job.
+Table(
+    "chunks",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), nullable=False),
+    Column("numbers", ARRAY(Integer), nullable=False),
+    Column("state", Text, nullable=False, server_default="pending"),  # pending, queued or leased
+    Column("epoch", Integer, nullable=False, server_default="0"),  # rises with each ticket
+    Column("attempt", Integer, nullable=False, server_default="0"),  # rises with each claim
+    Column("worker", Text),
+    Column("expires_at", DateTime(timezone=True)),  # of the ticket or the lease
+    Column("open_tokens", BigInteger, nullable=False, server_default="0"),  # generated, not yet in a result
+    Index("ix_chunks_state", "run_id", "state", "id"),
+)
+
+Table(
+    "workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("device", Text),
+    Column("ready", Boolean, nullable=False),
+    Column("seen_at", DateTime(timezone=True), nullable=False),
+)

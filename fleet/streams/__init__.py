@@ -1,0 +1,1 @@
+"""Token deltas on Redis pub/sub. docs/streams.md has the protocol."""

@@ -1,0 +1,6 @@
+"""Runs the migrations in the transaction that `Database.migrate` opened."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], version_table="tokenmill_version")
+context.run_migrations()

@@ -1,0 +1,1 @@
+"""One file a version. Versions are numbered, so that they sort."""

@@ -1,0 +1,194 @@
+"""The `producer` command. Celery and Redis are imported only where needed, so that `status` is quick."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from fleet.connection import Fleet, connect
+from fleet.errors import InputError
+from fleet.jobs import json_line
+from fleet.local.workers import LocalWorkers
+from fleet.settings import Settings
+from fleet.store import results, runs
+from fleet.store.runs import Progress, Run
+from fleet.streams.frames import Event
+from fleet.terminal import new_app, run_app, say
+from producer import display
+from producer.export import STDOUT, check_target, export_jsonl
+from producer.flags import takes_order
+from producer.supply import Supply
+
+if TYPE_CHECKING:
+    from producer.intake.enqueue import Order
+
+app = new_app("Turn a file of prompts into a dataset.")
+
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The name that `enqueue` printed.")]
+JobId = Annotated[str | None, typer.Option("--job", help="Only the job with this custom_id.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Target = Annotated[str, typer.Option("--output", "-o", help="The JSONL file to write, or - for stdout.")]
+Format = Annotated[Literal["jsonl"], typer.Option("--format", help="The export's format.")]
+
+
+@app.command("run")
+@takes_order
+def run_file(order: "Order", output: Target, _: Format = "jsonl") -> None:
+    """Start what is missing, enqueue, show progress, export, and stop what was started."""
+    from producer.progress import wait_for
+
+    check_target(output, source=order.path)
+    with ExitStack() as stack:
+        fleet, run, is_new = _enqueue(order, stack)
+        # Only the operator chooses what a worker loads: a model that the rows name is not started.
+        own = LocalWorkers(fleet.home, run.model, temporary=True) if fleet.home and order.model else None
+        try:
+            progress = wait_for(fleet.db, run, Supply(fleet.db, run.model, own))
+        except InputError:
+            if is_new:  # The model cannot be loaded, and the run's name should be free for the next try.
+                runs.discard_unstarted(fleet.db, run)
+            raise
+        except KeyboardInterrupt:
+            say(f"Interrupted. The same command goes on with {run.name} where it was.")
+            raise
+        finally:
+            if own:
+                own.stop()
+        _export(fleet, run, output)
+        _conclude(fleet, progress)
+
+
+@app.command()
+@takes_order
+def enqueue(order: "Order") -> None:
+    """Check a file, put its jobs on the queue and print the run's name."""
+    with ExitStack() as stack:
+        fleet, run, _ = _enqueue(order, stack)
+        print(run.name)
+        if runs.read_progress(fleet.db, run).state != "done":
+            Supply(fleet.db, run.model).check()
+
+
+@app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="All runs by default.")] = None,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat until the runs are done.")] = False,
+) -> None:
+    """Show how far a run is, or list the runs."""
+    with connect(Settings(), with_redis=False) as fleet:
+        while True:
+            chosen = runs.list_runs(fleet.db) if name is None else [runs.find_run(fleet.db, name)]
+            found = [runs.read_progress(fleet.db, run) for run in chosen]
+            if watch and not as_json:
+                typer.clear()
+            if as_json:
+                print(json_line([p.as_dict() for p in found] if name is None else found[0].as_dict()), flush=True)
+            elif name is None:
+                display.print_runs(found)
+            else:
+                display.print_run(found[0])
+            open_models = sorted({p.run.model for p in found if p.state != "done"})
+            for model in open_models:
+                Supply(fleet.db, model).check()
+            if not (watch and open_models):
+                return
+            time.sleep(2)
+
+
+@app.command()
+def wait(name: RunName) -> None:
+    """Show progress until the run ends."""
+    from producer.progress import wait_for
+
+    with connect(Settings(), with_redis=False) as fleet:
+        run = runs.find_run(fleet.db, name)
+        _conclude(fleet, wait_for(fleet.db, run, Supply(fleet.db, run.model)))
+
+
+@app.command()
+def show(
+    name: RunName,
+    job: JobId = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many jobs to show.")] = 20,
+) -> None:
+    """Print prompts and answers, for reading."""
+    with connect(Settings(), with_redis=False) as fleet:
+        run = runs.find_run(fleet.db, name)
+        first, count = (1, min(limit, run.total)) if job is None else (results.find_job(fleet.db, run, job), 1)
+        for record in results.read_records(fleet.db, run, range(first, first + count)):
+            display.print_job(record, results.read_request(fleet.db, run, record.number))
+        if job is None and count < run.total:
+            say(f"These are the first {count:,} of {run.total:,} jobs. --limit shows more.")
+
+
+@app.command()
+def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
+    """Print the text as it is generated, beginning with what is finished."""
+    from producer.follow import follow
+
+    with connect(Settings()) as fleet:
+        run = runs.find_run(fleet.db, name)
+        statuses: set[str] = set()
+
+        def events() -> Iterator[Event]:
+            for event in follow(fleet, run, job, Supply(fleet.db, run.model).check):
+                statuses.add(event.get("status", "succeeded"))
+                yield event
+
+        if as_json:
+            for event in events():
+                print(json_line(event), flush=True)
+        else:
+            display.print_stream(events(), one_job=job is not None)
+        if statuses != {"succeeded"}:
+            raise typer.Exit(1)
+
+
+@app.command()
+def export(name: RunName, output: Target, _: Format = "jsonl") -> None:
+    """Write one line for each job, in input order."""
+    check_target(output)
+    with connect(Settings(), with_redis=False) as fleet:
+        run = runs.find_run(fleet.db, name)
+        progress = runs.read_progress(fleet.db, run)
+        _export(fleet, run, output)
+        if progress.state != "done":
+            say(f"The run is not finished: {display.describe_counts(progress)}.")
+
+
+def _enqueue(order: "Order", stack: ExitStack) -> tuple[Fleet, Run, bool]:
+    from producer.intake.enqueue import checked, enqueue
+
+    with checked(order) as spool:
+        fleet = stack.enter_context(connect(Settings()))
+        run, is_new = enqueue(fleet, order, spool)
+    if is_new:
+        say(f"Enqueued {run.total:,} jobs as the run {run.name}.")
+    else:
+        counts = display.describe_counts(runs.read_progress(fleet.db, run))
+        say(f"This work is already the run {run.name} ({counts}), so nothing was added. A new --name repeats it.")
+    return fleet, run, is_new
+
+
+def _export(fleet: Fleet, run: Run, output: str) -> None:
+    export_jsonl(fleet.db, run, output)
+    if output != STDOUT:
+        say(f"Wrote {run.total:,} rows to {output}.")
+
+
+def _conclude(fleet: Fleet, progress: Progress) -> None:
+    run = progress.run
+    say(f"{run.name}: {display.describe_counts(progress)}; {progress.completion_tokens:,} tokens out.")
+    if progress.counts["failed"] and (record := results.first_failure(fleet.db, run)) and record.outcome.error:
+        say(f"The first failure is job {record.custom_id}: {record.outcome.error.message}")
+    say(f"To read it: producer show {shlex.quote(run.name)}")
+    if progress.counts["succeeded"] < run.total:
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    run_app(app, "producer")

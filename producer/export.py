@@ -1,0 +1,69 @@
+"""Writing a run to a file."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from fleet.errors import InputError
+from fleet.jobs import json_line
+from fleet.store.database import Database
+from fleet.store.results import read_records
+from fleet.store.runs import Run
+
+STDOUT = "-"
+_OTHER_FORMATS = {".arrow", ".bz2", ".csv", ".gz", ".parquet", ".tsv", ".xlsx", ".xz", ".zip", ".zst"}
+
+
+def check_target(target: str, source: Path | None = None) -> None:
+    """Refuse a place that cannot take the export, before any work is spent on it."""
+    path = Path(target)
+    if target == STDOUT or _is_stream(path):
+        return
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"The export is JSONL, not {path.suffix}. Give it a name that ends in .jsonl.")
+    if source and path.resolve() == source.resolve():
+        raise InputError(f"The export would replace its own input, {source}. Name another file.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'out.jsonl'}.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: {path.parent} is no folder that you can write to.")
+
+
+def export_jsonl(db: Database, run: Run, target: str) -> None:
+    try:
+        with _opened(target) as file:
+            for record in read_records(db, run):
+                file.write(f"{json_line(record.as_dict(run.model))}\n".encode())
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. The results stay in the run {run.name}.") from error
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo() or path.absolute().is_relative_to("/dev/fd") or str(path) == "/dev/stdout"
+
+
+@contextmanager
+def _opened(target: str) -> Iterator[BinaryIO]:
+    """A file is written aside and renamed, so that a failed export leaves no half of one."""
+    if target == STDOUT:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+    elif _is_stream(Path(target)):
+        with Path(target).open("ab") as file:
+            yield file
+    else:
+        path = Path(target).resolve()
+        draft = path.with_name(f".tokenmill-{os.getpid()}.part")
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""The arguments that `enqueue` and `run` share."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from engine.errors import RequestError
+from engine.options import parse_options
+from fleet.errors import InputError
+from producer.intake.rows import Recipe
+
+if TYPE_CHECKING:
+    from producer.intake.enqueue import Order
+
+_UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def parse_duration(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+) ?(ms|[smhd]|)", text.strip())
+    if not match or not float(match[1]):
+        raise InputError(f"{text!r} is no duration. Give one above zero, such as 90, 90s, 15m or 6h.")
+    return float(match[1]) * _UNITS_S[match[2]]
+
+
+def _default(*names: str, help: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Defaults, which a row overrides")
+
+
+def read_order(
+    file: Annotated[Path, typer.Argument(help="A JSONL file, with one job on each line.")],
+    model: Annotated[str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")] = None,
+    name: Annotated[str | None, typer.Option(help="The run's name. A new name makes a new run.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send text prompts as a user's message.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Take only the first rows.")] = None,
+    skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Export bad rows as failed.")] = False,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes each row's seed.")] = None,
+    timeout: Annotated[str | None, _default(help="A job's time in the batch, such as 90s.")] = None,
+    max_tokens: Annotated[int | None, _default(help="Tokens in a choice.")] = None,
+    temperature: Annotated[float | None, _default(help="0 is greedy.")] = None,
+    top_p: Annotated[float | None, _default(help="Sample from this much of the probability.")] = None,
+    top_k: Annotated[int | None, _default(help="Sample from this many tokens.")] = None,
+    n: Annotated[int | None, _default("-n", "--n", help="Choices for each job.")] = None,
+    stop: Annotated[list[str] | None, _default(help="A stop string; may be repeated.")] = None,
+    ignore_eos: Annotated[bool, _default("--ignore-eos", help="Go on past the model's EOS.")] = False,
+    assignments: Annotated[list[str] | None, _default("--set", help="Any option, as KEY=JSON.")] = None,
+) -> "Order":
+    from producer.intake.enqueue import Order  # Imports Celery, and `producer status` must be quick.
+
+    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "n": n}
+    flags |= {"stop": stop, "ignore_eos": ignore_eos or None}  # type: ignore[dict-item]
+    given = {key: value for key, value in flags.items() if value is not None}
+    try:
+        defaults = parse_options(given | dict(map(_assignment, assignments or ())))
+    except RequestError as error:
+        raise InputError(f"A flag is invalid: {error}.") from None
+    timeout_s = None if timeout is None else parse_duration(timeout)
+    return Order(file, Recipe(defaults, chat), model, name, seed, timeout_s, limit, skip_invalid)
+
+
+def takes_order(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's first parameter, an `Order`, with the arguments of `read_order`."""
+    shared = inspect.signature(read_order).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(read_order(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        raise InputError(f"""--set takes KEY=JSON, such as top_k=40 or 'stop=["\\n"]'; got {text!r}.""") from None

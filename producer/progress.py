@@ -1,0 +1,62 @@
+"""Waiting for a run, with a progress bar."""
+
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from fleet.store.database import Database
+from fleet.store.runs import Progress, Run, read_progress
+from fleet.terminal import say
+from producer.supply import Supply
+
+_POLL_S = 0.25
+_WINDOW_S = 60
+_LOG_EVERY_S = 10
+
+
+class Pace:
+    """Speeds over the last minute."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, int, int]] = deque()
+
+    def describe(self, now: float, progress: Progress) -> str:
+        tokens = progress.completion_tokens + progress.open_tokens
+        if not progress.open_tokens and self._samples and self._samples[-1][1] >= tokens:
+            self._samples.clear()  # Nothing is under way, and that time says nothing of the speed.
+        self._samples.append((now, tokens, progress.finished))
+        while now - self._samples[0][0] > _WINDOW_S:
+            self._samples.popleft()
+        then, tokens_then, finished_then = self._samples[0]
+        speed = f"{max(0, tokens - tokens_then) / (now - then):,.0f}" if now > then else "-"
+        left = "-:--:--"
+        if progress.finished > finished_then:
+            jobs_s = (progress.finished - finished_then) / (now - then)
+            left = str(timedelta(seconds=round((progress.run.total - progress.finished) / jobs_s)))
+        return f"{speed} tokens/s, {left} left"
+
+
+def wait_for(db: Database, run: Run, supply: Supply) -> Progress:
+    """Where stderr is no terminal, a line now and then stands in for the bar."""
+    console, pace = Console(stderr=True), Pace()
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("jobs, {task.description}", markup=False))
+    next_log = 0.0
+    with Bar(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=run.total)
+        while True:
+            progress = read_progress(db, run)
+            done = progress.state == "done"
+            waiting_for = "" if done else supply.check()
+            now = time.monotonic()
+            text = waiting_for or pace.describe(now, progress)
+            bar.update(task, completed=progress.finished, description=text, refresh=True)
+            if done:
+                return progress
+            if not console.is_terminal and now >= next_log:
+                say(f"{progress.finished}/{run.total} jobs, {text}")
+                next_log = now + _LOG_EVERY_S
+            time.sleep(_POLL_S)
