@@ -14,10 +14,10 @@ SOCKET_TIMEOUT_S = 5
 
 
 @contextmanager
-def redis_errors(url: str, *others: type[Exception]) -> Iterator[None]:
+def redis_errors(url: str, kind: type[Exception] = RedisError) -> Iterator[None]:
     try:
         yield
-    except (RedisError, *others) as error:
+    except (RedisError, kind) as error:
         raise UnavailableError(
             f"Cannot use Redis at {masked(url)}. Check that it runs, and that the URL is right. ({error})"
         ) from error

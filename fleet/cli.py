@@ -27,7 +27,7 @@ def up(
     model: Annotated[str | None, typer.Option("--model", "-m", help="Also start a worker per device.")] = None,
 ) -> None:
     """Start the local Postgres, Redis and Flower in the background. With the URLs set, start only workers."""
-    settings = Settings()
+    settings = Settings.from_environment()
     home = Home(settings.home)
     with connect(settings) as fleet:
         if not (fleet.home or model):
@@ -62,7 +62,7 @@ def _start_workers(fleet: Fleet, home: Home, model: str) -> None:
 @app.command()
 def down() -> None:
     """Stop what `fleet up` started. Workers save their unfinished jobs, and the data stays."""
-    servers = LocalServers(Settings())
+    servers = LocalServers(Settings.from_environment())
     servers.keep_up(False)
     stop_all([*kept_workers(servers.home), Daemon(servers.home, "flower")])
     servers.stop_if_unused()
@@ -72,7 +72,7 @@ def down() -> None:
 @app.command()
 def status(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
     """Show the servers, Flower and the live workers."""
-    settings = Settings()
+    settings = Settings.from_environment()
     local = LocalServers(settings)
     external = settings.external_urls()
     database_url, redis_url = external or (local.postgres.url, local.redis.url)
@@ -114,7 +114,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
 ) -> None:
     """Print the end of the background processes' logs."""
-    folder = Home(Settings().home).logs
+    folder = Home(Settings.from_environment().home).logs
     paths = [str(path) for path in sorted(folder.glob("*.log")) if name in path.stem]
     if not paths:
         raise InputError(f"{folder} has no log{f' for {name!r}' if name else 's'}. `fleet up` starts the processes.")
@@ -124,7 +124,7 @@ def logs(
 @app.command()
 def migrate() -> None:
     """Create the tables, or bring them up to this version."""
-    with connect(Settings(), with_redis=False, migrate=True):
+    with connect(Settings.from_environment(), with_redis=False, migrate=True):
         say("The database is up to date.")
 
 
@@ -134,7 +134,7 @@ def flower(
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="5555, or any free port.")] = None,
 ) -> None:
     """Run Flower in the foreground."""
-    settings = Settings()
+    settings = Settings.from_environment()
     with connect(settings) as fleet:
         serve_flower(Home(settings.home), fleet.redis_url, address, port, settings.flower_password)
 

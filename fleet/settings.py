@@ -2,29 +2,38 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import platformdirs
-from pydantic import Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from fleet.errors import InputError
 
 
-def _default_cache() -> Path:
-    # Under root, Postgres runs as nobody, who cannot reach programs in root's home folder.
-    return (platformdirs.site_cache_path if os.geteuid() == 0 else platformdirs.user_cache_path)("tokenmill")
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Not pydantic's, whose import alone would take a fifth of the second that `producer status` has."""
 
-
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TOKENMILL_", env_ignore_empty=True, frozen=True)
-
+    home: Path
+    cache: Path
     redis_url: str | None = None
     database_url: str | None = None
-    home: Path = Field(default_factory=lambda: platformdirs.user_data_path("tokenmill"))
-    cache: Path = Field(default_factory=_default_cache)
     server_bin: Path | None = None
     flower_password: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        # Under root, Postgres runs as nobody, who cannot reach programs in root's home folder.
+        cache = platformdirs.site_cache_path if os.geteuid() == 0 else platformdirs.user_cache_path
+        return cls(
+            home=_folder("HOME") or platformdirs.user_data_path("tokenmill"),
+            cache=_folder("CACHE") or cache("tokenmill"),
+            redis_url=_variable("REDIS_URL"),
+            database_url=_variable("DATABASE_URL"),
+            server_bin=_folder("SERVER_BIN"),
+            flower_password=_variable("FLOWER_PASSWORD"),
+        )
 
     def external_urls(self) -> tuple[str, str] | None:
         """The Postgres and Redis URLs, or None if the local servers are to be used."""
@@ -36,6 +45,14 @@ class Settings(BaseSettings):
                 " Set both, or neither for the local servers."
             )
         return None
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"TOKENMILL_{name}") or None
+
+
+def _folder(name: str) -> Path | None:
+    return Path(value).expanduser().resolve() if (value := _variable(name)) else None
 
 
 def masked(url: str) -> str:

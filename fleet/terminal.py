@@ -1,5 +1,6 @@
 """What the three commands share: how they speak, fail and get interrupted."""
 
+import gc
 import re
 import signal
 import sys
@@ -31,9 +32,7 @@ def print_table(rows: list[tuple[object, ...]]) -> None:
 
 
 def new_app(description: str) -> typer.Typer:
-    return typer.Typer(
-        help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
-    )
+    return typer.Typer(help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def run_app(app: typer.Typer, name: str) -> None:
@@ -41,6 +40,7 @@ def run_app(app: typer.Typer, name: str) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    gc.freeze()  # Sweeping the imported modules at exit would take a quarter of a second.
     try:
         app(prog_name=name)
     except TokenmillError as error:

@@ -1,6 +1,7 @@
-"""The `producer` command. Celery and Redis are imported only where needed, so that `status` is quick."""
+"""The `producer` command. Celery, Redis and pydantic are imported only where needed, so that `status` is quick."""
 
 import shlex
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ import typer
 
 from fleet.connection import Fleet, connect
 from fleet.errors import InputError
-from fleet.jobs import json_line
+from fleet.json_text import json_line
 from fleet.local.workers import LocalWorkers
 from fleet.settings import Settings
 from fleet.store import results, runs
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from producer.intake.enqueue import Order
 
 app = new_app("Turn a file of prompts into a dataset.")
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The name that `enqueue` printed.")]
 JobId = Annotated[str | None, typer.Option("--job", help="Only the job with this custom_id.")]
@@ -79,12 +82,12 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Repeat until the runs are done.")] = False,
 ) -> None:
     """Show how far a run is, or list the runs."""
-    with connect(Settings(), with_redis=False) as fleet:
+    with connect(Settings.from_environment(), with_redis=False) as fleet:
         while True:
             chosen = runs.list_runs(fleet.db) if name is None else [runs.find_run(fleet.db, name)]
             found = [runs.read_progress(fleet.db, run) for run in chosen]
-            if watch and not as_json:
-                typer.clear()
+            if watch and not as_json and sys.stdout.isatty():
+                print(_CLEAR_SCREEN, end="")
             if as_json:
                 print(json_line([p.as_dict() for p in found] if name is None else found[0].as_dict()), flush=True)
             elif name is None:
@@ -104,23 +107,23 @@ def wait(name: RunName) -> None:
     """Show progress until the run ends."""
     from producer.progress import wait_for
 
-    with connect(Settings(), with_redis=False) as fleet:
+    with connect(Settings.from_environment(), with_redis=False) as fleet:
         run = runs.find_run(fleet.db, name)
         _conclude(fleet, wait_for(fleet.db, run, Supply(fleet.db, run.model)))
 
 
 @app.command()
 def show(
-    name: RunName,
-    job: JobId = None,
-    limit: Annotated[int, typer.Option(min=1, help="How many jobs to show.")] = 20,
+    name: RunName, job: JobId = None, limit: Annotated[int, typer.Option(min=1, help="How many jobs to show.")] = 20
 ) -> None:
     """Print prompts and answers, for reading."""
-    with connect(Settings(), with_redis=False) as fleet:
+    from fleet.store.jobs import find_job, read_prompt
+
+    with connect(Settings.from_environment(), with_redis=False) as fleet:
         run = runs.find_run(fleet.db, name)
-        first, count = (1, min(limit, run.total)) if job is None else (results.find_job(fleet.db, run, job), 1)
+        first, count = (1, min(limit, run.total)) if job is None else (find_job(fleet.db, run, job), 1)
         for record in results.read_records(fleet.db, run, range(first, first + count)):
-            display.print_job(record, results.read_request(fleet.db, run, record.number))
+            display.print_job(record, read_prompt(fleet.db, run, record.number))
         if job is None and count < run.total:
             say(f"These are the first {count:,} of {run.total:,} jobs. --limit shows more.")
 
@@ -130,7 +133,7 @@ def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
     """Print the text as it is generated, beginning with what is finished."""
     from producer.follow import follow
 
-    with connect(Settings()) as fleet:
+    with connect(Settings.from_environment()) as fleet:
         run = runs.find_run(fleet.db, name)
         statuses: set[str] = set()
 
@@ -152,7 +155,7 @@ def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
 def export(name: RunName, output: Target, _: Format = "jsonl") -> None:
     """Write one line for each job, in input order."""
     check_target(output)
-    with connect(Settings(), with_redis=False) as fleet:
+    with connect(Settings.from_environment(), with_redis=False) as fleet:
         run = runs.find_run(fleet.db, name)
         progress = runs.read_progress(fleet.db, run)
         _export(fleet, run, output)
@@ -164,7 +167,7 @@ def _enqueue(order: "Order", stack: ExitStack) -> tuple[Fleet, Run, bool]:
     from producer.intake.enqueue import checked, enqueue
 
     with checked(order) as spool:
-        fleet = stack.enter_context(connect(Settings()))
+        fleet = stack.enter_context(connect(Settings.from_environment()))
         run, is_new = enqueue(fleet, order, spool)
     if is_new:
         say(f"Enqueued {run.total:,} jobs as the run {run.name}.")

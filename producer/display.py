@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from engine.prompts import Chat
-from fleet.jobs import Record, Request
+from engine.prompts import Chat, Prompt
+from fleet.outcomes import Record
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
 from fleet.terminal import print_table, visible
@@ -15,8 +15,7 @@ def describe_counts(progress: Progress) -> str:
 
 def print_runs(runs: list[Progress]) -> None:
     rows = [
-        (p.run.name, p.state, f"{p.finished:,}/{p.run.total:,}", f"{p.completion_tokens:,}", p.run.model)
-        for p in runs
+        (p.run.name, p.state, f"{p.finished:,}/{p.run.total:,}", f"{p.completion_tokens:,}", p.run.model) for p in runs
     ]
     print_table([("RUN", "STATE", "JOBS", "TOKENS OUT", "MODEL"), *rows])
 
@@ -34,13 +33,13 @@ def print_run(progress: Progress) -> None:
     )
 
 
-def print_job(record: Record, request: Request | None) -> None:
+def print_job(record: Record, prompt: Prompt | None) -> None:
     outcome = record.outcome
     parts = []
-    if request and isinstance(request.prompt, Chat):
-        parts = [(message["role"], message["content"]) for message in request.prompt.messages]
-    elif request:
-        parts = [("prompt", request.prompt if isinstance(request.prompt, str) else str(request.prompt))]
+    if isinstance(prompt, Chat):
+        parts = [(message["role"], message["content"]) for message in prompt.messages]
+    elif prompt is not None:
+        parts = [("prompt", str(prompt))]
     if outcome.error:
         parts.append(("error", outcome.error.message))
     else:

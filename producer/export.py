@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fleet.errors import InputError
-from fleet.jobs import json_line
+from fleet.json_text import json_line
 from fleet.store.database import Database
 from fleet.store.results import read_records
 from fleet.store.runs import Run
@@ -44,7 +44,12 @@ def export_jsonl(db: Database, run: Run, target: str) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    return path.is_char_device() or path.is_fifo() or path.absolute().is_relative_to("/dev/fd") or str(path) == "/dev/stdout"
+    return (
+        path.is_char_device()
+        or path.is_fifo()
+        or path.absolute().is_relative_to("/dev/fd")
+        or str(path) == "/dev/stdout"
+    )
 
 
 @contextmanager

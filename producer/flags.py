@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from engine.errors import RequestError
-from engine.options import parse_options
 from fleet.errors import InputError
-from producer.intake.rows import Recipe
 
 if TYPE_CHECKING:
     from producer.intake.enqueue import Order
@@ -50,10 +48,13 @@ def read_order(
     ignore_eos: Annotated[bool, _default("--ignore-eos", help="Go on past the model's EOS.")] = False,
     assignments: Annotated[list[str] | None, _default("--set", help="Any option, as KEY=JSON.")] = None,
 ) -> "Order":
-    from producer.intake.enqueue import Order  # Imports Celery, and `producer status` must be quick.
+    # These are slow to import, and `producer status` must be quick.
+    from engine.options import parse_options
+    from producer.intake.enqueue import Order
+    from producer.intake.rows import Recipe
 
-    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "n": n}
-    flags |= {"stop": stop, "ignore_eos": ignore_eos or None}  # type: ignore[dict-item]
+    flags: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    flags |= {"n": n, "stop": stop, "ignore_eos": ignore_eos or None}
     given = {key: value for key, value in flags.items() if value is not None}
     try:
         defaults = parse_options(given | dict(map(_assignment, assignments or ())))

@@ -10,7 +10,8 @@ from redis.client import PubSub
 
 from fleet.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
 from fleet.connection import Fleet
-from fleet.store.results import find_job, read_record, read_records
+from fleet.store.jobs import find_job
+from fleet.store.results import read_record, read_records
 from fleet.store.runs import Run, read_progress
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Event, channel, run_done

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from celery import Celery, bootsteps
 from celery.app.trace import setup_worker_optimizations
 from celery.concurrency.thread import TaskPool
+from celery.platforms import EX_OK
 from celery.worker import state
 from kombu.transport import virtual
 from redis import Redis
@@ -35,7 +36,7 @@ def waiting_tickets(redis: Redis, queue: str) -> list[tuple[int, int]]:
 
 def request_stop() -> None:
     """Begin a warm shutdown. Safe from any thread and from a signal handler."""
-    state.should_stop = 0  # type: ignore[assignment]  The exit status.
+    state.should_stop = EX_OK  # type: ignore[assignment]
 
 
 def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunner) -> None:
@@ -84,7 +85,7 @@ def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunne
             runner.drain()
 
         def _get_info(self) -> Any:
-            return {**super()._get_info(), **runner.figures()}
+            return {**super()._get_info(), **runner.figures()}  # type: ignore[misc]
 
     # Tickets that a stopping worker had taken come back through their leases.
     virtual.QoS.restore_at_shutdown = False

@@ -9,7 +9,8 @@ from engine.api import Engine
 from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot
 from engine.text.generation import Event
-from fleet.jobs import Failure, Job, Outcome
+from fleet.jobs import Job
+from fleet.outcomes import Failure, Outcome
 from fleet.store.leases import Entry, Lease
 from fleet.streams.frames import Source
 from fleet.streams.publisher import Publisher
@@ -25,8 +26,7 @@ class HeldChunk:
         self.released = threading.Event()
         self._jobs, self._engine, self._publisher = jobs, engine, publisher
         self._sources = {
-            job.number: Source(lease.run, job.custom_id, job.number, lease.attempt, job.request.stream)
-            for job in jobs
+            job.number: Source(lease.run, job.custom_id, job.number, lease.attempt, job.request.stream) for job in jobs
         }
         self._lock = threading.Lock()
         self._engine_ids: list[int] = []

@@ -15,6 +15,7 @@ from fleet.connection import connect
 from fleet.errors import InputError
 from fleet.settings import Settings, model_name
 from fleet.terminal import new_app, run_app
+from worker.devices import free_device, list_devices
 
 app = new_app("Generate for the fleet.")
 
@@ -52,10 +53,9 @@ def start(
         "threads": threads,
         "kernels": kernels,
     }
-    settings = Settings()
+    settings = Settings.from_environment()
     with connect(settings) as fleet:
-        from worker.devices import free_device  # These take seconds, which --help should not.
-        from worker.service import Service
+        from worker.service import Service  # Slow to import, and not needed by --help or `devices`.
 
         with nullcontext(device) if device else free_device(settings.cache) as chosen["device"]:
             Service(fleet, model_name(model)).run({k: v for k, v in chosen.items() if v is not None})
@@ -64,8 +64,6 @@ def start(
 @app.command()
 def devices(device: Device = None) -> None:
     """List the devices on which `fleet up` would start a worker."""
-    from worker.devices import list_devices
-
     print("\n".join([device] if device else list_devices()))
 
 

@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from fleet.errors import UnavailableError
 from fleet.local.locks import try_hold
 
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, AMD
+
 
 def list_devices() -> list[str]:
+    if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+        return ["cpu"]  # Known without the seconds that importing torch takes.
+    import torch
+
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
 
 
@@ -21,7 +25,9 @@ def free_device(cache: Path) -> Iterator[str]:
     if devices == ["cpu"]:
         yield "cpu"
         return
-    folder = cache.expanduser() / "devices"
+    import torch
+
+    folder = cache / "devices"
     folder.mkdir(parents=True, exist_ok=True)
     for device in devices:
         if lock := try_hold(folder / str(torch.cuda.get_device_properties(device).uuid)):

@@ -35,15 +35,12 @@ class Checkpoint:
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                dtype=dtype,
-                attn_implementation="eager",
-                trust_remote_code=False,
-                output_loading_info=True,
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"Cannot load {self.name!r}: {str(error).strip().splitlines()[0]}") from error
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{self.name!r} is no whole language model: it has no weights for {missing[0]}.")
         return model.to(device).eval().requires_grad_(False)

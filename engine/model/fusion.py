@@ -51,9 +51,7 @@ class FusedLayer(nn.Module):
         self._down = _merge(kernels, mlp.down_proj)
         self._attention_norm = _norm(layer.input_layernorm)
         self._mlp_norm = _norm(layer.post_attention_layernorm)
-        self._head_norms = (
-            (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
-        )
+        self._head_norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
         config = attention.config
         self._heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
         self._spec = AttentionSpec(attention.scaling, layer_window(config, attention.layer_idx))

@@ -49,9 +49,7 @@ class Generation:
         unfinished = [output for output in self._outputs if not output.finish_reason]
         if unfinished and self.suspending and ended.cause == "aborted":
             tokens = tuple(tuple(output.token_ids) for output in self._outputs)
-            self.listener(
-                Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s)
-            )
+            self.listener(Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s))
             return
         for output in unfinished:
             if delta := output.finish("timeout" if ended.cause == "timeout" else "cancelled"):

@@ -23,8 +23,7 @@ class StopFilter:
             (
                 place
                 for place in range(max(0, len(text) - self._longest + 1), len(text))
-                if text[place] in self._first_characters
-                and any(stop.startswith(text[place:]) for stop in self._stops)
+                if text[place] in self._first_characters and any(stop.startswith(text[place:]) for stop in self._stops)
             ),
             len(text),
         )

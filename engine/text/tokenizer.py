@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.errors import ModelError, RequestError
 from engine.prompts import Chat, Prompt
+from engine.text.detokenizer import Decode
 
 
 class Tokenizer:
@@ -17,8 +18,8 @@ class Tokenizer:
             raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
         self._model = model
         # The Rust tokenizer, where there is one, decodes several times as fast as its wrapper.
-        decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
-        self.decode = partial(decoder.decode, skip_special_tokens=True)
+        decoder: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        self.decode: Decode = partial(decoder.decode, skip_special_tokens=True)
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, Chat):
@@ -39,9 +40,7 @@ class Tokenizer:
             raise RequestError(f"{self._model} has no chat template; give it a text prompt", "no_chat_template")
         try:
             return str(
-                self._tokenizer.apply_chat_template(
-                    list(chat.messages), tokenize=False, add_generation_prompt=True
-                )
+                self._tokenizer.apply_chat_template(list(chat.messages), tokenize=False, add_generation_prompt=True)
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"the chat template refused the messages: {error}", "chat_template") from error

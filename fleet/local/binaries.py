@@ -14,13 +14,12 @@ _PROGRAMS = ("initdb", "postgres", "redis-server")
 
 
 def server_bin(settings: Settings) -> Path:
-    if settings.server_bin:
-        folder = settings.server_bin.expanduser().resolve()
+    if folder := settings.server_bin:
         if missing := [name for name in _PROGRAMS if not (folder / name).is_file()]:
             raise UnavailableError(f"TOKENMILL_SERVER_BIN names {folder}, which lacks {', '.join(missing)}.")
         return folder
     # The programs hold their own path, so they are installed in place and marked when whole.
-    prefix = settings.cache.expanduser().resolve() / f"postgres{POSTGRES_MAJOR}-redis{REDIS_MAJOR}"
+    prefix = settings.cache / f"postgres{POSTGRES_MAJOR}-redis{REDIS_MAJOR}"
     installed = prefix / ".installed"
     if not installed.exists():
         mask = os.umask(0o022)  # Under root, Postgres runs as nobody.

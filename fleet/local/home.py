@@ -12,7 +12,7 @@ from fleet.local.locks import hold
 
 class Home:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
+        self.path = path
         self.logs = self.path / "logs"
         self.pids = self.path / "pids"
         # A socket's path has about 100 bytes at most, which a home's path may pass.

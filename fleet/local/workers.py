@@ -49,9 +49,9 @@ def kept_workers(home: Home) -> list[Daemon]:
 
 
 def ending_of(daemon: Daemon) -> InputError | UnavailableError:
-    if daemon.child and daemon.child.wait() == InputError.exit_status:
-        if errors := [line for line in last_lines(daemon.log, 3) if line.startswith("Error: ")]:
-            return InputError(errors[-1].removeprefix("Error: "))
+    errors = [line for line in last_lines(daemon.log, 3) if line.startswith("Error: ")]
+    if errors and daemon.child and daemon.child.wait() == InputError.exit_status:
+        return InputError(errors[-1].removeprefix("Error: "))
     return UnavailableError(daemon.last_words())
 
 

@@ -46,8 +46,7 @@ class Database:
         except (OperationalError, InterfaceError, PoolTimeoutError, psycopg.OperationalError) as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error).strip().splitlines()[0]
             raise UnavailableError(
-                f"Cannot use Postgres at {masked(self.url)}. Check that it runs, and that the URL is right."
-                f" ({cause})"
+                f"Cannot use Postgres at {masked(self.url)}. Check that it runs, and that the URL is right. ({cause})"
             ) from error
 
     def schema_version(self) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, text
 
 from fleet.errors import InputError
-from fleet.jobs import Outcome
+from fleet.outcomes import Outcome
 from fleet.store.database import Database, lock
 from fleet.store.results import insert_results
 from fleet.store.runs import RUN_COLUMNS, Run

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from sqlalchemy import text
 
 from engine.results import Snapshot
-from fleet.jobs import Job, Outcome, Request, fields_of, load_snapshot, to_json
+from fleet.jobs import Job, Request, load_snapshot
+from fleet.json_text import fields_of, to_json
+from fleet.outcomes import Outcome
 from fleet.store.database import Database
 from fleet.store.results import insert_results
 from fleet.store.tickets import LEASE_S

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection, Row, text
 
-from fleet.errors import InputError
-from fleet.jobs import Outcome, Record, Request, to_json
+from fleet.json_text import to_json
+from fleet.outcomes import Outcome, Record
 from fleet.store.database import Database
 from fleet.store.runs import Run
 
@@ -45,8 +45,6 @@ _PAGE = text("""
     FROM jobs j WHERE j.run_id = :run AND j.number BETWEEN :first AND :last ORDER BY j.number
 """)
 
-_FIND_JOB = text("SELECT number FROM jobs WHERE run_id = :run AND custom_id = :custom_id")
-_REQUEST = text("SELECT request FROM jobs WHERE run_id = :run AND number = :number")
 _FIRST_FAILED = text("SELECT number FROM results WHERE run_id = :run AND status = 'failed' ORDER BY number LIMIT 1")
 
 
@@ -79,21 +77,6 @@ def read_records(db: Database, run: Run, numbers: range | None = None) -> Iterat
 
 def read_record(db: Database, run: Run, number: int) -> Record:
     return next(read_records(db, run, range(number, number + 1)))
-
-
-def read_request(db: Database, run: Run, number: int) -> Request | None:
-    with db.transaction() as connection:
-        request = connection.scalar(_REQUEST, {"run": run.id, "number": number})
-    return Request.loads(request) if request else None
-
-
-def find_job(db: Database, run: Run, custom_id: str) -> int:
-    stored = to_json(custom_id).encode(errors="replace").decode()  # An argument can hold any bytes.
-    with db.transaction() as connection:
-        number: int | None = connection.scalar(_FIND_JOB, {"run": run.id, "custom_id": stored})
-    if number is None:
-        raise InputError(f"The run {run.name} has no job {custom_id!r}. `producer show` lists its jobs.")
-    return number
 
 
 def first_failure(db: Database, run: Run) -> Record | None:

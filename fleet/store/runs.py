@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import text
 
 from fleet.errors import InputError
-from fleet.jobs import STATUSES, Status
+from fleet.outcomes import STATUSES, Status
 from fleet.store.database import Database
 
 RUN_COLUMNS = "id, name, model, total"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from engine.results import Delta
-from fleet.jobs import Record
+from fleet.outcomes import Record
 from fleet.streams.frames import Event, Source
 
 
@@ -25,9 +25,10 @@ class Decoder:
         attempt, length = choices.get(event["index"], (0, 0))
         continues = event["attempt"] == attempt and event["offset"] == length
         replaces = event["attempt"] > attempt and event["offset"] <= length
-        if continues or replaces:
-            choices[event["index"]] = event["attempt"], event["offset"] + len(event["text"])
-        return continues or replaces
+        if not (continues or replaces):
+            return False
+        choices[event["index"]] = event["attempt"], event["offset"] + len(event["text"])
+        return True
 
     def accept_done(self, event: Event) -> bool:
         """False if text is missing, which `complete` then takes from the store."""

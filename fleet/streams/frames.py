@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.results import Delta
-from fleet.jobs import Outcome, fields_of
+from fleet.json_text import fields_of
+from fleet.outcomes import Outcome
 from fleet.store.runs import Progress
 
 Event = dict[str, Any]

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from redis import Redis, RedisError
 
 from engine.results import Delta
-from fleet.jobs import Outcome, json_line
+from fleet.json_text import json_line
+from fleet.outcomes import Outcome
 from fleet.store.runs import Progress
 from fleet.streams.frames import JOB_CHANNELS, Event, Source, channel, run_done
 

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from hashlib import blake2b
 
-from fleet.jobs import Failure, Outcome, to_json
+from fleet.json_text import to_json
+from fleet.outcomes import Failure, Outcome
 from fleet.store.intake import Batch
 from producer.intake.spool import Row
 
@@ -11,9 +12,7 @@ _CHUNK_JOBS, _CHUNK_TOKENS = 32, 16_384
 
 
 def make_batch(rows: list[Row], run_seed: int) -> Batch:
-    jobs = [
-        (r.number, r.line, to_json(r.custom_id), _seed(r, run_seed), r.input, r.request) for r in rows
-    ]
+    jobs = [(r.number, r.line, to_json(r.custom_id), _seed(r, run_seed), r.input, r.request) for r in rows]
     skipped = [
         (r.number, Outcome.failed(Failure("invalid_row", f"line {r.line}: {r.problem}"))) for r in rows if r.problem
     ]

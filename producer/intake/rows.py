@@ -8,7 +8,8 @@ from typing import Any
 from engine.errors import RequestError
 from engine.options import ALIASES, OPTION_NAMES, Options, parse_options
 from engine.prompts import Chat, Prompt, parse_chat, parse_prompt
-from fleet.jobs import Request, to_json
+from fleet.jobs import Request
+from fleet.json_text import to_json
 
 _MOST_ID_BYTES = 2000  # Postgres indexes no more than about 2,700.
 _BATCH_URLS = ("/v1/chat/completions", "/v1/completions")

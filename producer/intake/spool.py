@@ -10,7 +10,8 @@ from typing import Any
 from engine.errors import RequestError
 from engine.prompts import Chat
 from fleet.errors import InputError
-from fleet.jobs import Request, to_json
+from fleet.jobs import Request
+from fleet.json_text import to_json
 from fleet.terminal import say
 from producer.intake.lines import Line
 from producer.intake.rows import Recipe, custom_id_of, fields_of_row, likely_meant, request_of

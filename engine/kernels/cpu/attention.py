@@ -8,13 +8,30 @@ A tile is four (token, query head) rows that share a KV head, and so each key th
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu.lanes import LANES, Array, compiled, exp, fma, kernel, largest, load, maximum, prefetch, splat, store, total
+from engine.kernels.cpu.lanes import (
+    LANES,
+    Array,
+    compiled,
+    exp,
+    fma,
+    kernel,
+    largest,
+    load,
+    maximum,
+    prefetch,
+    splat,
+    store,
+    total,
+)
 
 _ROWS = 4
+_HEADS, _PAGES, _OUT = "f4[:,:,:]", "f4[:,:,:,::1]", "f4[:,:,::1]"
 
 
 @compiled
-def _score(queries: Array, keys: Array, values: Array, blocks: Array, head: int, first: int, end: int, scores: Array) -> None:
+def _score(
+    queries: Array, keys: Array, values: Array, blocks: Array, head: int, first: int, end: int, scores: Array
+) -> None:
     width, stride = keys.shape[2], scores.shape[1]
     last = (end - 1) // LANES
     for page in range(first // LANES, last + 1):
@@ -80,7 +97,7 @@ def _mix(weights: Array, values: Array, blocks: Array, head: int, first: int, en
             store(sums, column + 3 * width, d)
 
 
-@kernel("void(f4[:,:,:], f4[:,:,:,::1], f4[:,:,:,::1], i4[::1], i4[::1], i4[::1], i4[:,::1], f4, i8, f4, f4[::1], f4[:,:,::1], i8)")
+@kernel(f"void({_HEADS}, {_PAGES}, {_PAGES}, i4[::1], i4[::1], i4[::1], i4[:,::1], f4, i8, f4, f4[::1], {_OUT}, i8)")
 def attend(
     query: Array,
     keys: Array,
@@ -142,7 +159,7 @@ def _rotate(heads: Array, cos: Array, sin: Array) -> None:
             heads[head, feature + half] = high * cos[feature + half] + low * sin[feature + half]
 
 
-@kernel("void(f4[:,:,:], f4[:,:,:], f4[:,:,:], f4[:,::1], f4[:,::1], i4[::1], f4[:,:,:,::1], f4[:,:,:,::1])")
+@kernel(f"void({_HEADS}, {_HEADS}, {_HEADS}, f4[:,::1], f4[:,::1], i4[::1], {_PAGES}, {_PAGES})")
 def rotate_and_store(
     query: Array, key: Array, value: Array, cos: Array, sin: Array, places: Array, keys: Array, values: Array
 ) -> None:

@@ -6,7 +6,6 @@ from numba import prange
 from engine.kernels.cpu.lanes import LANES, Array, exp, fma, kernel, load, splat, store, total
 
 
-
 @kernel("void(f4[:,::1], f4[:,::1], f4[::1], f4, f4[:,::1])")
 def rms_norm(x: Array, add: Array, weight: Array, eps: float, out: Array) -> None:
     """Adds `add` to `x` first, unless it is empty."""

@@ -6,7 +6,9 @@ import numpy as np
 from numba import prange
 
 from engine.kernels.cpu.lanes import (
-    LANES, Array, compiled,
+    LANES,
+    Array,
+    compiled,
     exp,
     kernel,
     largest,
@@ -100,8 +102,6 @@ def _draw(logits: Array, temperature: float, top_k: int, top_p: float, keys: Arr
 
 
 @kernel("void(f4[:,::1], i8[::1], f4[::1], i8[::1], f4[::1], i8[:,::1], i8[::1])")
-def sample(
-    logits: Array, rows: Array, temperature: Array, top_k: Array, top_p: Array, keys: Array, out: Array
-) -> None:
+def sample(logits: Array, rows: Array, temperature: Array, top_k: Array, top_p: Array, keys: Array, out: Array) -> None:
     for i in prange(len(rows)):
         out[i] = _draw(logits[rows[i]], temperature[i], top_k[i], top_p[i], keys[i])

@@ -1,0 +1,50 @@
+import random
+
+import pytest
+
+from engine.core.block_pool import BlockPool, blocks_for
+from engine.core.sequence import Sequence
+
+
+def sequence(tokens):
+    return Sequence(None, 0, list(tokens), max_length=999)
+
+
+def fill(pool, tokens):
+    new = sequence(tokens)
+    shared = pool.find_prefix(new)
+    pool.share(shared)
+    new.blocks = shared + [pool.allocate() for _ in range(blocks_for(len(new.tokens)) - len(shared))]
+    new.computed = len(new.tokens)
+    pool.publish(new)
+    return new
+
+
+def test_an_equal_block_after_another_beginning_is_not_shared():
+    pool = BlockPool(8)
+    fill(pool, [1] * 16 + [2] * 17)
+    assert pool.find_prefix(sequence([3] * 16 + [2] * 17)) == []
+    assert pool.find_prefix(sequence([2] * 17)) == []
+
+
+def test_a_released_prefix_is_given_up_from_its_end():
+    pool = BlockPool(3)
+    first = fill(pool, range(48))
+    pool.release(first.blocks)
+    pool.allocate()
+    assert pool.find_prefix(sequence(range(49))) == first.blocks[:2]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_held_block_always_has_its_owners_tokens(seed):
+    rng, pool, held, content = random.Random(seed), BlockPool(12), [], {}
+    for _ in range(300):
+        tokens = [token for _ in range(rng.randint(1, 4)) for token in [rng.randrange(2)] * 16] + [7]
+        shared, free = pool.find_prefix(sequence(tokens)), pool.free
+        if (cost := pool.cost(shared, len(tokens))) > free:
+            pool.release(held.pop(rng.randrange(len(held))).blocks)
+            continue
+        held.append(fill(pool, tokens))
+        assert pool.free == free - cost == 12 - len({block for owner in held for block in owner.blocks})
+        content |= {b: tokens[: 16 * i + 16] for i, b in enumerate(held[-1].blocks) if b not in shared}
+        assert all(content[b] == s.tokens[: 16 * i + 16] for s in held for i, b in enumerate(s.blocks))

@@ -1,0 +1,143 @@
+import os
+import signal
+import subprocess
+import sys
+from queue import SimpleQueue
+
+import psutil
+import pytest
+
+from engine import Delta, Engine, EngineError, RequestError, Result
+from engine.options import parse_options
+from engine.results import Snapshot
+from tests.harness import until
+from tests.models import BOS, byte_tokenizer
+
+LONG = {"max_tokens": 30_000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with Engine(tiny, in_process=True, device="cpu", max_sequences=8) as engine:
+        yield engine
+
+
+def tokens(handle):
+    return [choice.token_ids for choice in handle.result().choices]
+
+
+def test_events_are_deltas_that_join_to_the_result(engine):
+    *deltas, result = engine.submit("Hi", n=3, max_tokens=80, ignore_eos=True).events()
+    texts = ["", "", ""]
+    for delta in deltas:
+        assert delta.offset == len(texts[delta.index])
+        texts[delta.index] += delta.text
+    assert texts == [choice.text for choice in result.choices]
+    decoded = [byte_tokenizer().decode(choice.token_ids, skip_special_tokens=True) for choice in result.choices]
+    assert texts == [text.rstrip("\ufffd") for text in decoded]
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens, result.usage.total_tokens) == (3, 240, 243)
+    assert result.usage.time_to_first_token_s > 0
+
+
+def test_text_chat_and_token_ids_are_one_prompt_with_one_bos(engine):
+    text = "user: Hi\nassistant:"
+    ids = [BOS, *byte_tokenizer().encode(text, add_special_tokens=False)]
+    handles = [engine.submit(p, max_tokens=9, seed=3) for p in (text, ids, [{"role": "user", "content": "Hi"}])]
+    assert tokens(handles[0]) == tokens(handles[1]) == tokens(handles[2])
+    assert {handle.result().usage.prompt_tokens for handle in handles} == {len(ids)}
+
+
+def test_a_seed_gives_the_same_choices_in_any_batch_and_for_any_n(engine):
+    options = {"max_tokens": 20, "ignore_eos": True, "top_p": 0.9, "top_k": 50}
+    few = tokens(engine.submit("Rain", n=2, seed=1, **options))
+    other, many = engine.submit("Rain", n=6, seed=2, **options), engine.submit("Rain", n=20, seed=1, **options)
+    assert tokens(many)[:2] == few
+    assert len({*tokens(many), *tokens(other)}) == 26
+
+
+def test_a_tiny_temperature_is_greedy(engine):
+    assert len({tokens(engine.submit("Hi", max_tokens=8, temperature=t))[0] for t in (0, 1e-4, 1e-44)}) == 1
+
+
+def test_usage_counts_the_cached_prefix(engine):
+    first = engine.submit("p" * 40 + "a", max_tokens=1).result()
+    second = engine.submit("p" * 40 + "b", max_tokens=1).result()
+    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 32)
+
+
+def test_a_stop_string_ends_text_tokens_and_the_sequence(engine):
+    whole = engine.submit("Hi", seed=5, max_tokens=200, ignore_eos=True).result()
+    stop = next(pair for i in range(20, 150) if (pair := whole.text[i : i + 2]).isascii())
+    cut = engine.submit("Hi", seed=5, stop=stop, **LONG).result()
+    assert (cut.text, cut.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    assert byte_tokenizer().decode(cut.choices[0].token_ids, skip_special_tokens=True) == cut.text + stop
+    assert cut.usage.completion_tokens == len(cut.choices[0].token_ids)
+
+
+def test_cancel_and_timeout_keep_the_text_so_far(engine):
+    cancelled, timed = engine.submit("a", **LONG), engine.submit("b", timeout_s=0.5, **LONG)
+    first = next(cancelled.events())
+    cancelled.cancel()
+    assert cancelled.result().finish_reason == "cancelled"
+    assert cancelled.result().text.startswith(first.text)
+    assert timed.result().finish_reason == "timeout"
+    assert timed.result().text
+    until(lambda: engine.load.used_blocks == 0)
+
+
+def test_a_suspended_job_goes_on_as_if_it_had_not_been(engine):
+    given = {"n": 2, "seed": 9, "max_tokens": 400, "ignore_eos": True}
+    options, events, texts = parse_options(given), SimpleQueue(), ["", ""]
+    job_id = engine.start("Hi", options, events.put)
+    while not isinstance(event := events.get(), Result):
+        if isinstance(event, Delta):
+            assert event.offset == len(texts[event.index])
+            texts[event.index] += event.text
+            engine.suspend(job_id)
+        else:
+            snapshot = event
+            engine.start("Hi", options, events.put, snapshot)
+    assert isinstance(snapshot, Snapshot)
+    assert event.choices == engine.submit("Hi", **given).result().choices
+    assert texts == [choice.text for choice in event.choices]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ("x" * 40_000, r"40001 tokens.*32768"),
+        ([5, 999], "token id 999"),
+        ([-1], "token id -1"),
+        ("\ud800", "surrogate"),
+        ([{"role": "robot", "content": "Hi"}], "no robots"),
+    ],
+    ids=range(5),
+)
+def test_a_prompt_that_the_model_cannot_take_is_refused(engine, prompt, cause):
+    with pytest.raises(RequestError, match=cause):
+        engine.submit(prompt)
+
+
+def test_output_ends_where_the_cache_does(tiny):
+    with Engine(tiny, in_process=True, kv_cache_bytes=20_000) as engine:
+        result = engine.submit("Hi", **LONG).result()
+        assert (result.finish_reason, result.usage.total_tokens) == ("length", engine.info.context_tokens)
+
+
+def test_the_death_of_the_step_loop_fails_its_jobs_instead_of_hanging(tiny):
+    with Engine(tiny) as engine:
+        assert engine.pid != os.getpid()
+        handle = engine.submit("Hi", **LONG)
+        os.kill(engine.pid, signal.SIGKILL)
+        with pytest.raises(EngineError, match="has ended"):
+            handle.result()
+        with pytest.raises(EngineError):
+            engine.submit("Hi")
+
+
+def test_the_step_loop_ends_with_a_caller_that_is_killed(tiny):
+    script = f"from engine import Engine; e = Engine({tiny!r}); print(e.pid, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        loop = psutil.Process(int(caller.stdout.readline()))
+        caller.kill()
+    until(lambda: not loop.is_running() or loop.status() == psutil.STATUS_ZOMBIE)

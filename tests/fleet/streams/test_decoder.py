@@ -1,0 +1,36 @@
+import random
+from itertools import pairwise
+
+import pytest
+
+from engine.results import Delta
+from fleet.outcomes import Answer, Outcome, Record
+from fleet.streams.decoder import Decoder
+from fleet.streams.frames import Source
+from tests.harness import joined
+
+
+def attempt(number, texts, rng):
+    source, events = Source("run", "job", 1, number), []
+    for index, text in enumerate(texts):
+        cuts = sorted({0, len(text), *(rng.randint(0, len(text)) for _ in range(4))})
+        events += [source.delta(Delta(index, a, text[a:b])) for a, b in pairwise(cuts)]
+    return source, events
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_lost_repeated_and_stale_events_still_give_the_stored_text(seed):
+    rng = random.Random(seed)
+    texts = ["the Nile 🌍 flows north", rng.choice(["", "the Amazon"])]
+    outcome = Outcome("succeeded", tuple(Answer(i, text, "stop") for i, text in enumerate(texts)), attempt=2)
+    _, stale = attempt(1, ["another text that a frozen worker wrote"] * 2, rng)
+    source, fresh = attempt(2, texts, rng)
+    cut, loss = rng.randint(0, len(stale)), rng.choice([0, 0.3])
+    sent = [*stale[:cut], *fresh[:3], *stale[cut:], *fresh[3:], source.done(outcome)]
+    decoder, given = Decoder("run", 1), []
+    for event in (event for event in sent if rng.random() >= loss for _ in range(rng.choice([1, 1, 2]))):
+        if decoder.accept_delta(event) if event["type"] == "delta" else decoder.accept_done(event):
+            given.append(event)
+    given += decoder.complete(Record(1, "job", 0, {}, outcome))
+    assert [joined(given).get(("job", index), "") for index in (0, 1)] == texts
+    assert [event["type"] for event in given].index("done") == len(given) - 1

@@ -1,0 +1,156 @@
+"""The commands against a running fleet."""
+
+import base64
+import json
+import os
+import pty
+import re
+import urllib.error
+import urllib.request
+from contextlib import suppress
+
+import pytest
+
+from tests.harness import joined, stored, until
+
+ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+
+
+def finished(live, rows, *flags, expect=0):
+    run = live.enqueue(rows, *flags)
+    live.run("producer", "wait", run, expect=expect)
+    return run, live.export(run)
+
+
+def test_a_plain_subscribers_deltas_equal_the_text_in_postgres(live):
+    rows = [{"prompt": f"row {i}", "n": 1 + i % 3, "max_tokens": 5 + i, "stop": ["a", "bc"]} for i in range(100)]
+    with live.subscribed("tokenmill:stream:plain") as read, live.subscribed("tokenmill:stream:plain:99") as read_one:
+        live.enqueue(rows, "--name", "plain")
+        events, own = read(), read_one(lambda event: event["type"] == "done")
+    query = "SELECT number::text, outcome FROM results JOIN runs ON id = run_id WHERE name = 'plain'"
+    in_postgres = [{"custom_id": number, **json.loads(outcome)} for number, outcome in live.sql(query)]
+    assert joined(events) == stored(in_postgres)
+    assert own == [event for event in events if event.get("custom_id") == "99"]
+    assert sum(event["type"] == "done" for event in events) == events[-1]["counts"]["succeeded"] == 100
+    report = json.loads(live.run("producer", "status", "plain", "--json").stdout)
+    assert report["state"] == "done"
+    assert report["usage"] == {name: sum(row["usage"][name] for row in in_postgres) for name in report["usage"]}
+
+
+def test_any_text_comes_back_whole_and_is_shown_as_text(live):
+    ids = ["nul\0", "[bold]x[/bold] * ? :", "\x1b[2J\u2028'; --"]
+    rows = [{"z": "c\0d", "custom_id": name, "prompt": f"{{{{ 7 }}}} {name}", "max_tokens": 900} for name in ids]
+    run, results = finished(live, rows, "--ignore-eos", "--seed", "1")
+    assert [json.dumps(result["input"]) for result in results] == [json.dumps(row) for row in rows]
+    assert [(result["custom_id"], result["status"]) for result in results] == [(name, "succeeded") for name in ids]
+    assert any("\0" in result["text"] for result in results)
+    for command in ("show", "stream"):
+        shown = live.run("producer", command, run).stdout
+        assert ids[1] in shown
+        assert not {"\x1b", "\0"} & set(shown)
+    assert "nul" not in live.run("producer", "show", run, "--job", ids[1]).stdout
+
+
+def test_a_job_that_the_model_cannot_take_fails_alone(live):
+    rows = [{"prompt": "a"}, {"prompt": "x" * 40_000}, {"prompt": [999]}, {"prompt": "b"}]
+    _, results = finished(live, rows, "--max-tokens", "4", expect=1)
+    assert [result["status"] for result in results] == ["succeeded", "failed", "failed", "succeeded"]
+    assert results[1]["error"]["code"] == "context_length_exceeded"
+    assert results[1]["finish_reason"] == "error"
+
+
+def test_skipped_rows_are_exported_as_failed_with_the_cause(live):
+    (live.folder / "bad.jsonl").write_text('{"prompt": "cut\n{"custom_id": "hot", "prompt": "a", "top_p": 2}\n')
+    assert "line 2: top_p" in live.run("producer", "enqueue", "bad.jsonl", expect=2).stderr
+    done = live.run("producer", "run", "bad.jsonl", "--skip-invalid", "-o", "bad-out.jsonl", expect=1)
+    assert "The first failure is job 1: line 1" in done.stderr
+    results = live.read("bad-out.jsonl")
+    assert [(row["custom_id"], row["status"]) for row in results] == [("1", "failed"), ("hot", "failed")]
+    assert results[0]["input"] == '{"prompt": "cut'
+
+
+def test_a_timeout_from_the_flag_or_the_row_keeps_the_partial_text(live):
+    rows = [{"prompt": "a", **ENDLESS}, {"prompt": "b", "timeout_s": 600, "max_tokens": 2500, "ignore_eos": True}]
+    _, results = finished(live, rows, "--timeout", "0.5s", expect=1)
+    assert [(row["status"], row["finish_reason"]) for row in results] == [
+        ("timed_out", "timeout"),
+        ("succeeded", "length"),
+    ]
+    assert results[0]["text"]
+
+
+def test_equal_rows_differ_and_seeded_rows_repeat_without_mixing_runs(live):
+    rows = [{"prompt": "fox", "max_tokens": 24, "ignore_eos": True}] * 3
+    runs = [live.enqueue(rows, "--name", name, "--seed", seed) for name, seed in ("a1", "b1", "c2")]
+    for run in runs:
+        live.run("producer", "wait", run)
+    a, b, c = ([row["text"] for row in live.export(run)] for run in runs)
+    assert a == b
+    assert len({*a, *c}) == 6
+
+
+@pytest.mark.parametrize("flags", [(), ("--job", "2")])
+def test_a_stream_that_joins_late_still_gives_the_whole_text(live, flags):
+    name = f"late{len(flags)}"
+    with live.subscribed(f"tokenmill:stream:{name}") as read:
+        live.enqueue([{"prompt": "a", "max_tokens": 5}, {"prompt": "b", "timeout_s": 3, **ENDLESS}], "--name", name)
+        read(lambda event: event["type"] == "done")
+    out = live.run("producer", "stream", name, "--json", *flags, expect=1).stdout
+    events = [json.loads(line) for line in out.splitlines()]
+    assert joined(events) == stored(live.export(name)[1 if flags else 0 :])
+    assert events[-1]["type"] == ("done" if flags else "run_done")
+
+
+def test_a_terminal_shows_a_bar_with_jobs_speed_and_time_left(live):
+    run = live.enqueue([{"prompt": "bar", "timeout_s": 2 + i / 2, **ENDLESS} for i in range(4)])
+    reader, terminal = pty.openpty()
+    live.env |= {"TERM": "xterm", "COLUMNS": "100"}
+    child = live.start("producer", "wait", run, stderr=terminal)
+    os.close(terminal)
+    screen = b""
+    with suppress(OSError), os.fdopen(reader, "rb", buffering=0) as output:
+        while part := output.read(4096):
+            screen += part
+    child.communicate()
+    assert re.search(r"━.*[1-3]/4.*jobs, [\d,]+ tokens/s, 0:00:\d\d left", screen.decode())
+
+
+def test_flower_lists_the_worker_and_its_tasks_behind_a_password(live):
+    run, _ = finished(live, [{"prompt": "flower", "max_tokens": 3, "ignore_eos": True}])
+    report = json.loads(live.run("fleet", "status", "--json").stdout)
+    flower, (worker,) = report["flower"], report["workers"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(path, password=flower["password"]):
+        login = base64.b64encode(f"{flower['user']}:{password}".encode()).decode()
+        request = urllib.request.Request(flower["url"] + path, headers={"Authorization": f"Basic {login}"})
+        with opener.open(request, timeout=10) as response:
+            return json.load(response)
+
+    assert until(lambda: get("/api/workers"))[worker["name"]]["stats"]["pool"]["model"] == worker["model"]
+    task = until(lambda: [t for t in get("/api/tasks").values() if run in t["args"] and t["state"] == "SUCCESS"])[0]
+    assert "1 succeeded; 3 tokens" in task["result"]
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        get("/api/workers", "wrong")
+
+
+def test_a_run_that_no_worker_serves_says_so_and_exports_as_queued(live, tiny):
+    done = live.run("producer", "enqueue", live.write([{"prompt": "a"}]), "-m", "some/other")
+    assert f"No worker serves some/other (workers serve {tiny})" in done.stderr
+    assert [(row["status"], row["text"]) for row in live.export(done.stdout.strip())] == [("queued", None)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("status", "nothing"), "no run called 'nothing'"),
+        (("enqueue", "absent.jsonl"), "Cannot read absent.jsonl"),
+        (("enqueue", "in.jsonl", "--name", "a:b"), "no colon"),
+        (("enqueue", "in.jsonl", "--set", "min_p=0.1"), "min_p is not supported"),
+        (("run", "in.jsonl", "-o", "in.jsonl"), "its own input"),
+        (("run", "in.jsonl", "-o", "no/folder.jsonl"), "Cannot write"),
+        (("run", "in.jsonl", "-o", "out.parquet"), "is JSONL"),
+    ],
+)
+def test_bad_usage_gets_a_sentence(live, arguments, cause):
+    assert cause in live.run("producer", *arguments, expect=2).stderr

@@ -1,0 +1,155 @@
+import json
+import random
+
+import pytest
+
+from engine.options import parse_options
+from engine.prompts import Chat
+from fleet.errors import InputError
+from fleet.jobs import Request
+from fleet.store.results import read_records
+from producer.flags import parse_duration
+from producer.intake import lines
+from producer.intake.batches import make_batch
+from producer.intake.enqueue import Order, checked, enqueue
+from producer.intake.rows import Recipe
+
+
+@pytest.fixture
+def order(tmp_path):
+    def make(content, defaults=None, chat=False, **more):
+        if isinstance(content, list):
+            content = "".join(f"{json.dumps(row)}\n" for row in content)
+        (tmp_path / "in.jsonl").write_bytes(content.encode() if isinstance(content, str) else content)
+        return Order(tmp_path / "in.jsonl", Recipe(parse_options(defaults or {}), chat), **{"model": "m"} | more)
+
+    return make
+
+
+def rows_of(order):
+    with checked(order) as spool:
+        return [row for page in spool.pages() for row in page]
+
+
+def put(fleet, order):
+    with checked(order) as spool:
+        return enqueue(fleet, order, spool)
+
+
+def test_the_three_row_shapes_are_read_over_the_defaults(order):
+    chat = [{"role": "user", "content": "Hi"}]
+    batch = {"custom_id": "b", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": chat, "n": 2}}
+    rows = [{"custom_id": 7, "messages": chat, "timeout_s": 30}, {"prompt": [1, 2], "max_tokens": 3}, batch]
+    found = rows_of(order(rows, {"max_tokens": 9}))
+    assert [row.custom_id for row in found] == ["7", "2", "b"]
+    assert [(r.prompt, r.options.given()) for r in (Request.loads(row.request) for row in found)] == [
+        (Chat(tuple(chat)), {"max_tokens": 9, "timeout_s": 30}),
+        ((1, 2), {"max_tokens": 3}),
+        (Chat(tuple(chat)), {"max_tokens": 9, "n": 2}),
+    ]
+
+
+def test_chat_sends_text_as_a_users_message(order, capsys):
+    rows_of(order([{"prompt": "Hi"}]))
+    assert "--chat" in capsys.readouterr().err
+    (row,) = rows_of(order([{"prompt": "Hi"}], chat=True))
+    assert Request.loads(row.request).prompt == Chat(({"role": "user", "content": "Hi"},))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_file_as_editors_save_it_gives_the_clean_files_rows(order, seed):
+    rng = random.Random(seed)
+    rows = [{"prompt": "".join(rng.choices('a \0\n\r\u2028\x85é🦊\\"', k=9)), "z": 1, "a": [None]} for _ in range(4)]
+    ending = rng.choice(["\n", "\r\n", "\n\n", " \r\n\t\r\n"])
+    text = ending.join(json.dumps(row, ensure_ascii=rng.random() < 0.5) for row in rows)
+    found = rows_of(order(rng.choice(["", "\ufeff"]) + text + rng.choice(["", ending])))
+    assert [(row.custom_id, json.dumps(json.loads(row.input))) for row in found] == [
+        (str(number), json.dumps(row)) for number, row in enumerate(rows, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "cut', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "a", "score": NaN}', "not valid JSON"),
+        (b'{"prompt": "a", "score": 1e999}', "too large"),
+        (b"[" * 5000, "not valid JSON"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'"text"', "not a JSON object"),
+        (b'{"question": "a"}', "its columns are 'question'"),
+        (b'{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', "both"),
+        (b'{"prompt": ["a", "b"]}', "text or a list of token ids"),
+        (b'{"messages": [{"role": "user"}]}', "must be text"),
+        (b'{"prompt": "a", "temperature": "hot"}', "temperature"),
+        (b'{"prompt": "a", "num_beams": 4}', "num_beams is not supported"),
+        (b'{"prompt": "a", "custom_id": [1]}', "custom_id"),
+        (b'{"url": "/v1/embeddings", "body": {"input": "a"}}', "/v1/embeddings"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_refused_with_its_line_and_cause(order, line, cause):
+    with pytest.raises(InputError, match=f"line 3: .*{cause}"):
+        rows_of(order(b'{"prompt": "fine"}\n\n' + line))
+
+
+def test_an_empty_file_and_an_endless_line_are_refused(order):
+    with pytest.raises(InputError, match="no rows"):
+        rows_of(order("\n"))
+    with pytest.raises(InputError, match=r"Line 1 .* is longer"):
+        rows_of(order("x" * (lines.MOST_LINE_CHARACTERS + 1)))
+
+
+def test_a_slip_and_greedy_samples_get_one_warning_each(order, capsys):
+    rows_of(order([{"prompt": "a", "max_token": 4, "source": "s", "n": 2, "temperature": 0}] * 2, chat=True))
+    first, second = capsys.readouterr().err.splitlines()
+    assert "line 1" in first and "max_tokens" in first
+    assert "all n choices are the same" in second
+
+
+def test_chunks_keep_a_prefix_together_and_are_sized_by_their_work(order):
+    interleaved = [{"prompt": "ab"[i % 2] * 300 + str(i), "max_tokens": 1} for i in range(64)]
+    chunks = make_batch(rows_of(order([*interleaved, *[{"prompt": "c", "n": 100}] * 2])), 0).chunks
+    assert chunks == [list(range(1, 65, 2)), list(range(2, 65, 2)), [65], [66]]
+
+
+def test_a_repeated_id_names_its_lines_and_stores_nothing(fleet, idle, order):
+    with pytest.raises(InputError, match='lines 1 and 3 have the custom_id "a"'):
+        put(fleet, order([{"custom_id": name, "prompt": "x"} for name in "aba"]))
+    assert idle.sql("SELECT (SELECT count(*) FROM runs), (SELECT count(*) FROM jobs)") == [(0, 0)]
+
+
+def test_the_same_work_is_the_same_run(fleet, idle, order):
+    rows = [{"prompt": "x"}]
+    run, _ = put(fleet, order(rows, name="first"))
+    assert put(fleet, order(rows, timeout_s=5)) == put(fleet, order(rows, name="first")) == (run, False)
+    assert idle.sql("SELECT timeout_s FROM runs") == [(5,)]
+    others = [{"name": "second"}, {"model": "other"}, {"defaults": {"n": 2}}, {"chat": True}, {"seed": 1}]
+    assert all(put(fleet, order(rows, **other))[1] for other in others)
+    with pytest.raises(InputError, match="another --name"):
+        put(fleet, order([{"prompt": "y"}], name="first"))
+
+
+def test_each_job_gets_a_seed_from_the_runs_unless_it_has_its_own(fleet, order):
+    rows = [{"prompt": "x"}, {"prompt": "x"}, {"prompt": "x", "seed": 0}]
+    runs = [put(fleet, order(rows, name=name, seed=seed))[0] for name, seed in (("a", 1), ("b", 1), ("c", 2))]
+    a, b, c = ([record.seed for record in read_records(fleet.db, run)] for run in runs)
+    assert a == b
+    assert a[2] == c[2] == 0
+    assert len({*a, *c}) == 5
+
+
+def test_the_model_comes_from_the_rows_only_if_they_agree(fleet, order):
+    assert put(fleet, order([{"prompt": "x", "model": "a"}, {"prompt": "x"}], model=None))[0].model == "a"
+    with pytest.raises(InputError, match="line 2 names 'b'"):
+        put(fleet, order([{"prompt": "x", "model": name} for name in "ab"], model=None))
+    with pytest.raises(InputError, match="No model is named"):
+        put(fleet, order([{"prompt": "x"}], model=None))
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("90", "1.5s", "2m", "6h")] == [90, 1.5, 120, 21600]
+    for text in ("0", "-1", "soon", "1h30"):
+        with pytest.raises(InputError):
+            parse_duration(text)

@@ -1,0 +1,57 @@
+"""These fail if the internals of Celery or kombu that the worker rests on move."""
+
+import threading
+
+from celery.worker import state
+
+from fleet.queue import Queue
+from tests.harness import until
+from worker.celery_internals import consume, request_stop, waiting_tickets
+
+
+class Runner:
+    def __init__(self):
+        self.demand, self.asked, self.chunks = 0, 0, []
+        self.drained = threading.Event()
+
+    def wants_more(self):
+        self.asked += 1
+        return len(self.chunks) < self.demand
+
+    def run(self, chunk, epoch, on_submitted):
+        self.chunks.append((chunk, epoch))
+        on_submitted()
+        self.drained.wait()
+        return "done"
+
+    def drain(self):
+        self.drained.set()
+
+    def figures(self):
+        return {"running": 7}
+
+    def is_asked_again_and_again(self):
+        target = self.asked + 20
+        return until(lambda: self.asked > target)
+
+
+def test_tickets_are_taken_only_on_demand_and_a_stop_drains(fleet, idle, monkeypatch):
+    monkeypatch.setattr(state, "should_stop", None)
+    idle.enqueue([{"prompt": "a", "n": 1000}] * 5, "-m", "m")
+    queue, runner = Queue(fleet.db, fleet.redis_url, "m"), Runner()
+    tickets = sorted(waiting_tickets(idle.redis(), queue.name))
+    assert tickets == idle.sql("SELECT id, epoch FROM chunks ORDER BY id")
+    worker = threading.Thread(target=consume, args=(queue.app, "test@here", queue.name, 8, runner), daemon=True)
+    worker.start()
+    try:
+        for runner.demand in (0, 2, 3):
+            until(lambda: len(runner.chunks) >= runner.demand)
+            assert runner.is_asked_again_and_again()
+            assert runner.chunks == tickets[: runner.demand]
+            assert len(waiting_tickets(idle.redis(), queue.name)) == 5 - runner.demand
+        assert queue.app.control.inspect(timeout=10, limit=1).stats()["test@here"]["pool"]["running"] == 7
+    finally:
+        request_stop()
+        worker.join(30)
+    assert runner.drained.is_set()
+    assert not worker.is_alive()
