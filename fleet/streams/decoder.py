@@ -13,7 +13,7 @@ class Decoder:
     def __init__(self, run: str, total: int) -> None:
         self._run = run
         self._done = bytearray(total + 1)
-        self._given: dict[int, dict[int, tuple[int, int]]] = {}  # row -> choice -> (attempt, length)
+        self._given: dict[int, dict[int, tuple[int, str]]] = {}  # row -> choice -> (attempt, text)
 
     def is_done(self, row: int) -> bool:
         return bool(self._done[row])
@@ -22,21 +22,23 @@ class Decoder:
         if self.is_done(event["row"]):
             return False
         choices = self._given.setdefault(event["row"], {})
-        attempt, length = choices.get(event["index"], (0, 0))
-        continues = event["attempt"] == attempt and event["offset"] == length
-        replaces = event["attempt"] > attempt and event["offset"] <= length
+        attempt, text = choices.get(event["index"], (0, ""))
+        continues = event["attempt"] == attempt and event["offset"] == len(text)
+        replaces = event["attempt"] > attempt and event["offset"] <= len(text)
         if not (continues or replaces):
             return False
-        choices[event["index"]] = event["attempt"], event["offset"] + len(event["text"])
+        choices[event["index"]] = event["attempt"], text[: event["offset"]] + event["text"]
         return True
 
     def accept_done(self, event: Event) -> bool:
-        """False if text is missing, which `complete` then takes from the store."""
+        """False if `complete` must check the text against the store.
+
+        That is so after any change of attempt, since the delta that replaced the beginning may have been lost.
+        """
         given = self._given.get(event["row"], {})
-        if self.is_done(event["row"]) or any(
-            given.get(choice["index"], (event["attempt"], 0)) != (event["attempt"], choice["length"])
-            for choice in event["choices"]
-        ):
+        if self.is_done(event["row"]) or event["attempt"] != 1:
+            return False
+        if any(len(given.get(choice["index"], (0, ""))[1]) != choice["length"] for choice in event["choices"]):
             return False
         self._finish(event["row"])
         return True
@@ -49,12 +51,12 @@ class Decoder:
         given = self._finish(record.number)
         source = Source(self._run, record.custom_id, record.number, outcome.attempt)
         for choice in outcome.choices:
-            attempt, length = given.get(choice.index, (outcome.attempt, 0))
-            offset = length if attempt == outcome.attempt else 0
-            if offset < len(choice.text) or offset < length:
+            _, text = given.get(choice.index, (0, ""))
+            if text != choice.text:
+                offset = len(text) if choice.text.startswith(text) else 0
                 yield source.delta(Delta(choice.index, offset, choice.text[offset:]))
         yield source.done(outcome)
 
-    def _finish(self, row: int) -> dict[int, tuple[int, int]]:
+    def _finish(self, row: int) -> dict[int, tuple[int, str]]:
         self._done[row] = True
         return self._given.pop(row, {})

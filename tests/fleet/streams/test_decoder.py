@@ -22,9 +22,10 @@ def attempt(number, texts, rng):
 def test_lost_repeated_and_stale_events_still_give_the_stored_text(seed):
     rng = random.Random(seed)
     texts = ["the Nile 🌍 flows north", rng.choice(["", "the Amazon"])]
-    outcome = Outcome("succeeded", tuple(Answer(i, text, "stop") for i, text in enumerate(texts)), attempt=2)
-    _, stale = attempt(1, ["another text that a frozen worker wrote"] * 2, rng)
-    source, fresh = attempt(2, texts, rng)
+    last = rng.choice([1, 2])
+    outcome = Outcome("succeeded", tuple(Answer(i, text, "stop") for i, text in enumerate(texts)), attempt=last)
+    _, stale = attempt(1, ["another text that a frozen worker wrote"] * (2 if last == 2 else 0), rng)
+    source, fresh = attempt(last, texts, rng)
     cut, loss = rng.randint(0, len(stale)), rng.choice([0, 0.3])
     sent = [*stale[:cut], *fresh[:3], *stale[cut:], *fresh[3:], source.done(outcome)]
     decoder, given = Decoder("run", 1), []
