@@ -66,7 +66,7 @@ class Engine:
     def wants_more(self) -> bool:
         """Whether so few sequences wait that the batch could run short."""
         load = self.load
-        return load.waiting + self._submitted - load.accepted <= self.config.max_sequences // 8
+        return load.waiting + self._submitted - load.accepted <= self.info.max_sequences // 8
 
     def submit(self, prompt: str | list[int] | list[dict[str, Any]] | Prompt, **options: Any) -> Handle:
         """Start a job from text, token ids or chat messages. Raises RequestError if it cannot be served."""
@@ -77,7 +77,7 @@ class Engine:
         spec = resolve(next(self._job_ids), self._tokenizer.encode(prompt), options, self.info)
         if resume and (resume.revision != self.info.revision or max(map(len, resume.token_ids)) > spec.max_tokens):
             resume = None
-        job = Generation(spec, options.stop, self._tokenizer.decode, listener, resume)
+        job = Generation(spec, options.stop, self._tokenizer.vocabulary, listener, resume)
         with self._lock:
             if self.failure:
                 raise self.failure

@@ -17,19 +17,25 @@ class EngineConfig:
     model: str
     device: str | None = None
     dtype: str | None = None
-    kernels: Literal["tuned", "reference"] = "tuned"
+    kernels: Literal["tuned", "triton", "reference"] = "tuned"
+    graphs: bool | None = None
+    kernel_cache: str | None = None
+    gpu_memory_fraction: float = 0.9
     kv_cache_bytes: int | None = None
-    max_sequences: int = 256
-    step_tokens: int = 512
+    max_sequences: int | None = None
+    step_tokens: int | None = None
     steps_in_flight: int = 2
     threads: int | None = None
+    random_weights: bool = False
 
     def __post_init__(self) -> None:
         for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ModelError(f"{name} must be 1 or more; got {value}.")
-        if self.kernels not in ("tuned", "reference"):
-            raise ModelError(f"kernels must be 'tuned' or 'reference'; got {self.kernels!r}.")
+        if not 0 < self.gpu_memory_fraction <= 1:
+            raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1; got {self.gpu_memory_fraction}.")
+        if self.kernels not in ("tuned", "triton", "reference"):
+            raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference'; got {self.kernels!r}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +44,15 @@ class ModelInfo:
     device: str
     dtype: str
     kernels: str
+    graphs: bool
     vocab_size: int
     context_tokens: int
     """The longest sequence that both the model and the KV cache can hold."""
+    max_sequences: int
+    step_tokens: int
     cache_blocks: int
+    warm_up_s: float
+    """Compiling, checking and recording: all of the start but reading the weights."""
     eos_token_ids: frozenset[int]
     defaults: Options
     warnings: tuple[str, ...]

@@ -1,5 +1,6 @@
 """The step loop's end of the link: load the model, then run steps. Also the loop's process."""
 
+import gc
 import os
 import sys
 import threading
@@ -14,13 +15,15 @@ from engine.errors import EngineError
 from engine.model.loading import load_runner
 
 
-def serve(front: Connection) -> None:
+def serve(front: Connection, own_process: bool = False) -> None:
     with front, suppress(EOFError, ConnectionError):
         try:
             config: EngineConfig = front.recv()
             runner, info = load_runner(config)
+            if own_process:
+                gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
             front.send(info)
-            scheduler = Scheduler(info.cache_blocks, config.max_sequences, config.step_tokens)
+            scheduler = Scheduler(info.cache_blocks, info.max_sequences, info.step_tokens)
             run_loop(scheduler, runner, front, config.steps_in_flight)
         except (EOFError, ConnectionError):
             raise
@@ -39,4 +42,4 @@ def _exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), own_process=True)

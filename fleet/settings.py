@@ -35,6 +35,10 @@ class Settings:
             flower_password=_variable("FLOWER_PASSWORD"),
         )
 
+    @property
+    def kernel_cache(self) -> Path:
+        return self.cache / "kernels"
+
     def external_urls(self) -> tuple[str, str] | None:
         """The Postgres and Redis URLs, or None if the local servers are to be used."""
         if self.database_url and self.redis_url:

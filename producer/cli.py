@@ -11,6 +11,7 @@ import typer
 
 from fleet.connection import Fleet, connect
 from fleet.errors import InputError
+from fleet.flag_groups import with_flags
 from fleet.json_text import json_line
 from fleet.local.workers import LocalWorkers
 from fleet.settings import Settings
@@ -20,7 +21,7 @@ from fleet.streams.frames import Event
 from fleet.terminal import new_app, run_app, say
 from producer import display
 from producer.export import STDOUT, check_target, export_jsonl
-from producer.flags import takes_order
+from producer.flags import read_order
 from producer.supply import Supply
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ Format = Annotated[Literal["jsonl"], typer.Option("--format", help="The export's
 
 
 @app.command("run")
-@takes_order
+@with_flags(read_order)
 def run_file(order: "Order", output: Target, _: Format = "jsonl") -> None:
     """Start what is missing, enqueue, show progress, export, and stop what was started."""
     from producer.progress import wait_for
@@ -65,7 +66,7 @@ def run_file(order: "Order", output: Target, _: Format = "jsonl") -> None:
 
 
 @app.command()
-@takes_order
+@with_flags(read_order)
 def enqueue(order: "Order") -> None:
     """Check a file, put its jobs on the queue and print the run's name."""
     with ExitStack() as stack:

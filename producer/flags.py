@@ -1,10 +1,7 @@
 """The arguments that `enqueue` and `run` share."""
 
-import functools
-import inspect
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -62,21 +59,6 @@ def read_order(
         raise InputError(f"A flag is invalid: {error}.") from None
     timeout_s = None if timeout is None else parse_duration(timeout)
     return Order(file, Recipe(defaults, chat), model, name, seed, timeout_s, limit, skip_invalid)
-
-
-def takes_order(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, an `Order`, with the arguments of `read_order`."""
-    shared = inspect.signature(read_order).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
-
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        command(read_order(**{name: arguments.pop(name) for name in shared}), **arguments)
-
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-    return wrapper
 
 
 def _assignment(text: str) -> tuple[str, Any]:

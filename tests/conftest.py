@@ -1,52 +1,18 @@
-from contextlib import closing
+import os
+from importlib.util import find_spec
 
 import pytest
+import torch
 
-from fleet.connection import connect
-from tests.harness import Site
-from tests.models import save_tiny
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+# The engine's tests also run on a GPU machine that lacks the fleet's packages.
+pytest_plugins = ["tests.fleets"] if find_spec("celery") else []
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from tests.models import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def site(tmp_path):
-    """A new home, with nothing running."""
-    with closing(Site(tmp_path)) as site:
-        yield site
-
-
-@pytest.fixture(scope="module")
-def live(tmp_path_factory, tiny):
-    """A home after `fleet up -m`, whose worker has room for 48 sequences."""
-    with closing(Site(tmp_path_factory.mktemp("live"), MAX_SEQUENCES="48")) as site:
-        site.run("fleet", "up", "-m", tiny)
-        yield site
-
-
-@pytest.fixture(scope="module")
-def _servers(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("servers"))
-    with connect(site.settings) as fleet:
-        yield site, fleet
-
-
-@pytest.fixture
-def idle(_servers):
-    """A home whose servers run and are empty."""
-    site, _ = _servers
-    site.sql("TRUNCATE runs, jobs, results, snapshots, workers CASCADE")
-    site.redis().flushall()
-    yield site
-    for child in site._children:
-        if child.returncode is None:
-            child.kill()
-            child.communicate()
-
-
-@pytest.fixture
-def fleet(idle, _servers):
-    return _servers[1]

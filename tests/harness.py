@@ -16,6 +16,7 @@ from fleet.local.servers import LocalServers
 from fleet.settings import Settings
 
 ROOT = Path(__file__).parent.parent
+_OWN = ("TOKENMILL_", "NUMBA_", "TRITON_")
 
 
 def until(condition, seconds=120):
@@ -29,7 +30,7 @@ def until(condition, seconds=120):
 class Site:
     def __init__(self, folder, programs=Path(sys.executable).parent, **variables):
         self.folder, self.programs = folder, programs
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENMILL_")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OWN)}
         own = {"HOME": str(folder / "home"), "DEVICE": "cpu", "THREADS": "1"} | variables
         self.env = inherited | {f"TOKENMILL_{name}": value for name, value in own.items()}
         self.settings = Settings(home=folder / "home", cache=Settings.from_environment().cache)

@@ -39,9 +39,3 @@ def test_each_compose_service_runs_a_command_that_exists(service):
     command = typer.main.get_command({"fleet": fleet_app, "worker": worker_app}[program]).commands[name]
     parsed = command.make_context(name, list(flags)).params
     assert all(str(parsed[flag[2:]]) == value for flag, value in zip(flags[::2], flags[1::2], strict=True))
-
-
-def test_the_benchmark_runs_end_to_end(tiny):
-    command = [sys.executable, "-m", "benchmarks.throughput", "--model", tiny, "--rounds", "1", "--jobs", "4"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert "ratio" in done.stdout, done.stderr

@@ -1,24 +1,24 @@
 """A worker's life: join the fleet, load the model, serve, hand work back, leave."""
 
+import gc
 import logging
 import os
 import signal
 import socket
-import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 from engine.api import Engine
-from engine.errors import EngineError, ModelError
 from fleet.broker import connect_redis
 from fleet.connection import Fleet
-from fleet.errors import InputError, UnavailableError
+from fleet.errors import UnavailableError
 from fleet.queue import Queue
 from fleet.store.tickets import LEASE_S
 from fleet.store.workers import Worker, beat, leave
 from fleet.streams.publisher import FRAME_S, Publisher
 from worker.celery_internals import consume, request_stop
+from worker.engines import load_engine
 from worker.feeder import Feeder
 from worker.ledger import Ledger
 from worker.ticker import Ticker
@@ -33,14 +33,10 @@ class Service:
 
     def run(self, engine_settings: dict[str, Any]) -> None:
         try:
-            with Ticker("heartbeat", LEASE_S / 4, self._beat), self._load(engine_settings) as engine:
+            with Ticker("heartbeat", LEASE_S / 4, self._beat), load_engine(self._me.model, engine_settings) as engine:
                 self._serve(engine)
                 if engine.failure:
-                    raise engine.failure
-        except ModelError as error:
-            raise InputError(str(error)) from error
-        except EngineError as error:
-            raise UnavailableError(str(error)) from error
+                    raise UnavailableError(str(engine.failure))
         finally:
             with suppress(UnavailableError):
                 leave(self._fleet.db, self._me)
@@ -48,24 +44,13 @@ class Service:
     def _beat(self) -> None:
         beat(self._fleet.db, self._me)
 
-    def _load(self, settings: dict[str, Any]) -> Engine:
-        log.info("Loading %s.", self._me.model)
-        started = time.monotonic()
-        engine = Engine(self._me.model, **settings)
-        info = engine.info
-        log.info(
-            "Loaded in %.1f s: %s, %s, %s kernels, %d blocks of KV cache, a context of %d tokens.",
-            *(time.monotonic() - started, info.device, info.dtype, info.kernels),
-            *(info.cache_blocks, info.context_tokens),
-        )
-        return engine
-
     def _serve(self, engine: Engine) -> None:
         db, redis_url = self._fleet.db, self._fleet.redis_url
         self._me = replace(self._me, device=engine.info.device, ready=True)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: request_stop())
+        gc.freeze()  # Sweeps over the imported libraries would hold up the tokens.
         queue = Queue(db, redis_url, self._me.model)
         with closing(connect_redis(redis_url)) as redis:
             publisher = Publisher(redis)
@@ -80,5 +65,5 @@ class Service:
                 log.info("%s is ready.", self._me.name)
                 self._beat()
                 # At worst a chunk is one sequence, running or waiting.
-                consume(queue.app, self._me.name, queue.name, 2 * engine.config.max_sequences, ledger)
+                consume(queue.app, self._me.name, queue.name, 2 * engine.info.max_sequences, ledger)
         log.info("%s has stopped.", self._me.name)

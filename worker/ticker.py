@@ -29,9 +29,9 @@ class Ticker:
 
     def _repeat(self) -> None:
         self._tick()
-        while not self._stopping.is_set():
-            self._stopping.wait(self._pause_s)
+        while not self._stopping.wait(self._pause_s):
             self._tick()
+        self._tick()
 
     def _tick(self) -> None:
         try:

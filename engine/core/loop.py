@@ -9,18 +9,20 @@ from engine.core.messages import Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
-Logits = TypeVar("Logits")
+Hidden = TypeVar("Hidden")
 
 
-class StepRunner(Protocol[Logits]):
+class StepRunner(Protocol[Hidden]):
     """Neither call waits for the device. What `sample` returns does, and gives the tokens."""
 
-    def forward(self, step: Step) -> Logits: ...
+    graph_steps: int
 
-    def sample(self, step: Step, logits: Logits) -> Callable[[], list[int]]: ...
+    def forward(self, step: Step) -> Hidden: ...
+
+    def sample(self, step: Step, hidden: Hidden) -> Callable[[], list[int]]: ...
 
 
-def run_loop(scheduler: Scheduler, runner: StepRunner[Logits], front: Connection, depth: int) -> None:
+def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> None:
     """Serve `front` until it sends None, with up to `depth` steps launched before their tokens are read."""
     in_flight: deque[Callable[[], list[int]]] = deque()
     while True:
@@ -40,4 +42,4 @@ def run_loop(scheduler: Scheduler, runner: StepRunner[Logits], front: Connection
         if in_flight and (step is None or len(in_flight) == depth):
             scheduler.apply(in_flight.popleft()())
         scheduler.expire()
-        front.send(scheduler.report())
+        front.send(scheduler.report(runner.graph_steps))

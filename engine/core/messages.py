@@ -1,5 +1,6 @@
 """What the engine's front and its step loop say to each other."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,12 +59,19 @@ class Load:
     accepted: int = 0
     used_blocks: int = 0
     preemptions: int = 0
+    steps: int = 0
+    graph_steps: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """What happened since the last report. A token is (job id, choice index, token id)."""
+    """What happened since the last report."""
 
-    tokens: tuple[tuple[int, int, int], ...]
+    flat_tokens: tuple[int, ...]
+    """Job id, choice index and token id, for each token in turn. Flat, because that is quick to pickle."""
     ended: tuple[Ended, ...]
     load: Load
+
+    @property
+    def tokens(self) -> Iterator[tuple[int, int, int]]:
+        return zip(self.flat_tokens[::3], self.flat_tokens[1::3], self.flat_tokens[2::3], strict=True)

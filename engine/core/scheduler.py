@@ -30,9 +30,9 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}  # by slot, oldest first
         self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
-        self._tokens: list[tuple[int, int, int]] = []
+        self._tokens: list[int] = []
         self._ended: list[Ended] = []
-        self._accepted = self._preemptions = 0
+        self._accepted = self._preemptions = self._steps = 0
 
     @property
     def idle(self) -> bool:
@@ -58,32 +58,29 @@ class Scheduler:
             self._finish(job.unfinished[command.index])
 
     def plan(self) -> Step | None:
-        draft = StepDraft()
-        preemptions = self._preemptions
-        for sequence in list(self._running.values()):
-            if len(draft.token_ids) == self._step_tokens or sequence.slot < 0:
-                break
-            if sequence.wanted and self._make_room(sequence, draft):
-                self._compute(sequence, draft)
+        draft, preemptions = StepDraft(), self._preemptions
+        self._continue_running(draft)
         if self._preemptions == preemptions:
-            while len(draft.token_ids) < self._step_tokens and (admitted := self._admit(draft)):
+            while draft.size < self._step_tokens and (admitted := self._admit(draft)):
                 self._compute(admitted, draft)
-        if not draft.slots:
+        if not draft.size:
             return None
-        self._sampling.append([self._running[slot] for slot in draft.sample_slots])
-        return draft.freeze()
+        step = draft.freeze()
+        self._sampling.append([self._running[slot] for slot in step.sample_slots])
+        self._steps += 1
+        return step
 
     def apply(self, token_ids: list[int]) -> None:
         for sequence, token in zip(self._sampling.popleft(), token_ids, strict=True):
             if sequence.finished:
                 continue
-            job = sequence.job
+            job, tokens = sequence.job, sequence.tokens
             sequence.pending -= 1
-            sequence.tokens.append(token)
-            self._tokens.append((job.spec.job_id, sequence.index, token))
+            tokens.append(token)
+            self._tokens += job.spec.job_id, sequence.index, token
             if job.time_to_first_token_s is None:
                 job.time_to_first_token_s = job.elapsed_s(self._clock())
-            if token in job.spec.eos_token_ids or len(sequence.tokens) == sequence.max_length:
+            if token in job.spec.eos_token_ids or len(tokens) == sequence.max_length:
                 self._finish(sequence)
 
     def expire(self) -> None:
@@ -93,16 +90,40 @@ class Scheduler:
             if job.spec.timeout_s is not None and job.elapsed_s(now) >= job.spec.timeout_s:
                 self._end(job, "timeout")
 
-    def report(self) -> Report:
+    def report(self, graph_steps: int = 0) -> Report:
         used_blocks = self._pool.size - self._pool.free
-        load = Load(len(self._running), len(self._waiting), self._accepted, used_blocks, self._preemptions)
+        load = Load(
+            len(self._running),
+            len(self._waiting),
+            self._accepted,
+            used_blocks,
+            self._preemptions,
+            self._steps,
+            graph_steps,
+        )
         report = Report(tuple(self._tokens), tuple(self._ended), load)
         self._tokens, self._ended = [], []
         return report
 
+    def _continue_running(self, draft: StepDraft) -> None:
+        budget = self._step_tokens
+        for sequence in list(self._running.values()):
+            if not budget or sequence.slot < 0:
+                break
+            computed = sequence.computed
+            if sequence.pending and computed % BLOCK_TOKENS and computed + 1 < sequence.max_length:
+                # What `_compute` would do in the middle of a block, without its calls.
+                draft.carried[sequence.slot] = computed
+                sequence.computed += 1
+                sequence.pending += 1
+                budget -= 1
+            elif sequence.wanted and self._make_room(sequence, draft):
+                self._compute(sequence, draft)
+                budget = self._step_tokens - draft.size
+
     def _compute(self, sequence: Sequence, draft: StepDraft) -> None:
         start, wanted = sequence.computed, sequence.wanted
-        count = min(wanted, self._step_tokens - len(draft.token_ids))
+        count = min(wanted, self._step_tokens - draft.size)
         draft.add_tokens(sequence.slot, start, sequence.tokens[start : start + count] or [CARRIED])
         sequence.computed += count
         if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:

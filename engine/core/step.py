@@ -45,6 +45,12 @@ class StepDraft:
     admitted: list[tuple[int, Sampling, int]] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    carried: dict[int, int] = field(default_factory=dict)
+    """Slot and position of sequences that only compute the token in flight and sample the next. Most do."""
+
+    @property
+    def size(self) -> int:
+        return len(self.token_ids) + len(self.carried)
 
     def add_tokens(self, slot: int, start: int, token_ids: list[int]) -> None:
         self.slots.append(slot)
@@ -62,4 +68,12 @@ class StepDraft:
         self.sample_slots.append(slot)
 
     def freeze(self) -> Step:
+        count = len(self.carried)
+        self.slots += self.carried
+        self.starts += self.carried.values()
+        self.lengths += [1] * count
+        self.sample_slots += self.carried
+        self.sample_rows += range(len(self.logit_rows), len(self.logit_rows) + count)
+        self.logit_rows += range(len(self.token_ids), len(self.token_ids) + count)
+        self.token_ids += [CARRIED] * count
         return Step(**{column.name: tuple(getattr(self, column.name)) for column in fields(Step)})

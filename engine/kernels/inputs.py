@@ -4,16 +4,39 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+PADDING = -1
+SPAN_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class SpanList:
+    table: Tensor  # [room, 4]: first place in `order`, tokens, slot, tokens of the shared prefix
+    count: Tensor  # [1], the rows in use
+
+
+@dataclass(frozen=True, slots=True)
+class Spans:
+    """A pass's attention as units of work. A span is up to SPAN_TOKENS queries that read the same blocks."""
+
+    order: Tensor  # [T], the tokens, arranged so that each span's are adjacent
+    singles: SpanList  # each sequence with one query, which reads the keys after its shared prefix
+    runs: SpanList  # the other sequences
+    prefixes: SpanList  # singles that share a prefix, which is read once for them all
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Where a step's packed tokens stand in their sequences and in the cache. All are int32."""
+    """Where a step's packed tokens stand in their sequences and in the cache. All are int32.
+
+    Tokens past the last sequence are padding, and sequences past the last are empty.
+    """
 
     positions: Tensor  # [T]
-    cache_places: Tensor  # [T], block * BLOCK_TOKENS + offset
+    cache_places: Tensor  # [T], block * BLOCK_TOKENS + offset, or PADDING
     query_starts: Tensor  # [S + 1], each sequence's range of T
     slots: Tensor  # [S], each sequence's row of `block_table`
     block_table: Tensor  # [slots, blocks of the longest sequence]
+    spans: Spans | None  # for kernels that need them
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,9 @@ survives another batch far better than with one uniform draw against the cumulat
 
 import struct
 from hashlib import blake2b
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,9 +24,10 @@ def choice_key(seed: int, choice: int) -> tuple[int, int]:
     return first, second
 
 
-def step_keys(choice_keys: Tensor, positions: Tensor) -> Tensor:
+def step_keys(choice_keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """[R, 2] keys and [R] positions give [R, 2] keys."""
-    return _mix(choice_keys ^ _mix(positions.long()[:, None]))
+    keys: np.ndarray = _mix(choice_keys ^ _mix(positions[:, None]))
+    return keys
 
 
 def exponentials(keys: Tensor, vocab_size: int) -> Tensor:
@@ -35,7 +38,8 @@ def exponentials(keys: Tensor, vocab_size: int) -> Tensor:
     return -torch.log1p(-uniform)
 
 
-def _mix(x: Tensor) -> Tensor:
+def _mix(x: Any) -> Any:
+    """Of int64s, in torch or numpy."""
     x = ((x ^ (x >> 16)) * MIX_FIRST) & MASK
     x = ((x ^ (x >> 13)) * MIX_SECOND) & MASK
     return x ^ (x >> 16)

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.inputs import AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch
+from engine.kernels.inputs import PADDING, AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch
 from engine.kernels.noise import exponentials
 
 Projection = Callable[[Tensor], Tensor]
 
+_QUERIES_AT_ONCE = 512  # each has a score for every head and key
 _SAMPLED_AT_ONCE = 32  # rows; each takes several int64 copies of the vocabulary
 
 
@@ -20,6 +21,7 @@ class Kernels:
     """Queries, keys and values are [T, heads, width]."""
 
     name = "reference"
+    needs_spans = False
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
         keys, values = (
@@ -34,20 +36,23 @@ class Kernels:
         """Rotate queries and keys, put keys and values in the cache, and return the queries."""
         if rotary:
             query, key = _rotate(query, rotary), _rotate(key, rotary)
-        pages.keys.flatten(0, 1)[batch.cache_places] = key
-        pages.values.flatten(0, 1)[batch.cache_places] = value
+        real = (batch.cache_places != PADDING).nonzero()[:, 0]
+        pages.keys.flatten(0, 1)[batch.cache_places[real]] = key[real]
+        pages.values.flatten(0, 1)[batch.cache_places[real]] = value[real]
         return query
 
     def attend(self, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
         """Causal attention of each query over its own sequence's cached tokens."""
         starts, positions = batch.query_starts.tolist(), batch.positions.tolist()
-        outputs = []
-        for slot, start, end in zip(batch.slots.tolist(), starts, starts[1:], strict=False):
-            length = positions[end - 1] + 1
-            blocks = batch.block_table[slot, : -(-length // BLOCK_TOKENS)]
-            keys, values = (cache[blocks].flatten(0, 1)[:length] for cache in (pages.keys, pages.values))
-            outputs.append(_attend(query[start:end], keys, values, spec))
-        return torch.cat(outputs)
+        out = query.new_zeros(*query.shape[:2], pages.shape.value_width)
+        for slot, first, last in zip(batch.slots.tolist(), starts, starts[1:], strict=False):
+            for start in range(first, last, _QUERIES_AT_ONCE):
+                end = min(last, start + _QUERIES_AT_ONCE)
+                length = positions[end - 1] + 1
+                blocks = batch.block_table[slot, : -(-length // BLOCK_TOKENS)]
+                keys, values = (cache[blocks].flatten(0, 1)[:length] for cache in (pages.keys, pages.values))
+                out[start:end] = _attend(query[start:end], keys, values, spec)
+        return out
 
     def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
         """Prepare `x @ weight.T + bias` once, for many calls."""

@@ -1,42 +1,55 @@
 """The KV cache's memory, and attention through it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from engine.config import BLOCK_TOKENS
 from engine.kernels.inputs import AttentionSpec, Batch, KvShape, Pages, Rotary
 from engine.kernels.reference import Kernels
 from engine.model.support import layer_window
 
 PAGED_ATTENTION = "tokenmill"
+_COPIED_AT_ONCE = 64  # blocks, which pass through temporary memory
 
 
-@dataclass(slots=True)
 class KvCache:
     """A layer's pages are made when it first attends, so no model has to declare their shape."""
 
-    kernels: Kernels
-    blocks: int
-    layers: dict[int, Pages] = field(default_factory=dict)
+    def __init__(self, kernels: Kernels, blocks: int) -> None:
+        self.kernels, self.blocks = kernels, blocks
+        self.layers: dict[int, Pages] = {}
+        self._stores: list[Tensor] = []  # [layers, blocks, ...], so that one copy serves many layers
 
     @property
     def block_bytes(self) -> int:
-        return sum(pages.keys[0].nbytes + pages.values[0].nbytes for pages in self.layers.values())
+        return sum(store.nbytes for store in self._stores) // self.blocks
 
     def pages(self, layer: int, key: Tensor, value: Tensor) -> Pages:
         if layer not in self.layers:
-            shape = KvShape(key.shape[1], key.shape[2], value.shape[2])
-            self.layers[layer] = self.kernels.new_pages(self.blocks, shape, key.dtype, key.device)
+            self._allocate([layer], KvShape(key.shape[1], key.shape[2], value.shape[2]), key)
         return self.layers[layer]
 
+    def resized(self, blocks: int) -> "KvCache":
+        """An empty cache for the same layers."""
+        cache = KvCache(self.kernels, blocks)
+        for shape in {pages.shape for pages in self.layers.values()}:
+            layers = [layer for layer, pages in self.layers.items() if pages.shape == shape]
+            cache._allocate(layers, shape, self.layers[layers[0]].keys)
+        return cache
+
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        for pages in self.layers.values():
-            pages.keys[targets] = pages.keys[sources]
-            pages.values[targets] = pages.values[sources]
+        for start in range(0, len(sources), _COPIED_AT_ONCE):
+            part = slice(start, start + _COPIED_AT_ONCE)
+            for store in self._stores:
+                store.index_copy_(1, targets[part], store.index_select(1, sources[part]))
+
+    def _allocate(self, layers: list[int], shape: KvShape, like: Tensor) -> None:
+        pages = self.kernels.new_pages(len(layers) * self.blocks, shape, like.dtype, like.device)
+        keys, values = (memory.unflatten(0, (len(layers), self.blocks)) for memory in (pages.keys, pages.values))
+        self._stores += [keys, values]
+        self.layers |= {layer: Pages(keys[i], values[i], shape) for i, layer in enumerate(layers)}
 
 
 @dataclass(slots=True)
@@ -54,14 +67,6 @@ class PagedPass:
         self._layer += 1
         query = self.cache.kernels.store(query, key, value, rotary, pages, self.batch)
         return self.cache.kernels.attend(query, pages, self.batch, spec)
-
-
-def locate(positions: Tensor, slots: Tensor, lengths: Tensor, block_table: Tensor) -> Batch:
-    """Find each packed token's place in the cache."""
-    token_slots = slots.repeat_interleave(lengths, output_size=len(positions))
-    places = block_table[token_slots, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-    query_starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-    return Batch(positions, places, query_starts, slots, block_table)
 
 
 def _paged_attention(

@@ -1,6 +1,7 @@
 """Reading a model from the Hub or a folder."""
 
 import json
+from copy import deepcopy
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ _SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 4096
 
 
 class Checkpoint:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, random_weights: bool) -> None:
+        self.name, self._random_weights = name, random_weights
         try:
             config_file = Path(cached_file(name, "config.json") or "")
             self.config: Any = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -30,20 +31,36 @@ class Checkpoint:
             ) from error
         # The Hub's cache keeps a snapshot in a folder named after its commit.
         self.revision = _fingerprint(Path(name)) if Path(name).is_dir() else config_file.parent.name
+        if random_weights:
+            self.revision = "random"
         file = cached_file(name, "generation_config.json", _raise_exceptions_for_missing_entries=False)
         self._generation: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        model = self._invent(dtype, device) if self._random_weights else self._read(dtype, device)
+        return model.eval().requires_grad_(False)
+
+    def _invent(self, dtype: torch.dtype, device: torch.device) -> Any:
+        torch.manual_seed(0)
+        with device:
+            return AutoModelForCausalLM.from_config(deepcopy(self.config), dtype=dtype, attn_implementation="eager")
+
+    def _read(self, dtype: torch.dtype, device: torch.device) -> Any:
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+                self.name,
+                dtype=dtype,
+                device_map=None if device.type == "cpu" else device,  # Each tensor goes straight there.
+                attn_implementation="eager",
+                trust_remote_code=False,
+                output_loading_info=True,
             )
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"Cannot load {self.name!r}: {str(error).strip().splitlines()[0]}") from error
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{self.name!r} is no whole language model: it has no weights for {missing[0]}.")
-        return model.to(device).eval().requires_grad_(False)
+        return model
 
     def eos_token_ids(self) -> frozenset[int]:
         ids = self._generation.get("eos_token_id")

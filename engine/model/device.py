@@ -1,14 +1,17 @@
 """What a device gets when the operator does not say."""
 
-import psutil
+from importlib.util import find_spec
+from pathlib import Path
+
 import torch
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
+from engine.kernels.disk_cache import use_kernel_cache
 from engine.kernels.reference import Kernels
+from engine.model.runner import Limits
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_HOST_CACHE_BYTES = 4 << 30
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -24,26 +27,33 @@ def choose_device(config: EngineConfig) -> torch.device:
 
 
 def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
-    name = config.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    name = config.dtype or "float32"
+    if not config.dtype and device.type == "cuda":
+        name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if name not in _DTYPES:
         raise ModelError(f"There is no dtype {name!r}; choose one of {', '.join(_DTYPES)}.")
     return _DTYPES[name]
 
 
+def choose_limits(config: EngineConfig, device: torch.device, context_tokens: int) -> Limits:
+    sequences, step_tokens = (1024, 8192) if device.type == "cuda" else (256, 512)
+    return Limits(config.max_sequences or sequences, config.step_tokens or step_tokens, context_tokens)
+
+
 def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Kernels | None:
-    if config.kernels == "tuned" and device.type == "cpu" and dtype == torch.float32:
+    """The imports are here because numba compiles at import, and Triton exists only beside a GPU."""
+    if config.kernels == "reference":
+        return None
+    if config.kernel_cache:
+        use_kernel_cache(Path(config.kernel_cache))
+    if config.kernels == "triton" or (device.type == "cuda" and find_spec("triton")):
+        from engine.kernels.gpu.kernels import TritonKernels
+
+        on_gpu = device.type == "cuda"
+        return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1)
+    if device.type == "cpu" and dtype == torch.float32:
         threads = torch.get_num_threads()
-        from engine.kernels.cpu.kernels import CpuKernels  # Compiles them, the first time.
+        from engine.kernels.cpu.kernels import CpuKernels
 
         return CpuKernels(threads)
     return None
-
-
-def cache_budget_bytes(config: EngineConfig, device: torch.device) -> int:
-    """Call this once the weights are loaded."""
-    if config.kv_cache_bytes:
-        return config.kv_cache_bytes
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0] * 0.8)
-    return min(_HOST_CACHE_BYTES, psutil.virtual_memory().available // 4)

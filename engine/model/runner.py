@@ -1,8 +1,8 @@
-"""Runs the scheduler's steps on the device."""
+"""Runs the scheduler's steps on the device. Nothing here waits for the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,57 +10,83 @@ from torch import Tensor
 
 from engine.core.block_pool import blocks_for
 from engine.core.step import CARRIED, Step
-from engine.model.cache import KvCache, PagedPass, locate
+from engine.model.cache import KvCache, PagedPass
+from engine.model.graphs import Graphs
+from engine.model.inputs import InputBuffer, Tokens, integers
+from engine.model.network import Network
 from engine.model.sampler import Sampler
+from engine.model.shrinking import Shrinking
+from engine.model.transfer import download, upload
+
+_NO_TOKENS = Tokens(*[integers(())] * 3)
 
 
 @dataclass(frozen=True, slots=True)
-class Logits:
-    values: Tensor  # [the step's logit rows, vocabulary]
-    positions: Tensor  # of the tokens that they follow
+class Limits:
+    sequences: int
+    step_tokens: int
+    context_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Hidden:
+    states: Tensor  # [the step's logit rows, width]
+    positions: np.ndarray
 
 
 class Runner:
-    def __init__(self, model: Any, cache: KvCache, slots: int, context_tokens: int, device: torch.device) -> None:
-        self._model = model
-        self._cache = cache
-        self._device = device
-        self._sampler = Sampler(cache.kernels, slots, device)
-        self._block_table = torch.zeros(slots, blocks_for(context_tokens), dtype=torch.int32, device=device)
-        self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
-
     @torch.inference_mode()
-    def forward(self, step: Step) -> Logits:
-        if step.admitted:
-            self._sampler.admit(step.admitted)
-        if step.new_blocks:
-            owners, places, blocks = self._upload(step.new_blocks).T
-            self._block_table[owners, places] = blocks
-
-        lengths = np.array(step.lengths)
-        first_rows = lengths.cumsum() - lengths
-        positions = self._upload(np.repeat(step.starts - first_rows, lengths) + np.arange(len(step.token_ids)))
-        tokens = self._upload(step.token_ids)
-        carried = self._last_tokens[self._upload(np.repeat(step.slots, lengths))]
-        batch = locate(positions, self._upload(step.slots), self._upload(lengths), self._block_table)
-        logit_rows = self._upload(step.logit_rows).long()
-        output = self._model(
-            input_ids=torch.where(tokens == CARRIED, carried, tokens).long()[None],
-            position_ids=positions.long()[None],
-            use_cache=False,
-            logits_to_keep=logit_rows,
-            paged=PagedPass(self._cache, batch),
+    def __init__(self, network: Network, cache: KvCache, limits: Limits, device: torch.device, graphs: bool) -> None:
+        self.network, self.cache, self._device = network, cache, device
+        self.graph_steps = 0
+        self._sampler = Sampler(cache.kernels, limits.sequences, device)
+        self._last_tokens = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
+        self._inputs = InputBuffer(
+            limits.sequences, blocks_for(limits.context_tokens), limits.step_tokens, cache.kernels.needs_spans, device
         )
-        if step.copies:
-            self._cache.copy_blocks(*self._upload(step.copies).T)
-        return Logits(output.logits[0], positions[logit_rows])
+        self._passes, self._draws = Shrinking(limits.step_tokens), Shrinking(limits.sequences)
+        blank = partial(self._inputs.fill, _NO_TOKENS)
+        self._graphs = Graphs(limits.step_tokens, blank, self._run_body, device) if graphs else None
 
     @torch.inference_mode()
-    def sample(self, step: Step, logits: Logits) -> Callable[[], list[int]]:
-        rows, slots = self._upload(step.sample_rows).long(), self._upload(step.sample_slots)
-        tokens = self._sampler.sample(logits.values, rows, slots, logits.positions[rows])
-        self._last_tokens[slots] = tokens.int()
-        return tokens.tolist
+    def forward(self, step: Step) -> Hidden:
+        self._sampler.admit(step.admitted)
+        if step.new_blocks:
+            self._inputs.add_blocks(step.new_blocks)
+        tokens, wanted = Tokens.of(step), integers(step.logit_rows)
 
-    def _upload(self, values: Sequence[Any] | np.ndarray) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int32)).to(self._device)
+        def run(part: slice) -> Tensor:
+            rows = wanted[(wanted >= part.start) & (wanted < part.stop)] - part.start
+            return self._run_pass(tokens[part]).index_select(0, upload(rows, self._device))
+
+        states = self._passes.run(len(tokens), run)
+        self.graph_steps += self._graphs is not None
+        if step.copies:
+            self.cache.copy_blocks(*upload(np.array(step.copies).T, self._device).unbind())
+        return Hidden(states, tokens.positions[wanted])
+
+    @torch.inference_mode()
+    def sample(self, step: Step, hidden: Hidden) -> Callable[[], list[int]]:
+        if not step.sample_slots:
+            return list
+        rows, slots = integers(step.sample_rows), integers(step.sample_slots)
+
+        def draw(part: slice) -> Tensor:
+            first, last = rows[part][[0, -1]]
+            logits = self.network.logits(hidden.states[first : last + 1])
+            return self._sampler.sample(logits, rows[part] - first, slots[part], hidden.positions[rows[part]])
+
+        tokens = self._draws.run(len(rows), draw)
+        self._last_tokens[upload(slots, self._device)] = tokens.int()
+        return download(tokens)
+
+    def _run_pass(self, tokens: Tokens) -> Tensor:
+        size = self._graphs.fit(len(tokens)) if self._graphs else len(tokens)
+        self._inputs.fill(tokens, size)
+        return self._graphs.replay(size) if self._graphs else self._run_body(size)
+
+    def _run_body(self, size: int) -> Tensor:
+        inputs = self._inputs.views(size)
+        carried = self._last_tokens.index_select(0, inputs.token_slots)
+        token_ids = torch.where(inputs.token_ids == CARRIED, carried, inputs.token_ids)
+        return self.network.hidden_states(token_ids, PagedPass(self.cache, inputs.batch))

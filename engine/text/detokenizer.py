@@ -2,44 +2,66 @@
 
 from collections.abc import Callable, Sequence
 
-Decode = Callable[[list[int]], str]
-
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = range(4, 12)
 
 
+class Vocabulary(dict[int, str]):
+    """The text that a token adds after whole characters, or "" if that takes decoding to know.
+
+    `independent` says that the decoder's text for a token does not depend on which token it follows.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], independent: bool) -> None:
+        self.decode = decode
+        self._independent = independent
+
+    def __missing__(self, token: int) -> str:
+        # As the first token, it might lose a leading space.
+        once = self.decode([token])
+        known = self._independent and _INCOMPLETE not in once
+        self[token] = self.decode([token, token])[len(once) :] if known else ""
+        return self[token]
+
+
 class Detokenizer:
-    """Decodes a short window, since a token's text depends on the token before it.
+    """Looks most tokens up, and decodes a short window for the rest.
 
     tokenizers' own DecodeStream raises on invalid UTF-8 and can leak the prompt, so it is not used.
     A character that the stream ends inside is never given out.
     """
 
-    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        self._vocabulary, self._decode = vocabulary, vocabulary.decode
         for length in _CONTEXT_TOKENS:
             self._window = list(prompt[-length:])
-            text = decode(self._window)
+            text = self._decode(self._window)
             if not text.startswith(_INCOMPLETE):
                 break
         self._context = len(self._window)  # tokens of the window that are wholly given out
         self._given = len(text)  # characters of the window that are given out
+        self._after_whole = bool(text) and not text.endswith(_INCOMPLETE)
+        self._looked_up: int | None = None
 
     def add(self, token: int) -> str:
+        if self._after_whole and (piece := self._vocabulary[token]):
+            self._looked_up = token
+            return piece
+        if self._looked_up is not None:
+            self._start_window([self._looked_up])
+            self._looked_up = None
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
         new = whole[self._given :]
-        if len(whole) < len(text):
+        self._after_whole = bool(text) and whole == text
+        if whole != text:
             self._given += len(new)
-        elif len(text) == self._given and self._context == len(self._window) - 1 and self._is_silent(token):
-            self._window.pop()
+        elif not new and self._context == len(self._window) - 1 and not self._decode([token, token]):
+            self._window.pop()  # A skipped special token is no context: after it, a leading space would be dropped.
         else:
-            del self._window[: self._context]
-            self._context = len(self._window)
-            self._given = len(self._decode(self._window))
+            self._start_window(self._window[self._context :])
         return new
 
-    def _is_silent(self, token: int) -> bool:
-        """A skipped special token is no context: after it, a leading space would be dropped."""
-        return not self._decode([token, token])
+    def _start_window(self, tokens: list[int]) -> None:
+        self._window, self._context, self._given = tokens, len(tokens), len(self._decode(tokens))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from engine.core.messages import Ended, Submit
 from engine.errors import EngineError
 from engine.results import Delta, Result, Snapshot, Usage
-from engine.text.detokenizer import Decode
+from engine.text.detokenizer import Vocabulary
 from engine.text.output import Output
 
 Event = Delta | Result | Snapshot | EngineError
@@ -16,12 +16,12 @@ Listener = Callable[[Event], None]
 
 class Generation:
     def __init__(
-        self, spec: Submit, stops: tuple[str, ...], decode: Decode, listener: Listener, resume: Snapshot | None
+        self, spec: Submit, stops: tuple[str, ...], vocabulary: Vocabulary, listener: Listener, resume: Snapshot | None
     ) -> None:
         self.listener = listener
         self.suspending = False
         self._resume = resume
-        self._outputs = [Output(index, spec, stops, decode) for index, _ in spec.choices]
+        self._outputs = [Output(index, spec, stops, vocabulary) for index, _ in spec.choices]
         if resume:
             # The text of these tokens was given out before the job was suspended.
             for output, tokens in zip(self._outputs, resume.token_ids, strict=True):

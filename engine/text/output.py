@@ -2,19 +2,19 @@
 
 from engine.core.messages import Submit
 from engine.results import Choice, Delta, FinishReason
-from engine.text.detokenizer import Decode, Detokenizer
+from engine.text.detokenizer import Detokenizer, Vocabulary
 from engine.text.stops import StopFilter
 
 
 class Output:
     """The loop runs past a stop string before it hears of it; tokens after the end are ignored here."""
 
-    def __init__(self, index: int, spec: Submit, stops: tuple[str, ...], decode: Decode) -> None:
+    def __init__(self, index: int, spec: Submit, stops: tuple[str, ...], vocabulary: Vocabulary) -> None:
         self.index = index
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._spec = spec
-        self._detokenizer = Detokenizer(decode, spec.prompt)
+        self._detokenizer = Detokenizer(vocabulary, spec.prompt)
         self._stops = StopFilter(stops)
         self._pieces: list[str] = []
         self._length = 0

@@ -5,7 +5,9 @@ from typing import Any
 
 from engine.errors import ModelError, RequestError
 from engine.prompts import Chat, Prompt
-from engine.text.detokenizer import Decode
+from engine.text.detokenizer import Vocabulary
+
+_INDEPENDENT_DECODERS = ("ByteLevel", "Metaspace", "Sequence")
 
 
 class Tokenizer:
@@ -19,7 +21,8 @@ class Tokenizer:
         self._model = model
         # The Rust tokenizer, where there is one, decodes several times as fast as its wrapper.
         decoder: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
-        self.decode: Decode = partial(decoder.decode, skip_special_tokens=True)
+        kind = type(getattr(decoder, "decoder", None)).__name__
+        self.vocabulary = Vocabulary(partial(decoder.decode, skip_special_tokens=True), kind in _INDEPENDENT_DECODERS)
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, Chat):

@@ -58,3 +58,12 @@ def test_a_worker_whose_engine_dies_hands_its_jobs_back_and_says_why(idle, tiny)
     assert "step loop has ended" in worker.communicate(timeout=60)[1]
     assert worker.returncode == 3
     assert idle.sql("SELECT numbers FROM chunks WHERE state <> 'leased'") == [([1],)]
+
+
+def test_a_start_after_a_warm_up_compiles_nothing(site, tiny):
+    site.env |= {"NUMBA_DEBUG_CACHE": "1"}
+    assert "s of it warm-up" in site.run("worker", "warm", "-m", tiny).stderr
+    site.env |= {"PYTHONUNBUFFERED": "1"}
+    second = site.run("worker", "warm", "-m", tiny).stdout
+    assert f"data loaded from '{site.settings.kernel_cache}" in second
+    assert "data saved" not in second

@@ -165,6 +165,8 @@ def rotate_and_store(
 ) -> None:
     """Rotates `query` and `key` in place, unless `cos` is empty."""
     for token in prange(len(places)):
+        if places[token] < 0:
+            continue
         if len(cos):
             _rotate(query[token], cos[token], sin[token])
             _rotate(key[token], cos[token], sin[token])

@@ -46,7 +46,7 @@ class CpuKernels(Kernels):
 
     def attend(self, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
         tokens, heads, _ = query.shape
-        out = torch.empty(tokens, heads, pages.shape.value_width)
+        out = torch.zeros(tokens, heads, pages.shape.value_width)
         attention.attend(
             query.numpy(),
             pages.keys.numpy(),

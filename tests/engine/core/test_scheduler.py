@@ -127,7 +127,7 @@ def test_a_step_is_planned_before_the_last_ones_tokens_arrive():
 
 def test_a_long_prompt_is_cut_up_and_shares_steps_with_running_sequences():
     rig = Rig(budget=16).run(job(1, [1], max_tokens=9), job(2, range(40), max_tokens=1))
-    assert [step.lengths for step in rig.steps[:3]] == [(1, 15), (1, 15), (1, 10)]
+    assert [sorted(step.lengths) for step in rig.steps[:3]] == [[1, 15], [1, 15], [1, 10]]
 
 
 def test_a_prefix_is_computed_once_even_within_one_step():

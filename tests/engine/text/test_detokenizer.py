@@ -3,15 +3,18 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from engine.text.detokenizer import Detokenizer
+from engine.text.detokenizer import Detokenizer, Vocabulary
 from tests.models import VOCAB, byte_tokenizer
 
 BYTES = byte_tokenizer().backend_tokenizer
 
 
 def pieces(tokenizer, prompt, tokens):
-    detokenizer = Detokenizer(tokenizer.decode, prompt)
-    return [detokenizer.add(token) for token in tokens]
+    """The same with and without looking tokens up."""
+    detokenizers = (Detokenizer(Vocabulary(tokenizer.decode, looks_up), prompt) for looks_up in (True, False))
+    quick, slow = ([detokenizer.add(token) for token in tokens] for detokenizer in detokenizers)
+    assert quick == slow
+    return quick
 
 
 def encode(text):

@@ -1,0 +1,66 @@
+"""The models' shapes and their work. Every choice generates exactly `max_tokens` tokens."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    n: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
+    config: dict[str, Any]
+    jobs: list[Job]
+    target: str
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(job.n * job.max_tokens for job in self.jobs)
+
+
+def shape(kind: str, vocab: int, width: int, inner: int, layers: int, heads: tuple[int, int, int]) -> dict[str, Any]:
+    """`heads` is (query heads, KV heads, head size)."""
+    return {
+        "model_type": kind,
+        "vocab_size": vocab,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "max_position_embeddings": 8192,
+    }
+
+
+def cases(smoke: bool) -> list[Case]:
+    """A smoke test has the same kinds of work, with every size divided."""
+    rng = random.Random(0)
+
+    def small(size: int, divisor: int = 256) -> int:
+        return max(2, size // divisor) if smoke else size
+
+    def tokens(count: int) -> tuple[int, ...]:
+        return tuple(rng.randrange(256) for _ in range(small(count, 48)))
+
+    def config(kind: str, *sizes: Any) -> dict[str, Any]:
+        return shape(kind, 320, 32, 64, 1, (2, 1, 16)) if smoke else shape(kind, *sizes)
+
+    prefix = tokens(700)
+    samples = [
+        Job(prefix + tokens(rng.randint(40, 80)), small(rng.randint(100, 140)), small(1024), 0.6, 0.95)
+        for _ in range(small(16))
+    ]
+    mixed = [Job(tokens(rng.randint(100, 1024)), small(rng.randint(100, 1024))) for _ in range(small(1024))]
+    long = [Job(tokens(1000), small(128)) for _ in range(small(512))]
+    return [
+        Case("Llama-3.2-1B", config("llama", 128256, 2048, 8192, 16, (32, 8, 64)), samples, "80,000 tokens/s"),
+        Case("Qwen3-0.6B", config("qwen3", 151936, 1024, 3072, 28, (16, 8, 128)), mixed, "65% of the roofline"),
+        Case("Llama-3.1-8B", config("llama", 128256, 4096, 14336, 32, (32, 8, 128)), long, "70% of the roofline"),
+    ]

@@ -1,0 +1,138 @@
+"""What the host spends on a step and on a token, with a null model in place of the device."""
+
+import gc
+import pickle
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import mean, quantiles
+from typing import Any
+
+import torch
+import typer
+from torch import Tensor
+
+from benchmarks.gpu.cases import shape
+from benchmarks.synthetic import save_shape
+from engine.core.messages import Sampling, Submit
+from engine.core.scheduler import Scheduler
+from engine.kernels.inputs import SamplingBatch
+from engine.kernels.reference import Kernels
+from engine.model.cache import KvCache, PagedPass
+from engine.model.network import Network
+from engine.model.runner import Limits, Runner
+from engine.results import Delta
+from engine.text.generation import Event, Generation
+from engine.text.tokenizer import Tokenizer
+from fleet.broker import connect_redis
+from fleet.connection import connect
+from fleet.settings import Settings
+from fleet.streams.frames import Source
+from fleet.streams.publisher import Publisher
+
+_VOCAB, _BLOCKS = 128256, 130_000
+_STEPS_A_FRAME = 5  # of 10 ms
+
+
+class _NullNetwork(Network):
+    def __init__(self) -> None:
+        pass
+
+    def hidden_states(self, token_ids: Tensor, paged: PagedPass) -> Tensor:
+        return token_ids[:, None]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+
+class _NullKernels(Kernels):
+    needs_spans = True
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return batch.keys[:, 0] % _VOCAB
+
+
+def time_steps(jobs: list[Submit], sequences: int) -> tuple[list[float], list[bytes]]:
+    """Seconds of each step with a full batch, from planning to the pickled report; and all the reports."""
+    limits = Limits(sequences, 8192, 8192)
+    runner = Runner(_NullNetwork(), KvCache(_NullKernels(), _BLOCKS), limits, torch.device("cpu"), graphs=True)
+    scheduler = Scheduler(_BLOCKS, sequences, limits.step_tokens)
+    gc.freeze()  # as the step loop and the worker do once they have loaded
+    for job in jobs:
+        scheduler.submit(job)
+    times, reports = [], []
+    in_flight: Callable[[], list[int]] | None = None
+    while not scheduler.idle:
+        started = time.perf_counter()
+        earlier = in_flight
+        step = scheduler.plan()
+        in_flight = runner.sample(step, runner.forward(step)) if step else None
+        if earlier:
+            scheduler.apply(earlier())
+        scheduler.expire()
+        reports.append(pickle.dumps(scheduler.report()))
+        if step and len(step.slots) >= 0.95 * sequences:
+            times.append(time.perf_counter() - started)
+    return times, reports
+
+
+def time_text(jobs: list[Submit], reports: list[bytes], tokenizer: Tokenizer, publisher: Publisher) -> float:
+    """Tokens/s from the pickled reports to frames in Redis, on one thread."""
+
+    def listen(source: Source, event: Event) -> None:
+        if isinstance(event, Delta):
+            publisher.add(source, event)
+
+    started, tokens = time.perf_counter(), 0
+    sources = [Source("run", f"job-{job.job_id}", job.job_id, 1) for job in jobs]
+    open_jobs = {
+        job.job_id: Generation(job, ("\n\nQ:",), tokenizer.vocabulary, partial(listen, source), None)
+        for job, source in zip(jobs, sources, strict=True)
+    }
+    for number, message in enumerate(reports):
+        report = pickle.loads(message)
+        for job_id, index, token in report.tokens:
+            open_jobs[job_id].add(index, token)
+            tokens += 1
+        for ended in report.ended:
+            open_jobs.pop(ended.job_id).end(ended, "null")
+        if number % _STEPS_A_FRAME == 0:
+            publisher.flush()
+    publisher.flush()
+    return tokens / (time.perf_counter() - started)
+
+
+def main(sequences: int = 1024) -> None:
+    torch.set_num_threads(1)
+    rng = random.Random(0)
+
+    def job(job_id: int, prefix: tuple[int, ...], own: int, n: int, max_tokens: int) -> Submit:
+        prompt = prefix + tuple(rng.randrange(_VOCAB) for _ in range(own))
+        choices: Any = tuple((index, ()) for index in range(n))
+        return Submit(job_id, prompt, choices, Sampling(0.8, 0, 0.95, job_id), max_tokens, frozenset({-2}))
+
+    stem = tuple(range(700))
+    workloads = {
+        "distinct prompts": [
+            job(i, (), rng.randint(100, 1024), 1, rng.randint(100, 1024)) for i in range(3 * sequences)
+        ],
+        "samples of a shared prefix": [job(i, stem, 60, 64, rng.randint(100, 140)) for i in range(sequences // 8)],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = Tokenizer(save_shape(Path(folder), shape("llama", _VOCAB, 64, 64, 1, (1, 1, 64))))
+        with connect(Settings(Path(folder, "home"), Settings.from_environment().cache)) as fleet:
+            publisher = Publisher(connect_redis(fleet.redis_url))
+            for name, jobs in workloads.items():
+                times, reports = time_steps(jobs, sequences)
+                print(
+                    f"{name}: {mean(times) * 1e3:.2f} ms a step at {sequences} sequences (the 95th percentile"
+                    f" {quantiles(times, n=20)[-1] * 1e3:.2f}); {time_text(jobs, reports, tokenizer, publisher):,.0f}"
+                    " tokens/s through detokenising and framing"
+                )
+
+
+if __name__ == "__main__":
+    typer.run(main)

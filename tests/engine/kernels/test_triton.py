@@ -1,0 +1,129 @@
+"""The Triton kernels without a GPU: run by the interpreter, and compiled for real cards."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from engine import Engine
+from engine.core.messages import Sampling, Submit
+from engine.core.scheduler import Scheduler
+from engine.model.cache import PAGED_ATTENTION, KvCache
+from engine.model.checkpoint import Checkpoint
+from engine.model.fusion import fuse
+from engine.model.network import Network
+from engine.model.runner import Limits, Runner
+from tests.engine.kernels import checks
+from tests.models import save_tiny
+
+pytest.importorskip("triton")
+from engine.kernels.gpu import kernels as gpu
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the interpreter is off")
+WHOLE, SPLIT = gpu.TritonKernels(processors=0), gpu.TritonKernels(processors=6)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("kernels", "shape", "extra", "dtype"),
+    [
+        (WHOLE, (6, 2, 64, 64), checks.EXTRAS[0], torch.float16),
+        (SPLIT, (2, 1, 256, 256), checks.EXTRAS[0], torch.float32),
+        (SPLIT, (2, 2, 80, 80), checks.EXTRAS[1], torch.float16),
+        (WHOLE, (2, 1, 128, 96), checks.EXTRAS[2], torch.float32),
+        (SPLIT, (5, 1, 8, 8), checks.EXTRAS[3], torch.float16),
+    ],
+)
+def test_attention_over_ragged_steps_and_scattered_blocks(kernels, shape, extra, dtype):
+    checks.check_attention(kernels, shape, extra, dtype)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("processors", "extra", "sharers"), [(0, {}, 70), (18, {"sinks": True, "window": 12, "softcap": 3.0}, 32)]
+)
+def test_a_shared_prefix_is_read_once_and_merged(processors, extra, sharers):
+    checks.check_shared_prefix(gpu.TritonKernels(processors), (2, 1, 64, 64), extra, sharers, torch.float16)
+
+
+@interpreted
+def test_more_spans_than_programs_are_all_served(monkeypatch):
+    monkeypatch.setattr(gpu, "_SPARE_SPANS", 1)
+    checks.check_attention(WHOLE, (1, 1, 16, 16), {}, steps=[{0: 2, 1: 3, 2: 4, 3: 2}])
+
+
+@interpreted
+@pytest.mark.parametrize(("width", "dtype"), [(8, torch.float32), (75, torch.float16), (2500, torch.float32)])
+def test_norm_and_activation(width, dtype):
+    checks.check_rows(WHOLE, width, dtype)
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_sampling_gives_the_references_tokens_for_any_mix_of_options(dtype):
+    checks.check_sampling(WHOLE, 48, 2500, dtype)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return save_tiny(
+        tmp_path_factory.mktemp("small"), "qwen3", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1
+    )
+
+
+@interpreted
+def test_a_model_on_the_whole_path_gives_the_references_tokens(small):
+    def generate(**settings):
+        with Engine(small, in_process=True, max_sequences=4, step_tokens=24, **settings) as engine:
+            handles = [
+                engine.submit("A longer prompt, which is cut in two.", temperature=0, max_tokens=6),
+                engine.submit("Fork", n=3, seed=1, top_k=30, top_p=0.9, max_tokens=4),
+                engine.submit("Late", seed=2, max_tokens=3),
+            ]
+            return [handle.result().choices for handle in handles], engine.info, engine.load
+
+    choices, info, load = generate(kernels="triton", graphs=True)
+    assert (info.kernels, info.graphs, load.graph_steps) == ("triton", True, load.steps), info.warnings
+    assert choices == generate(kernels="reference")[0]
+
+
+@interpreted
+def test_a_wrong_merge_of_shared_prefixes_is_found_at_load(small, monkeypatch):
+    def without_prefixes(kernel, grid, *arguments, launch=gpu.launch, **constants):
+        launch(kernel, grid, *arguments, **constants | {"AFTER_PREFIX": False} if "PREFIX" in constants else constants)
+
+    monkeypatch.setattr(gpu, "launch", without_prefixes)
+    with Engine(small, in_process=True, kernels="triton", max_sequences=32, kv_cache_bytes=1 << 25) as engine:
+        assert engine.info.kernels == "reference"
+        assert "logits differ" in engine.info.warnings[0]
+
+
+def test_no_step_makes_the_host_wait_for_the_device(tiny, monkeypatch):
+    """Torch's meta device has no data, so on it whatever reads a value back raises."""
+    monkeypatch.setattr(gpu, "launch", lambda *arguments, **constants: None)
+    device = torch.device("meta")
+    model = Checkpoint(tiny, random_weights=True).load(torch.bfloat16, device)
+    model.set_attn_implementation(PAGED_ATTENTION)
+    fuse(model, SPLIT)
+    runner = Runner(Network(model), KvCache(SPLIT, 16), Limits(4, 32, 64), device, graphs=True)
+    scheduler = Scheduler(16, 4, 32)
+    scheduler.submit(Submit(1, (5,) * 40, ((0, ()), (1, ())), Sampling(1, 5, 0.9, 0), 3, frozenset()))
+    launched = [runner.sample(step, runner.forward(step)) for step in iter(scheduler.plan, None)]
+    assert len(launched) == 4
+    with pytest.raises(NotImplementedError, match="meta"):
+        launched[-1]()
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_in_bfloat16_and_fits_in_shared_memory(capability):
+    command = [sys.executable, "-m", "tests.engine.kernels.compile_for", str(capability)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    compiled = [line.split() for line in done.stdout.splitlines()]
+    names = {"attend", "merge_splits", "rotate_and_store", "rms_norm", "gated_silu", "sample"}
+    assert {name for name, _, _ in compiled} == names
+    assert max(int(shared) for _, shared, _ in compiled) <= 99 << 10  # what a consumer card has
+    assert any(uses_wgmma == "True" for _, _, uses_wgmma in compiled) == (capability == 90)

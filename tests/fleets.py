@@ -1,0 +1,53 @@
+"""Fixtures with servers."""
+
+from contextlib import closing
+
+import pytest
+
+from engine.kernels.disk_cache import use_kernel_cache
+from fleet.connection import connect
+from fleet.settings import Settings
+from tests.harness import Site
+
+# Shared with the workers that the tests start, so that the kernels compile once.
+use_kernel_cache(Settings.from_environment().kernel_cache)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A new home, with nothing running."""
+    with closing(Site(tmp_path)) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory, tiny):
+    """A home after `fleet up -m`, whose worker has room for 48 sequences."""
+    with closing(Site(tmp_path_factory.mktemp("live"), MAX_SEQUENCES="48")) as site:
+        site.run("fleet", "up", "-m", tiny)
+        yield site
+
+
+@pytest.fixture(scope="module")
+def _servers(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("servers"))
+    with connect(site.settings) as fleet:
+        yield site, fleet
+
+
+@pytest.fixture
+def idle(_servers):
+    """A home whose servers run and are empty."""
+    site, _ = _servers
+    site.sql("TRUNCATE runs, jobs, results, snapshots, workers CASCADE")
+    site.redis().flushall()
+    yield site
+    for child in site._children:
+        if child.returncode is None:
+            child.kill()
+            child.communicate()
+
+
+@pytest.fixture
+def fleet(idle, _servers):
+    return _servers[1]

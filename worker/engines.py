@@ -1,0 +1,27 @@
+"""Starting an engine, with its errors as the commands report them."""
+
+import logging
+import time
+from typing import Any
+
+from engine.api import Engine
+from engine.errors import EngineError, ModelError
+from fleet.errors import InputError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+
+def load_engine(model: str, settings: dict[str, Any]) -> Engine:
+    log.info("Loading %s.", model)
+    started = time.monotonic()
+    try:
+        engine = Engine(model, **settings)
+    except EngineError as error:
+        raise (InputError if isinstance(error, ModelError) else UnavailableError)(str(error)) from error
+    info = engine.info
+    log.info(
+        f"Loaded in {time.monotonic() - started:.1f} s, {info.warm_up_s:.1f} s of it warm-up: {info.device},"
+        f" {info.dtype}, {info.kernels} kernels{' in graphs' if info.graphs else ''},"
+        f" {info.cache_blocks} blocks of KV cache, a context of {info.context_tokens} tokens."
+    )
+    return engine

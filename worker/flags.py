@@ -1,0 +1,52 @@
+"""The engine's settings as flags."""
+
+from typing import Annotated, Any
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from fleet.errors import InputError
+from fleet.settings import Settings
+
+
+def _setting(name: str, description: str, *flags: str) -> Any:
+    """A flag with a variable, through which it also reaches workers that another command starts."""
+    return typer.Option(*flags, envvar=f"TOKENMILL_{name}", help=description)
+
+
+Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")]
+Device = Annotated[str | None, _setting("DEVICE", "cpu, cuda:0 ...; by default the first free GPU, or the CPU.")]
+
+
+def read_engine_settings(
+    device: Device = None,
+    dtype: Annotated[str | None, _setting("DTYPE", "By default bfloat16 on a GPU, and float32 on a CPU.")] = None,
+    kv_cache: Annotated[str | None, _setting("KV_CACHE", "Memory for the KV cache, such as 2GiB.")] = None,
+    gpu_memory_fraction: Annotated[float | None, _setting("GPU_MEMORY_FRACTION", "Of the GPU; 0.9 by default.")] = None,
+    max_sequences: Annotated[int | None, _setting("MAX_SEQUENCES", "Sequences in the batch.")] = None,
+    step_tokens: Annotated[int | None, _setting("STEP_TOKENS", "Tokens in one forward pass.")] = None,
+    threads: Annotated[int | None, _setting("THREADS", "CPU threads; by default one a core.")] = None,
+    kernels: Annotated[str | None, _setting("KERNELS", "tuned, or reference for plain torch.")] = None,
+    graphs: Annotated[bool | None, _setting("GRAPHS", "On by default on a GPU.", "--graphs/--no-graphs")] = None,
+) -> dict[str, Any]:
+    """Keywords for `Engine`."""
+    chosen = {
+        "device": device,
+        "dtype": dtype,
+        "kv_cache_bytes": None if kv_cache is None else _size(kv_cache),
+        "gpu_memory_fraction": gpu_memory_fraction,
+        "max_sequences": max_sequences,
+        "step_tokens": step_tokens,
+        "threads": threads,
+        "kernels": kernels,
+        "graphs": graphs,
+        "kernel_cache": str(Settings.from_environment().kernel_cache),
+    }
+    return {name: value for name, value in chosen.items() if value is not None}
+
+
+def _size(text: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise InputError(f"--kv-cache must be a size such as 512MiB or 2GB; got {text!r}.") from None
