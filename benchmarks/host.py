@@ -74,8 +74,9 @@ def time_steps(jobs: list[Submit], sequences: int) -> tuple[list[float], list[by
             scheduler.apply(earlier())
         scheduler.expire()
         reports.append(pickle.dumps(scheduler.report()))
-        if step and len(step.slots) >= 0.95 * sequences:
+        if step and len(step.slots) + len(step.carried_slots) >= 0.95 * sequences:
             times.append(time.perf_counter() - started)
+    gc.unfreeze()
     return times, reports
 
 
@@ -86,6 +87,7 @@ def time_text(jobs: list[Submit], reports: list[bytes], tokenizer: Tokenizer, pu
         if isinstance(event, Delta):
             publisher.add(source, event)
 
+    gc.freeze()
     started, tokens = time.perf_counter(), 0
     sources = [Source("run", f"job-{job.job_id}", job.job_id, 1) for job in jobs]
     open_jobs = {
@@ -102,17 +104,19 @@ def time_text(jobs: list[Submit], reports: list[bytes], tokenizer: Tokenizer, pu
         if number % _STEPS_A_FRAME == 0:
             publisher.flush()
     publisher.flush()
-    return tokens / (time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    gc.unfreeze()
+    return tokens / seconds
 
 
 def main(sequences: int = 1024) -> None:
     torch.set_num_threads(1)
-    rng = random.Random(0)
+    rng, eos = random.Random(0), frozenset({_VOCAB})
 
     def job(job_id: int, prefix: tuple[int, ...], own: int, n: int, max_tokens: int) -> Submit:
         prompt = prefix + tuple(rng.randrange(_VOCAB) for _ in range(own))
         choices: Any = tuple((index, ()) for index in range(n))
-        return Submit(job_id, prompt, choices, Sampling(0.8, 0, 0.95, job_id), max_tokens, frozenset({-2}))
+        return Submit(job_id, prompt, choices, Sampling(0.8, 0, 0.95, job_id), max_tokens, eos)
 
     stem = tuple(range(700))
     workloads = {

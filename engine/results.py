@@ -1,16 +1,16 @@
 """What generation gives back."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "timeout", "cancelled", "error"]
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(NamedTuple):
     """New text of one choice. `offset` counts the choice's earlier code points."""
 
-    index: int
+    # There is one for every token, and a tuple is made three times as fast as a frozen dataclass.
+    index: int  # type: ignore[assignment]
     offset: int
     text: str
 

@@ -1,5 +1,6 @@
 """A worker's life: join the fleet, load the model, serve, hand work back, leave."""
 
+import atexit
 import gc
 import logging
 import os
@@ -51,6 +52,7 @@ class Service:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: request_stop())
         gc.freeze()  # Sweeps over the imported libraries would hold up the tokens.
+        atexit.register(gc.unfreeze)  # Triton complains of what is not freed at exit.
         queue = Queue(db, redis_url, self._me.model)
         with closing(connect_redis(redis_url)) as redis:
             publisher = Publisher(redis)

@@ -1,6 +1,5 @@
 """Who owns each block of the KV cache, and which blocks can be shared."""
 
-from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
@@ -85,6 +84,6 @@ def _digest(sequence: Sequence, place: int) -> bytes:
     digests = sequence.digests
     while len(digests) <= place:
         start = len(digests) * BLOCK_TOKENS
-        tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
+        tokens = sequence.tokens[start : start + BLOCK_TOKENS].tobytes()
         digests.append(blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
     return digests[place]

@@ -1,15 +1,17 @@
 """Which tokens each step computes."""
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
+from itertools import chain, count, repeat
 from typing import Literal
 
 from engine.config import BLOCK_TOKENS
 from engine.core.block_pool import BlockPool, blocks_for
 from engine.core.messages import Abort, Ended, Load, Report, Submit
 from engine.core.sequence import Job, Sequence
-from engine.core.step import CARRIED, Step, StepDraft
+from engine.core.step import Step, StepDraft
 
 
 class Scheduler:
@@ -31,6 +33,7 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # by slot, oldest first
         self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
         self._tokens: list[int] = []
+        self._eos_sets: dict[frozenset[int], frozenset[int]] = {}  # One copy of each stays in the processor's cache.
         self._ended: list[Ended] = []
         self._accepted = self._preemptions = self._steps = 0
 
@@ -40,10 +43,10 @@ class Scheduler:
 
     def submit(self, spec: Submit) -> None:
         job = self._jobs[spec.job_id] = Job(spec)
+        prompt, max_length = array("i", spec.prompt), len(spec.prompt) + spec.max_tokens
+        eos = self._eos_sets.setdefault(spec.eos_token_ids, spec.eos_token_ids)
         for index, output in spec.choices:
-            job.unfinished[index] = Sequence(
-                job, index, [*spec.prompt, *output], max_length=len(spec.prompt) + spec.max_tokens
-            )
+            job.unfinished[index] = Sequence(job, index, prompt + array("i", output), max_length, spec.job_id, eos)
         self._waiting += job.unfinished.values()
         self._accepted += len(spec.choices)
         if not spec.choices:
@@ -59,28 +62,31 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         draft, preemptions = StepDraft(), self._preemptions
-        self._continue_running(draft)
+        carried: list[Sequence] = []
+        self._continue_running(draft, carried)
         if self._preemptions == preemptions:
             while draft.size < self._step_tokens and (admitted := self._admit(draft)):
                 self._compute(admitted, draft)
         if not draft.size:
             return None
         step = draft.freeze()
-        self._sampling.append([self._running[slot] for slot in step.sample_slots])
+        self._sampling.append([self._running[slot] for slot in step.sample_slots] + carried)
         self._steps += 1
         return step
 
     def apply(self, token_ids: list[int]) -> None:
+        news = self._tokens
         for sequence, token in zip(self._sampling.popleft(), token_ids, strict=True):
             if sequence.finished:
                 continue
-            job, tokens = sequence.job, sequence.tokens
-            sequence.pending -= 1
+            tokens = sequence.tokens
             tokens.append(token)
-            self._tokens += job.spec.job_id, sequence.index, token
-            if job.time_to_first_token_s is None:
-                job.time_to_first_token_s = job.elapsed_s(self._clock())
-            if token in job.spec.eos_token_ids or len(tokens) == sequence.max_length:
+            sequence.pending -= 1
+            news += sequence.job_id, sequence.index, token
+            if not sequence.answered:
+                sequence.answered = True
+                sequence.job.note_token(self._clock())
+            if token in sequence.eos_token_ids or len(tokens) == sequence.max_length:
                 self._finish(sequence)
 
     def expire(self) -> None:
@@ -105,30 +111,31 @@ class Scheduler:
         self._tokens, self._ended = [], []
         return report
 
-    def _continue_running(self, draft: StepDraft) -> None:
+    def _continue_running(self, draft: StepDraft, carried: list[Sequence]) -> None:
         budget = self._step_tokens
         for sequence in list(self._running.values()):
             if not budget or sequence.slot < 0:
                 break
             computed = sequence.computed
-            if sequence.pending and computed % BLOCK_TOKENS and computed + 1 < sequence.max_length:
-                # What `_compute` would do in the middle of a block, without its calls.
-                draft.carried[sequence.slot] = computed
-                sequence.computed += 1
+            if not sequence.pending:
+                if self._make_room(sequence, draft):
+                    self._compute(sequence, draft)
+                    budget = self._step_tokens - draft.size
+            elif computed + 1 < sequence.max_length and (computed % BLOCK_TOKENS or self._make_room(sequence, draft)):
+                carried.append(sequence)
+                draft.carried_slots.append(sequence.slot)
+                draft.carried_starts.append(computed)
+                sequence.computed = computed + 1
                 sequence.pending += 1
                 budget -= 1
-            elif sequence.wanted and self._make_room(sequence, draft):
-                self._compute(sequence, draft)
-                budget = self._step_tokens - draft.size
 
     def _compute(self, sequence: Sequence, draft: StepDraft) -> None:
-        start, wanted = sequence.computed, sequence.wanted
-        count = min(wanted, self._step_tokens - draft.size)
-        draft.add_tokens(sequence.slot, start, sequence.tokens[start : start + count] or [CARRIED])
-        sequence.computed += count
-        if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:
-            self._pool.publish(sequence)
-        if count == wanted:
+        """Add as many of the sequence's known tokens as fit, and sample if they are its last."""
+        start = sequence.computed
+        sequence.computed = min(len(sequence.tokens), start + self._step_tokens - draft.size)
+        draft.add_tokens(sequence.slot, start, sequence.tokens[start : sequence.computed])
+        self._pool.publish(sequence)
+        if sequence.computed == len(sequence.tokens):
             draft.add_logits()
             for sampled in (sequence,) if sequence.has_output else (sequence, *self._fork(sequence, draft)):
                 draft.add_sample(sampled.slot)
@@ -140,13 +147,14 @@ class Scheduler:
             return True
         while not self._pool.free:
             newest = next(reversed(self._running.values()))
+            self._pool.publish(newest)  # What is not overwritten meanwhile need not be computed again.
             self._evict(newest)
             self._waiting.appendleft(newest)
             self._preemptions += 1
             if newest is sequence:
                 return False
         sequence.blocks.append(self._pool.allocate())
-        draft.new_blocks.append((sequence.slot, len(sequence.blocks) - 1, sequence.blocks[-1]))
+        draft.new_blocks += sequence.slot, len(sequence.blocks) - 1, sequence.blocks[-1]
         return True
 
     def _admit(self, draft: StepDraft) -> Sequence | None:
@@ -194,11 +202,10 @@ class Scheduler:
         sequence.job.enter_batch(self._clock())
         self._running[slot] = sequence
         draft.admitted.append((slot, sequence.job.spec.sampling, sequence.index))
-        draft.new_blocks += [(slot, place, block) for place, block in enumerate(sequence.blocks)]
+        draft.new_blocks += chain.from_iterable(zip(repeat(slot), count(), sequence.blocks))
         return sequence
 
     def _evict(self, sequence: Sequence) -> None:
-        self._pool.publish(sequence)
         self._pool.release(sequence.blocks)
         del self._running[sequence.slot]
         self._free_slots.append(sequence.slot)

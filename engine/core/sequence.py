@@ -1,5 +1,6 @@
 """The scheduler's state for a job and for each of its choices."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from engine.core.messages import Submit
@@ -27,6 +28,10 @@ class Job:
         if not self._running:
             self._spent_s += now - self._since
 
+    def note_token(self, now: float) -> None:
+        if self.time_to_first_token_s is None:
+            self.time_to_first_token_s = self.elapsed_s(now)
+
     def elapsed_s(self, now: float) -> float:
         return self.spec.elapsed_s + self._spent_s + (now - self._since if self._running else 0.0)
 
@@ -37,9 +42,12 @@ class Sequence:
 
     job: Job
     index: int
-    tokens: list[int]
-    """The prompt, and the output that has reached the host."""
+    tokens: "array[int]"
+    """The prompt, and the output that has reached the host. Unlike a list, it costs the collector nothing."""
     max_length: int
+    # From the job, because they are read for every token.
+    job_id: int
+    eos_token_ids: frozenset[int]
     computed: int = 0
     """Tokens that have keys and values in `blocks`."""
     pending: int = 0
@@ -50,13 +58,8 @@ class Sequence:
     """For each full block, a digest of every token up to its end."""
     published: int = 0
     """Leading blocks that were offered for sharing."""
+    answered: bool = False
     finished: bool = False
-
-    @property
-    def wanted(self) -> int:
-        """Tokens to compute before the next can be sampled; none once the last is in flight."""
-        length = len(self.tokens) + self.pending
-        return length - self.computed if length < self.max_length else 0
 
     @property
     def has_output(self) -> bool:

@@ -1,18 +1,20 @@
 """The description of one forward pass, from the scheduler to the runner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 from engine.core.messages import Sampling
-
-CARRIED = -1
-"""Stands for the token that was last sampled for the slot, which the host has not seen yet."""
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     """A running sequence owns a slot: its row in each of the runner's tables. A step has only the changes."""
 
-    # One entry for each sequence in the pass.
+    # Most sequences only compute the token that was last sampled for their slot, which the host has
+    # not seen yet, and sample the next. These are their slots, and the token's position.
+    carried_slots: tuple[int, ...]
+    carried_starts: tuple[int, ...]
+    # One entry for each other sequence in the pass.
     slots: tuple[int, ...]
     starts: tuple[int, ...]
     lengths: tuple[int, ...]
@@ -20,13 +22,13 @@ class Step:
     token_ids: tuple[int, ...]
     # The places in `token_ids` that need logits.
     logit_rows: tuple[int, ...]
-    # One entry for each token to sample. Forked choices share a place in `logit_rows`.
+    # One entry for each token that they sample, before the carried ones. Forked choices share a logit row.
     sample_rows: tuple[int, ...]
     sample_slots: tuple[int, ...]
     # (slot, sampling, choice index) for each slot with a new owner.
     admitted: tuple[tuple[int, Sampling, int], ...]
-    # (slot, place in its block table, block)
-    new_blocks: tuple[tuple[int, int, int], ...]
+    # Slot, place in its block table, and block, for each new block in turn.
+    new_blocks: tuple[int, ...]
     # (source, target) blocks, copied after the pass.
     copies: tuple[tuple[int, int], ...]
 
@@ -35,6 +37,8 @@ class Step:
 class StepDraft:
     """A step while it is being planned."""
 
+    carried_slots: list[int] = field(default_factory=list)
+    carried_starts: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
@@ -43,16 +47,14 @@ class StepDraft:
     sample_rows: list[int] = field(default_factory=list)
     sample_slots: list[int] = field(default_factory=list)
     admitted: list[tuple[int, Sampling, int]] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
+    new_blocks: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
-    carried: dict[int, int] = field(default_factory=dict)
-    """Slot and position of sequences that only compute the token in flight and sample the next. Most do."""
 
     @property
     def size(self) -> int:
-        return len(self.token_ids) + len(self.carried)
+        return len(self.token_ids) + len(self.carried_slots)
 
-    def add_tokens(self, slot: int, start: int, token_ids: list[int]) -> None:
+    def add_tokens(self, slot: int, start: int, token_ids: Sequence[int]) -> None:
         self.slots.append(slot)
         self.starts.append(start)
         self.lengths.append(len(token_ids))
@@ -68,12 +70,4 @@ class StepDraft:
         self.sample_slots.append(slot)
 
     def freeze(self) -> Step:
-        count = len(self.carried)
-        self.slots += self.carried
-        self.starts += self.carried.values()
-        self.lengths += [1] * count
-        self.sample_slots += self.carried
-        self.sample_rows += range(len(self.logit_rows), len(self.logit_rows) + count)
-        self.logit_rows += range(len(self.token_ids), len(self.token_ids) + count)
-        self.token_ids += [CARRIED] * count
         return Step(**{column.name: tuple(getattr(self, column.name)) for column in fields(Step)})

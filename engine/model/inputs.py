@@ -1,6 +1,7 @@
 """A pass's inputs in one buffer, which keeps its address and is filled by one copy."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -13,6 +14,8 @@ from engine.kernels.inputs import PADDING, SPAN_TOKENS, Batch, SpanList, Spans
 from engine.model.spans import plan_spans
 from engine.model.transfer import staging, upload
 
+CARRIED = -1
+"""The id of the token that was last sampled for a slot, which only the device knows yet."""
 _ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _SPAN_LISTS = ("singles", "runs", "prefixes")
 
@@ -27,9 +30,18 @@ class Tokens:
 
     @classmethod
     def of(cls, step: Step) -> Self:
+        carried = cls(
+            np.full(len(step.carried_slots), CARRIED), integers(step.carried_slots), integers(step.carried_starts)
+        )
+        if not step.slots:
+            return carried
         lengths = integers(step.lengths)
         shifts = np.repeat(integers(step.starts) - (lengths.cumsum() - lengths), lengths)
-        return cls(integers(step.token_ids), np.repeat(integers(step.slots), lengths), shifts + np.arange(len(shifts)))
+        return cls(
+            np.concatenate([integers(step.token_ids), carried.ids]),
+            np.concatenate([np.repeat(integers(step.slots), lengths), carried.slots]),
+            np.concatenate([shifts + np.arange(len(shifts)), carried.positions]),
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -54,19 +66,22 @@ class InputBuffer:
 
     def __init__(self, slots: int, table_blocks: int, most_tokens: int, with_spans: bool, device: torch.device) -> None:
         self._slots, self._with_spans, self._device = slots, with_spans, device
+        self._layout = lru_cache(maxsize=256)(self._lay_out)
         self._host_table = np.zeros((slots, table_blocks), np.int32)
         self._table = torch.zeros(slots, table_blocks, dtype=torch.int32, device=device)
         self._buffer = torch.zeros(self._layout(most_tokens)[1], dtype=torch.int32, device=device)
 
-    def add_blocks(self, new_blocks: tuple[tuple[int, int, int], ...]) -> None:
-        changes = np.array(new_blocks).T
+    def add_blocks(self, new_blocks: tuple[int, ...]) -> None:
+        changes = integers(new_blocks).reshape(-1, 3).T
         self._host_table[changes[0], changes[1]] = changes[2]
         slots, places, blocks = upload(changes, self._device).unbind()
         self._table[slots, places] = blocks.int()
 
     def fill(self, tokens: Tokens, size: int) -> None:
-        starts = np.flatnonzero(np.diff(tokens.slots, prepend=-1))
-        query_starts, slots = np.append(starts, len(tokens)), tokens.slots[starts]
+        edges = np.ones(len(tokens) + 1, bool)
+        edges[1:-1] = tokens.slots[1:] != tokens.slots[:-1]
+        query_starts = np.flatnonzero(edges)
+        slots = tokens.slots[query_starts[:-1]]
         place, offset = np.divmod(tokens.positions, BLOCK_TOKENS)
         columns = {
             "token_ids": tokens.ids,
@@ -100,7 +115,7 @@ class InputBuffer:
         batch = Batch(view["positions"], view["cache_places"], view["query_starts"], view["slots"], self._table, spans)
         return Inputs(view["token_ids"], view["token_slots"], batch)
 
-    def _layout(self, size: int) -> tuple[dict[str, slice], int]:
+    def _lay_out(self, size: int) -> tuple[dict[str, slice], int]:
         sequences = min(size, self._slots)
         lengths = dict.fromkeys(("token_ids", "token_slots", "positions", "cache_places"), size)
         lengths |= {"query_starts": sequences + 1, "slots": sequences}

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from engine.core.block_pool import blocks_for
-from engine.core.step import CARRIED, Step
+from engine.core.step import Step
 from engine.model.cache import KvCache, PagedPass
 from engine.model.graphs import Graphs
-from engine.model.inputs import InputBuffer, Tokens, integers
+from engine.model.inputs import CARRIED, InputBuffer, Tokens, integers
 from engine.model.network import Network
 from engine.model.sampler import Sampler
 from engine.model.shrinking import Shrinking
@@ -30,7 +30,8 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Hidden:
-    states: Tensor  # [the step's logit rows, width]
+    states: Tensor  # [the step's logit rows and then its carried tokens, width]
+    carried_slots: np.ndarray
     positions: np.ndarray
 
 
@@ -53,7 +54,8 @@ class Runner:
         self._sampler.admit(step.admitted)
         if step.new_blocks:
             self._inputs.add_blocks(step.new_blocks)
-        tokens, wanted = Tokens.of(step), integers(step.logit_rows)
+        tokens = Tokens.of(step)
+        wanted = np.concatenate([integers(step.logit_rows), np.arange(len(step.token_ids), len(tokens))])
 
         def run(part: slice) -> Tensor:
             rows = wanted[(wanted >= part.start) & (wanted < part.stop)] - part.start
@@ -63,13 +65,14 @@ class Runner:
         self.graph_steps += self._graphs is not None
         if step.copies:
             self.cache.copy_blocks(*upload(np.array(step.copies).T, self._device).unbind())
-        return Hidden(states, tokens.positions[wanted])
+        return Hidden(states, tokens.slots[len(step.token_ids) :], tokens.positions[wanted])
 
     @torch.inference_mode()
     def sample(self, step: Step, hidden: Hidden) -> Callable[[], list[int]]:
-        if not step.sample_slots:
+        rows = np.concatenate([integers(step.sample_rows), np.arange(len(step.logit_rows), len(hidden.positions))])
+        slots = np.concatenate([integers(step.sample_slots), hidden.carried_slots])
+        if not len(rows):
             return list
-        rows, slots = integers(step.sample_rows), integers(step.sample_slots)
 
         def draw(part: slice) -> Tensor:
             first, last = rows[part][[0, -1]]

@@ -23,19 +23,19 @@ class SpanPlan:
 
 
 def plan_spans(query_starts: np.ndarray, slots: np.ndarray, positions: np.ndarray, table: np.ndarray) -> SpanPlan:
-    lengths = np.diff(query_starts)
+    lengths = query_starts[1:] - query_starts[:-1]
     single = lengths == 1
     rows, single_slots = query_starts[:-1][single], slots[single]
-    depths, groups = _shared_prefixes(table, single_slots, positions[rows] // BLOCK_TOKENS)
-    by_group = np.argsort(groups, kind="stable")
-    rows, single_slots, groups = rows[by_group], single_slots[by_group], groups[by_group]
-    shared, count = depths[by_group] * BLOCK_TOKENS, len(rows)
-    singles = np.stack([np.arange(count), np.ones(count, np.int64), single_slots, shared], 1)
-
-    _, heads, sizes = np.unique(groups, return_index=True, return_counts=True)
-    sharing = shared[heads] > 0
-    heads = heads[sharing]
-    prefixes = _cut(heads, sizes[sharing], single_slots[heads], shared[heads])
+    count = len(rows)
+    singles, prefixes = np.empty((count, 4), np.int32), np.empty((0, 4), np.int32)
+    singles[:, 0], singles[:, 1], singles[:, 3] = np.arange(count), 1, 0
+    if found := _shared_prefixes(table, single_slots, positions[rows] // BLOCK_TOKENS):
+        by_group = np.argsort(found[1])
+        rows, single_slots, depths, groups = (column[by_group] for column in (rows, single_slots, *found))
+        singles[:, 3] = depths * BLOCK_TOKENS
+        heads = np.flatnonzero(groups != np.append(-1, groups[:-1]))
+        prefixes = _cut(heads, np.append(heads[1:], count) - heads, single_slots[heads], singles[heads, 3])
+    singles[:, 2] = single_slots
 
     long = lengths[~single]
     runs = _cut(count + long.cumsum() - long, long, slots[~single], np.zeros_like(long))
@@ -50,20 +50,22 @@ def _cut(firsts: np.ndarray, sizes: np.ndarray, slots: np.ndarray, shared: np.nd
     return np.stack([firsts[owner] + offset, counts, slots[owner], shared[owner]], 1)
 
 
-def _shared_prefixes(table: np.ndarray, slots: np.ndarray, full_blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _shared_prefixes(
+    table: np.ndarray, slots: np.ndarray, full_blocks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
     """For each sequence, the blocks of its shared prefix, and the last of them, which names the group; or 0 and -1.
 
     A block is shared only by sequences with the same tokens up to its end. Each takes its longest prefix
     that a good group has, so that pairs of choices do not break up the group of a system prompt.
     """
-    depths, groups = np.zeros(len(slots), np.int64), np.full(len(slots), -1)
     long = np.flatnonzero(full_blocks >= LEAST_SHARED_BLOCKS)
-    if len(long) < LEAST_SHARERS:
-        return depths, groups
-    _, kind, sizes = np.unique(table[slots[long], LEAST_SHARED_BLOCKS - 1], return_inverse=True, return_counts=True)
-    sharers, wanted = long[sizes[kind] > 1], np.minimum(sizes[kind][sizes[kind] > 1], _GOOD_GROUP)
-    if len(sharers) < LEAST_SHARERS:
-        return depths, groups
+    keys = table[slots[long], LEAST_SHARED_BLOCKS - 1]
+    ranked = np.sort(keys)
+    if np.count_nonzero(ranked[1:] == ranked[:-1]) < LEAST_SHARERS - 1:
+        return None
+    sizes = ranked.searchsorted(keys, "right") - ranked.searchsorted(keys)
+    sharers, wanted = long[sizes > 1], np.minimum(sizes[sizes > 1], _GOOD_GROUP)
+    depths, groups = np.zeros(len(slots), np.int64), np.full(len(slots), -1)
     full = full_blocks[sharers]
     blocks = table[slots[sharers], LEAST_SHARED_BLOCKS - 1 : full.max()]
     # Past a sequence's end, its row holds an earlier owner's blocks.

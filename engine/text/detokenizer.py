@@ -31,6 +31,8 @@ class Detokenizer:
     A character that the stream ends inside is never given out.
     """
 
+    __slots__ = ("_after_whole", "_context", "_decode", "_given", "_looked_up", "_vocabulary", "_window")
+
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary, self._decode = vocabulary, vocabulary.decode
         for length in _CONTEXT_TOKENS:

@@ -42,7 +42,7 @@ class Generation:
             return False
         if delta := output.add(token):
             self.listener(delta)
-        return output.hit_stop_string
+        return output.stops.stopped
 
     def end(self, ended: Ended, revision: str) -> None:
         first = self._resume if self._resume and self._resume.time_to_first_token_s is not None else ended

@@ -30,7 +30,9 @@ class Source:
     """Whether the job's own channel is served even when Redis knows of no subscriber."""
 
     def delta(self, delta: Delta) -> Event:
-        return {**self._head("delta"), **fields_of(delta)}
+        event = self._head("delta")
+        event["index"], event["offset"], event["text"] = delta
+        return event
 
     def done(self, outcome: Outcome) -> Event:
         choices = [

@@ -1,4 +1,5 @@
 import random
+from array import array
 
 import pytest
 
@@ -7,7 +8,7 @@ from engine.core.sequence import Sequence
 
 
 def sequence(tokens):
-    return Sequence(None, 0, list(tokens), max_length=999)
+    return Sequence(None, 0, array("i", tokens), 999, 0, frozenset())
 
 
 def fill(pool, tokens):
@@ -47,4 +48,4 @@ def test_a_held_block_always_has_its_owners_tokens(seed):
         held.append(fill(pool, tokens))
         assert pool.free == free - cost == 12 - len({block for owner in held for block in owner.blocks})
         content |= {b: tokens[: 16 * i + 16] for i, b in enumerate(held[-1].blocks) if b not in shared}
-        assert all(content[b] == s.tokens[: 16 * i + 16] for s in held for i, b in enumerate(s.blocks))
+        assert all(content[b] == list(s.tokens[: 16 * i + 16]) for s in held for i, b in enumerate(s.blocks))

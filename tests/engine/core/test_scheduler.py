@@ -9,7 +9,6 @@ import pytest
 from engine.config import BLOCK_TOKENS
 from engine.core.messages import Abort, Sampling, Submit
 from engine.core.scheduler import Scheduler
-from engine.core.step import CARRIED
 
 EOS = 0
 
@@ -30,6 +29,10 @@ def alone(spec, index):
     return output
 
 
+def size(step):
+    return len(step.token_ids) + len(step.carried_slots)
+
+
 class Rig:
     def __init__(self, blocks=64, slots=8, budget=64, depth=2):
         self.now = 0.0
@@ -41,26 +44,29 @@ class Rig:
         self.outputs, self.ended = defaultdict(list), {}
 
     def execute(self, step):
-        assert 0 < len(step.token_ids) <= self.budget
+        assert 0 < size(step) <= self.budget
         self.owner |= {slot: (sampling.seed, index) for slot, sampling, index in step.admitted}
-        for slot, place, block in step.new_blocks:
+        for slot, place, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
             self.tables[slot][place] = block
         rows = [
             (slot, start + offset)
             for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True)
             for offset in range(length)
         ]
-        for (slot, position), token in zip(rows, step.token_ids, strict=True):
-            self.block(slot, position)[position % BLOCK_TOKENS] = self.last[slot] if token == CARRIED else token
+        carried = list(zip(step.carried_slots, step.carried_starts, strict=True))
+        tokens = [*step.token_ids, *(self.last[slot] for slot in step.carried_slots)]
+        for (slot, position), token in zip(rows + carried, tokens, strict=True):
+            self.block(slot, position)[position % BLOCK_TOKENS] = token
         histories = [
             [self.block(slot, p)[p % BLOCK_TOKENS] for p in range(position + 1)]
-            for slot, position in (rows[row] for row in step.logit_rows)
+            for slot, position in [rows[row] for row in step.logit_rows] + carried
         ]
         for source, target in step.copies:
             self.cache[target] = list(self.cache[source])
-        for row, slot in zip(step.sample_rows, step.sample_slots, strict=True):
+        slots = step.sample_slots + step.carried_slots
+        for row, slot in zip([*step.sample_rows, *range(len(step.logit_rows), len(histories))], slots, strict=True):
             self.last[slot] = next_token(histories[row], *self.owner[slot])
-        return [self.last[slot] for slot in step.sample_slots]
+        return [self.last[slot] for slot in slots]
 
     def block(self, slot, position):
         return self.cache[self.tables[slot][position // BLOCK_TOKENS]]
@@ -92,7 +98,7 @@ class Rig:
 
     @property
     def computed(self):
-        return sum(len(step.token_ids) for step in self.steps)
+        return sum(map(size, self.steps))
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -122,12 +128,12 @@ def test_any_mix_gives_each_choice_the_tokens_it_gets_alone(seed):
 
 def test_a_step_is_planned_before_the_last_ones_tokens_arrive():
     rig = Rig().run(job(1, [5, 6], max_tokens=3))
-    assert [step.token_ids for step in rig.steps] == [(5, 6), (CARRIED,), (CARRIED,)]
+    assert [(step.token_ids, step.carried_starts) for step in rig.steps] == [((5, 6), ()), ((), (2,)), ((), (3,))]
 
 
 def test_a_long_prompt_is_cut_up_and_shares_steps_with_running_sequences():
     rig = Rig(budget=16).run(job(1, [1], max_tokens=9), job(2, range(40), max_tokens=1))
-    assert [sorted(step.lengths) for step in rig.steps[:3]] == [[1, 15], [1, 15], [1, 10]]
+    assert [(step.lengths, len(step.carried_slots)) for step in rig.steps[:3]] == [((1, 15), 0), ((15,), 1), ((10,), 1)]
 
 
 def test_a_prefix_is_computed_once_even_within_one_step():

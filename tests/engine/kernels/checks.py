@@ -32,7 +32,7 @@ def check_attention(kernels, shape, extra, dtype=torch.float32, device="cpu", st
     spec = AttentionSpec(width**-0.5, **(extra | {"sinks": random(heads)} if "sinks" in extra else extra))
     table = np.random.default_rng(0).permutation(24).reshape(4, 6) if table is None else table
     buffer = InputBuffer(*table.shape, 512, kernels.needs_spans, torch.device(device))
-    buffer.add_blocks(tuple((slot, place, block) for (slot, place), block in np.ndenumerate(table)))
+    buffer.add_blocks(tuple(number for where, block in np.ndenumerate(table) for number in (*where, block)))
     caches = KvCache(kernels, table.max() + 1), KvCache(REFERENCE, table.max() + 1)
     done = dict.fromkeys(range(len(table)), 0) | (done or {})
     for step in steps:

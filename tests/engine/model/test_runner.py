@@ -42,7 +42,7 @@ def test_padded_buckets_give_the_same_tokens(tiny, expected):
 
 def test_padding_changes_no_state(tiny):
     runner, _ = load_runner(EngineConfig(tiny, graphs=True, **SETTINGS))
-    draft = StepDraft(new_blocks=[(1, 0, 3), (1, 1, 5)])
+    draft = StepDraft(new_blocks=[1, 0, 3, 1, 1, 5])
     draft.add_tokens(1, 0, [7] * 17)
     runner.forward(draft.freeze())
     for pages in runner.cache.layers.values():
