@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -63,21 +64,34 @@ class Engine:
         return self._link.pid
 
     @property
+    def idle(self) -> bool:
+        return not self._jobs
+
+    @property
+    def backlog(self) -> int:
+        """Sequences that were submitted and are not in the batch."""
+        load = self.load
+        return load.waiting + self._submitted - load.accepted
+
+    @property
     def wants_more(self) -> bool:
         """Whether so few sequences wait that the batch could run short."""
-        load = self.load
-        return load.waiting + self._submitted - load.accepted <= self.info.max_sequences // 8
+        return self.backlog <= self.info.max_sequences // 8
 
     def submit(self, prompt: str | list[int] | list[dict[str, Any]] | Prompt, **options: Any) -> Handle:
         """Start a job from text, token ids or chat messages. Raises RequestError if it cannot be served."""
         return Handle(partial(self.start, parse_prompt(prompt), parse_options(options)), self.cancel)
 
-    def start(self, prompt: Prompt, options: Options, listener: Listener, resume: Snapshot | None = None) -> int:
+    def start(
+        self, prompt: Prompt, options: Options, listener: Listener, resume: Snapshot | None = None, urgent: bool = False
+    ) -> int:
         """Start a job that reports to `listener`, and return its id. Other weights' snapshots are ignored."""
         spec = resolve(next(self._job_ids), self._tokenizer.encode(prompt), options, self.info)
         if resume and (resume.revision != self.info.revision or max(map(len, resume.token_ids)) > spec.max_tokens):
             resume = None
-        job = Generation(spec, options.stop, self._tokenizer.vocabulary, listener, resume)
+        job = Generation(
+            replace(spec, urgent=True) if urgent else spec, options.stop, self._tokenizer.vocabulary, listener, resume
+        )
         with self._lock:
             if self.failure:
                 raise self.failure
@@ -87,23 +101,25 @@ class Engine:
         return spec.job_id
 
     def cancel(self, job_id: int) -> None:
-        self._link.send(Abort(job_id))
+        if job := self._jobs.get(job_id):
+            job.suspending = False
+            self._link.send(Abort(job_id))
 
-    def suspend(self, job_id: int) -> None:
-        """End the job with a `Snapshot` from which it can be resumed, unless it finishes first."""
+    def suspend(self, job_id: int, only_unstarted: bool = False) -> None:
+        """End the job with a `Suspended` from which it can be resumed, unless it finishes first."""
         if job := self._jobs.get(job_id):
             job.suspending = True
-            self.cancel(job_id)
+            self._link.send(Abort(job_id, only_unstarted=only_unstarted))
 
     def completion_tokens(self, job_id: int) -> int:
         """The tokens so far of a job that has not ended; otherwise 0."""
         job = self._jobs.get(job_id)
         return job.completion_tokens if job else 0
 
-    def close(self) -> None:
+    def close(self, reason: str = "The engine is closed.") -> None:
         """End the step loop. Jobs that have not ended raise EngineError."""
         with self._lock:
-            self.failure = self.failure or EngineError("The engine is closed.")
+            self.failure = self.failure or EngineError(reason)
         self._link.close()
         self._reader.join()
 

@@ -64,7 +64,9 @@ class LoopLink:
         self._outbox.put(None)
         if self._process:
             self._process.kill()
-            self._process.communicate()
+            self._process.wait()
+            if self._process.stdin:
+                self._process.stdin.close()
 
     def _receive(self) -> object:
         try:

@@ -21,7 +21,7 @@ def parse_prompt(value: object) -> Prompt:
     """Validate text, a list of token ids or a list of messages."""
     if isinstance(value, str | Chat):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         if all(type(item) is int for item in value):
             return tuple(value)
         if all(isinstance(item, Mapping) for item in value):
@@ -30,12 +30,14 @@ def parse_prompt(value: object) -> Prompt:
 
 
 def parse_chat(value: object) -> Chat:
-    if not isinstance(value, list | tuple) or not value:
+    if not isinstance(value, (list, tuple)) or not value:
         raise RequestError(f'messages must be a list of {{"role", "content"}} objects; got {value!r:.60}')
-    return Chat(tuple(_message(number, item) for number, item in enumerate(value, 1)))
+    return Chat(tuple([_message(number, item) for number, item in enumerate(value, 1)]))
 
 
 def _message(number: int, message: object) -> dict[str, Any]:
+    if type(message) is dict and type(message.get("role")) is str and type(message.get("content")) is str:
+        return message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f'message {number} must be an object with a "role" and a "content"')
     content = message.get("content")

@@ -60,3 +60,10 @@ class Snapshot:
     elapsed_s: float
     cached_tokens: int
     time_to_first_token_s: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Suspended:
+    snapshot: Snapshot
+    partial: Result
+    """What the result would be if the job were cancelled now."""

@@ -23,14 +23,15 @@ def redis_errors(url: str, kind: type[Exception] = RedisError) -> Iterator[None]
         ) from error
 
 
-def connect_redis(url: str) -> Redis:
-    """A client that has had an answer. It does not retry, which could publish a frame twice."""
+def connect_redis(url: str, *, check: bool = True) -> Redis:
+    """The client does not retry, which could publish a frame twice."""
     try:
         client: Redis = Redis.from_url(
             url, socket_timeout=SOCKET_TIMEOUT_S, socket_connect_timeout=SOCKET_TIMEOUT_S, retry=Retry(NoBackoff(), 0)
         )
     except ValueError:
         raise InputError("TOKENMILL_REDIS_URL must look like redis://:PASSWORD@HOST:6379/0.") from None
-    with redis_errors(url):
-        client.ping()
+    if check:
+        with redis_errors(url):
+            client.ping()
     return client

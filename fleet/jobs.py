@@ -1,8 +1,9 @@
 """Jobs, as they are stored."""
 
-import json
 from dataclasses import dataclass
 from typing import Self
+
+from pydantic_core import from_json
 
 from engine.options import Options
 from engine.prompts import Chat, Prompt
@@ -18,13 +19,9 @@ class Request:
     options: Options
     stream: bool = False
 
-    def dumps(self) -> str:
-        prompt = {"messages": self.prompt.messages} if isinstance(self.prompt, Chat) else {"prompt": self.prompt}
-        return to_json({**prompt, "options": self.options.given(), "stream": self.stream})
-
     @classmethod
     def loads(cls, text: str) -> Self:
-        data = json.loads(text)
+        data = from_json(text)
         prompt = Chat(tuple(data["messages"])) if "messages" in data else data["prompt"]
         prompt = tuple(prompt) if isinstance(prompt, list) else prompt
         return cls(prompt, Options.model_validate(data["options"]), data["stream"])
@@ -39,6 +36,16 @@ class Job:
     snapshot: Snapshot | None
 
 
+def dump_options(options: Options) -> str:
+    return to_json(options.given())
+
+
+def dump_request(prompt: Prompt, options: str, stream: bool) -> str:
+    """What `Request.loads` reads. The options come dumped, since most rows share theirs."""
+    head = f'"messages":{to_json(prompt.messages)}' if isinstance(prompt, Chat) else f'"prompt":{to_json(prompt)}'
+    return f'{{{head},"options":{options},"stream":{"true" if stream else "false"}}}'
+
+
 def load_snapshot(text: str) -> Snapshot:
-    data = json.loads(text)
+    data = from_json(text)
     return Snapshot(**{**data, "token_ids": tuple(map(tuple, data["token_ids"]))})

@@ -1,11 +1,12 @@
-"""How jobs end, as it is stored and exported."""
+"""How jobs end, as it is stored."""
 
 import json
-from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal, NamedTuple, Self, get_args
 
 from engine.results import FinishReason, Result, Usage
-from fleet.json_text import fields_of
+from fleet.json_text import to_json
 
 Status = Literal["queued", "running", "succeeded", "failed", "timed_out", "cancelled", "expired"]
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -48,13 +49,21 @@ class Outcome:
     def failed(cls, error: Failure, revision: str | None = None, attempt: int = 0) -> Self:
         return cls("failed", (Answer(0, "", "error"),), Usage(), revision, error, attempt)
 
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            **fields_of(self),
-            "choices": [fields_of(choice) for choice in self.choices],
-            "usage": fields_of(self.usage),
-            "error": fields_of(self.error) if self.error else None,
-        }
+    @staticmethod
+    @cache
+    def without_text(status: Status) -> str:
+        return Outcome(status).dumps()
+
+    def stopped(self, how: str) -> "Outcome":
+        """What was cancelled in the engine, as the outcome of a cancelled or an expired job."""
+        usage = self.usage if self.usage.completion_tokens else Usage()
+        if how != "expired":
+            return replace(self, usage=usage)
+        choices = [replace(c, finish_reason="timeout") if c.finish_reason == "cancelled" else c for c in self.choices]
+        return replace(self, status="expired", choices=tuple(choices), usage=usage)
+
+    def dumps(self) -> str:
+        return to_json(self)
 
     @classmethod
     def loads(cls, text: str) -> Self:
@@ -64,29 +73,19 @@ class Outcome:
         return cls(data["status"], choices, Usage(**data["usage"]), data["revision"], error, data["attempt"])
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    """A job as it is exported."""
+class Record(NamedTuple):
+    """A job as it is stored. Its JSON is parsed only when asked for, which an export seldom does."""
 
     number: int
-    custom_id: str
+    custom_id_json: str
     seed: int
-    input: Any
-    outcome: Outcome
+    input_json: str
+    outcome_json: str
 
-    def as_dict(self, model: str) -> dict[str, Any]:
-        outcome = self.outcome.as_dict()
-        first = self.outcome.choices[0] if self.outcome.choices else None
-        return {
-            "custom_id": self.custom_id,
-            "status": self.outcome.status,
-            "text": first.text if first else None,
-            "finish_reason": first.finish_reason if first else None,
-            "choices": outcome["choices"],
-            "usage": outcome["usage"],
-            "model": model,
-            "revision": self.outcome.revision,
-            "seed": self.seed,
-            "error": outcome["error"],
-            "input": self.input,
-        }
+    @property
+    def custom_id(self) -> str:
+        return str(json.loads(self.custom_id_json))
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.loads(self.outcome_json)

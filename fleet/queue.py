@@ -7,7 +7,7 @@ from kombu.exceptions import OperationalError
 
 from fleet.broker import SOCKET_TIMEOUT_S, redis_errors
 from fleet.store.database import Database
-from fleet.store.tickets import issue_tickets
+from fleet.store.tickets import LANES, issue_tickets
 
 TASK_NAME = "tokenmill.chunk"
 
@@ -33,6 +33,7 @@ def celery_app(redis_url: str) -> Celery:
         # and with it a restart of Redis crashes a busy worker.
         broker_transport_options={
             "ack_emulation": False,
+            "priority_steps": list(range(LANES)),
             "socket_timeout": SOCKET_TIMEOUT_S,
             "socket_connect_timeout": SOCKET_TIMEOUT_S,
         },
@@ -66,6 +67,7 @@ class Queue:
                     TASK_NAME,
                     args=(ticket.chunk, ticket.epoch),
                     queue=self.name,
+                    priority=ticket.lane,
                     task_id=f"chunk-{ticket.chunk}-{ticket.epoch}",
                     argsrepr=f"{ticket.run}: {ticket.jobs} jobs",
                     ignore_result=True,

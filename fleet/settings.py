@@ -61,7 +61,7 @@ def _folder(name: str) -> Path | None:
 
 def masked(url: str) -> str:
     """The URL without its password, whether that stands before the host or in the query."""
-    url = re.sub(r"([?&]\w*password=)[^&]*", r"\1***", url)
+    url = re.sub(r"(password=)[^&]*", r"\1***", url)
     return re.sub(r"^((?:[\w+]+://)?[^:/]*:)(?!//).+@", r"\1***@", url)
 
 

@@ -41,6 +41,7 @@ def run_app(app: typer.Typer, name: str) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     gc.freeze()  # Sweeping the imported modules at exit would take a quarter of a second.
+    gc.set_threshold(20_000)  # Rows come by the million, and make no cycles.
     try:
         app(prog_name=name)
     except TokenmillError as error:

@@ -7,11 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from pydantic_core import from_json
+
 from fleet.errors import InputError
-from fleet.json_text import json_line
+from fleet.json_text import one_line, to_json
+from fleet.outcomes import Record
 from fleet.store.database import Database
-from fleet.store.results import read_records
+from fleet.store.records import PAGE_JOBS, read_records
 from fleet.store.runs import Run
+from producer.bars import bar
 
 STDOUT = "-"
 _OTHER_FORMATS = {".arrow", ".bz2", ".csv", ".gz", ".parquet", ".tsv", ".xlsx", ".xz", ".zip", ".zst"}
@@ -34,13 +38,35 @@ def check_target(target: str, source: Path | None = None) -> None:
 
 def export_jsonl(db: Database, run: Run, target: str) -> None:
     try:
-        with _opened(target) as file:
-            for record in read_records(db, run):
-                file.write(f"{json_line(record.as_dict(run.model))}\n".encode())
+        with _opened(target) as file, bar(run.total) as show:
+            for first in range(1, run.total + 1, PAGE_JOBS):
+                page = range(first, min(run.total + 1, first + PAGE_JOBS))
+                file.write(
+                    one_line("".join(_line(record, run.model) for record in read_records(db, run, page))).encode()
+                )
+                show(page[-1], f"exporting row {page[-1]:,} of {run.total:,}")
     except BrokenPipeError:
         raise
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. The results stay in the run {run.name}.") from error
+
+
+def _line(record: Record, model: str) -> str:
+    """The id and the input are JSON already."""
+    outcome = from_json(record.outcome_json)
+    first = outcome["choices"][0] if outcome["choices"] else {}
+    middle = {
+        "status": outcome["status"],
+        "text": first.get("text"),
+        "finish_reason": first.get("finish_reason"),
+        "choices": outcome["choices"],
+        "usage": outcome["usage"],
+        "model": model,
+        "revision": outcome["revision"],
+        "seed": record.seed,
+        "error": outcome["error"],
+    }
+    return f'{{"custom_id":{record.custom_id_json},{to_json(middle)[1:-1]},"input":{record.input_json}}}\n'
 
 
 def _is_stream(path: Path) -> bool:

@@ -1,26 +1,21 @@
-"""The arguments that `enqueue` and `run` share."""
+"""The arguments that several commands share."""
 
 import json
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from engine.errors import RequestError
+from fleet.durations import parse_duration
 from fleet.errors import InputError
 
 if TYPE_CHECKING:
     from producer.intake.enqueue import Order
 
-_UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def parse_duration(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+) ?(ms|[smhd]|)", text.strip())
-    if not match or not float(match[1]):
-        raise InputError(f"{text!r} is no duration. Give one above zero, such as 90, 90s, 15m or 6h.")
-    return float(match[1]) * _UNITS_S[match[2]]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The name that `enqueue` printed.")]
+JobId = Annotated[str | None, typer.Option("--job", help="Only the job with this custom_id.")]
+Priority = Literal["high", "normal", "low"]
 
 
 def _default(*names: str, help: str) -> Any:
@@ -35,6 +30,8 @@ def read_order(
     limit: Annotated[int | None, typer.Option(min=1, help="Take only the first rows.")] = None,
     skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Export bad rows as failed.")] = False,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes each row's seed.")] = None,
+    priority: Annotated[Priority | None, typer.Option(help="Normal by default.")] = None,
+    deadline: Annotated[str | None, typer.Option(help="Expire what is unfinished after this, such as 6h.")] = None,
     timeout: Annotated[str | None, _default(help="A job's time in the batch, such as 90s.")] = None,
     max_tokens: Annotated[int | None, _default(help="Tokens in a choice.")] = None,
     temperature: Annotated[float | None, _default(help="0 is greedy.")] = None,
@@ -57,8 +54,8 @@ def read_order(
         defaults = parse_options(given | dict(map(_assignment, assignments or ())))
     except RequestError as error:
         raise InputError(f"A flag is invalid: {error}.") from None
-    timeout_s = None if timeout is None else parse_duration(timeout)
-    return Order(file, Recipe(defaults, chat), model, name, seed, timeout_s, limit, skip_invalid)
+    timeout_s, deadline_s = parse_duration(timeout), parse_duration(deadline)
+    return Order(file, Recipe(defaults, chat), model, name, seed, timeout_s, limit, skip_invalid, priority, deadline_s)
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -10,26 +10,24 @@ from redis.client import PubSub
 
 from fleet.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
 from fleet.connection import Fleet
-from fleet.store.jobs import find_job
-from fleet.store.results import read_record, read_records
+from fleet.store.records import PAGE_JOBS, find_job, read_record, read_records
 from fleet.store.runs import Run, read_progress
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Event, channel, run_done
 
 _CHECK_S = 1.0
-_PAGE_JOBS = 1000
 
 
 def follow(fleet: Fleet, run: Run, custom_id: str | None, on_check: Callable[[], object]) -> Iterator[Event]:
-    """Ends with the job's `done`, or for a whole run with `run_done`."""
+    """Ends with the job's `done`, or for a whole run with `run_done`; or when the run pauses itself."""
     db = fleet.db
     only = None if custom_id is None else find_job(db, run, custom_id)
     rows = range(only, only + 1) if only else range(1, run.total + 1)
     decoder = Decoder(run.name, run.total)
 
     def from_store() -> Iterator[Event]:
-        for start in range(0, len(rows), _PAGE_JOBS):
-            page = rows[start : start + _PAGE_JOBS]
+        for start in range(0, len(rows), PAGE_JOBS):
+            page = rows[start : start + PAGE_JOBS]
             if not all(map(decoder.is_done, page)):
                 for record in read_records(db, run, page):
                     yield from decoder.complete(record)
@@ -39,7 +37,7 @@ def follow(fleet: Fleet, run: Run, custom_id: str | None, on_check: Callable[[],
             subscription.subscribe(channel(run.name, custom_id))
             subscription.get_message(timeout=SOCKET_TIMEOUT_S)  # Once confirmed, nothing falls between the two.
         yield from from_store()
-        while not (decoder.is_done(only) if only else read_progress(db, run).state == "done"):
+        while not ((progress := read_progress(db, run)).ended or progress.halted or (only and decoder.is_done(only))):
             on_check()
             for event in _listen(subscription):
                 if event["type"] == "run_done":
@@ -52,9 +50,9 @@ def follow(fleet: Fleet, run: Run, custom_id: str | None, on_check: Callable[[],
                     break
             if only:
                 yield from from_store()
-    if not only:
-        yield from from_store()
-        yield run_done(read_progress(db, run))
+    yield from from_store()
+    if progress.ended and not only:
+        yield run_done(progress)
 
 
 def _listen(subscription: PubSub) -> Iterator[Event]:

@@ -1,16 +1,14 @@
 """Waiting for a run, with a progress bar."""
 
+import sys
 import time
 from collections import deque
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
-from rich.progress import Progress as Bar
-
 from fleet.store.database import Database
 from fleet.store.runs import Progress, Run, read_progress
 from fleet.terminal import say
+from producer.bars import bar
 from producer.supply import Supply
 
 _POLL_S = 0.25
@@ -42,21 +40,18 @@ class Pace:
 
 def wait_for(db: Database, run: Run, supply: Supply) -> Progress:
     """Where stderr is no terminal, a line now and then stands in for the bar."""
-    console, pace = Console(stderr=True), Pace()
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("jobs, {task.description}", markup=False))
-    next_log = 0.0
-    with Bar(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting", total=run.total)
+    pace, next_log = Pace(), 0.0
+    with bar(run.total, transient=False) as show:
         while True:
             progress = read_progress(db, run)
-            done = progress.state == "done"
-            waiting_for = "" if done else supply.check()
+            over = progress.ended or progress.halted
+            waiting_for = "" if over else "paused" if progress.state == "paused" else supply.check()
             now = time.monotonic()
-            text = waiting_for or pace.describe(now, progress)
-            bar.update(task, completed=progress.finished, description=text, refresh=True)
-            if done:
+            words = f"{progress.finished:,}/{run.total:,} jobs, {waiting_for or pace.describe(now, progress)}"
+            show(progress.finished, words)
+            if over:
                 return progress
-            if not console.is_terminal and now >= next_log:
-                say(f"{progress.finished}/{run.total} jobs, {text}")
+            if not sys.stderr.isatty() and now >= next_log:
+                say(words)
                 next_log = now + _LOG_EVERY_S
             time.sleep(_POLL_S)

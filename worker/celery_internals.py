@@ -1,21 +1,26 @@
 """All that rests on Celery's and kombu's internals. tests/worker/test_celery_internals.py guards it."""
 
 import json
+import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
-from celery import Celery, bootsteps
+from celery import Celery, bootsteps, signals
 from celery.app.trace import setup_worker_optimizations
 from celery.concurrency.thread import TaskPool
+from celery.exceptions import Ignore
 from celery.platforms import EX_OK
 from celery.worker import state
 from kombu.transport import virtual
+from kombu.transport.redis import Channel
 from redis import Redis
 
 from fleet.queue import TASK_NAME
+from fleet.store.tickets import LANES
 
-_GATE_POLL_S = 0.02
+_GATE_POLL_S = 0.05
 
 
 class ChunkRunner(Protocol):
@@ -23,14 +28,29 @@ class ChunkRunner(Protocol):
 
     def run(self, chunk: int, epoch: int, on_submitted: Callable[[], None]) -> str: ...
 
+    def terminate(self, chunk: int) -> None: ...
+
     def drain(self) -> None: ...
 
     def figures(self) -> dict[str, Any]: ...
 
 
+def _lists(queue: str) -> list[str]:
+    """Each lane is a list of JSON messages."""
+    return [f"{queue}{Channel.sep}{lane}" if lane else queue for lane in range(LANES)]
+
+
+def lane_lengths(redis: Redis, queue: str) -> list[int]:
+    with redis.pipeline(transaction=False) as pipeline:
+        for name in _lists(queue):
+            pipeline.llen(name)
+        return list(pipeline.execute())
+
+
 def waiting_tickets(redis: Redis, queue: str) -> list[tuple[int, int]]:
-    """The (chunk, epoch) of each ticket in the queue, which is a list of JSON messages."""
-    ids = [json.loads(message)["headers"]["id"].split("-") for message in redis.lrange(queue, 0, -1)]
+    """The (chunk, epoch) of each ticket in the queue."""
+    messages = [message for name in _lists(queue) for message in redis.lrange(name, 0, -1)]
+    ids = [json.loads(message)["headers"]["id"].split("-") for message in messages]
     return [(int(chunk), int(epoch)) for _, chunk, epoch in ids]
 
 
@@ -42,7 +62,9 @@ def request_stop() -> None:
 def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunner) -> None:
     """Run a Celery worker until it is asked to stop. Each task holds a thread until its chunk ends."""
     submitted: set[str] = set()
+    terminated: set[str] = set()
     lock = threading.Lock()
+    bell, ringer = socket.socketpair()
 
     @app.task(name=TASK_NAME, bind=True, shared=False)
     def run_chunk(task: Any, chunk: int, epoch: int) -> str:
@@ -51,17 +73,28 @@ def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunne
         def on_submitted() -> None:
             with lock:
                 submitted.add(task_id)
+            with suppress(BlockingIOError):
+                ringer.send(b"!", socket.MSG_DONTWAIT)
 
         try:
-            return runner.run(chunk, epoch, on_submitted)
+            summary = runner.run(chunk, epoch, on_submitted)
+            if task_id in terminated:
+                raise Ignore  # Or Flower would turn the revoked task into a success.
+            return summary
         finally:
             with lock:
                 submitted.discard(task_id)
+                terminated.discard(task_id)
+
+    def on_revoked(request: Any, **details: Any) -> None:
+        if details["terminated"]:
+            terminated.add(request.id)
+            runner.terminate(request.args[0])
 
     def gate_is_open() -> bool:
         """A ticket that was received counts as demand met, although the engine has not seen its jobs yet."""
         with lock:
-            return len(state.reserved_requests) <= len(submitted) and runner.wants_more()
+            return all(request.id in submitted for request in tuple(state.reserved_requests)) and runner.wants_more()
 
     class Gate(bootsteps.StartStopStep):
         """Takes a ticket from Redis only when the engine wants more. It is set anew on each connection."""
@@ -73,6 +106,7 @@ def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunne
             has_a_thread = qos.can_consume
             qos.can_consume = lambda: has_a_thread() and gate_is_open()
             # The event loop asks the gate only when something wakes it.
+            consumer.hub.add_reader(bell, bell.recv, 4096)
             self._timer = consumer.timer.call_repeatedly(_GATE_POLL_S, lambda: None)
 
         def stop(self, consumer: Any) -> None:
@@ -84,11 +118,15 @@ def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunne
             """Every warm shutdown passes here, Flower's too."""
             runner.drain()
 
+        def terminate_job(self, pid: int, signal: Any = None) -> None:
+            """A thread cannot be killed. `on_revoked` cancels the jobs instead."""
+
         def _get_info(self) -> Any:
             return {**super()._get_info(), **runner.figures()}  # type: ignore[misc]
 
     # Tickets that a stopping worker had taken come back through their leases.
     virtual.QoS.restore_at_shutdown = False
+    signals.task_revoked.connect(on_revoked)
     app.steps["consumer"].add(Gate)
     setup_worker_optimizations(app, name)  # Without this, the pool's threads look for the task in another app.
     # Unlike `app.Worker`, the controller leaves signals and logging alone.

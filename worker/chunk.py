@@ -3,44 +3,54 @@
 import logging
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
+from typing import Literal
 
 from engine.api import Engine
 from engine.errors import EngineError, RequestError
-from engine.results import Delta, Result, Snapshot
+from engine.results import Delta, Result, Snapshot, Suspended
 from engine.text.generation import Event
 from fleet.jobs import Job
 from fleet.outcomes import Failure, Outcome
-from fleet.store.leases import Entry, Lease
+from fleet.store.leases import Entry, Lease, Orders
 from fleet.streams.frames import Source
 from fleet.streams.publisher import Publisher
+from worker import blame
 
 log = logging.getLogger(__name__)
+
+Stop = Literal["suspend", "cancelled", "expired"]
 
 
 class HeldChunk:
     """A task's thread submits the jobs, the engine's thread ends them, and the ledger's thread stores them."""
 
     def __init__(self, lease: Lease, jobs: list[Job], engine: Engine, publisher: Publisher) -> None:
-        self.lease = lease
+        self.lease, self.engine = lease, engine
         self.released = threading.Event()
-        self._jobs, self._engine, self._publisher = jobs, engine, publisher
+        self._jobs, self._publisher = jobs, publisher
         self._sources = {
-            job.number: Source(lease.run, job.custom_id, job.number, lease.attempt, job.request.stream) for job in jobs
+            j.number: Source(lease.run, j.custom_id, j.number, lease.attempt, j.request.stream) for j in jobs
         }
-        self._lock = threading.Lock()
-        self._engine_ids: list[int] = []
-        self._open = {job.number for job in jobs}
-        self._unstored = dict.fromkeys(job.number for job in jobs)
+        self._lock = threading.RLock()
+        self._open: dict[int, int | None] = dict.fromkeys(
+            self._sources
+        )  # Each job's id in the engine, once it has one.
+        self._stops: dict[int, Stop] = {}
         self._outcomes: dict[int, Outcome] = {}
-        self._snapshots: dict[int, Snapshot] = {}
-        self._suspended = False
-        self._statuses: Counter[str] = Counter()
+        self._returned: dict[int, tuple[Snapshot, Outcome] | None] = {}
+        self._crashed = False
+        self._tally: Counter[str] = Counter()
         self._tokens = 0
 
     @property
     def has_news(self) -> bool:
-        return bool(self._outcomes) or not self._open
+        return bool(self._outcomes or self._returned)
+
+    @property
+    def stopping(self) -> bool:
+        return self._open.keys() <= self._stops.keys()
 
     def submit(self) -> None:
         for job in self._jobs:
@@ -50,60 +60,111 @@ class HeldChunk:
             )
             listener = partial(self._listen, job.number)
             try:
-                self._engine_ids.append(self._engine.start(job.request.prompt, options, listener, job.snapshot))
-            except EngineError as error:
-                listener(error)
+                job_id = self.engine.start(job.request.prompt, options, listener, job.snapshot, self.lease.recovered)
+            except EngineError:
+                self.abandon()
+                return
             except RequestError as error:
                 self._fail(job.number, Failure(error.code, str(error)))
             except Exception as error:  # Whatever a row does to the tokenizer, it fails alone.
                 log.exception("Cannot start job %d of %s", job.number, self.lease.run)
                 self._fail(job.number, Failure("internal_error", f"{error!r:.500}"))
-        if self._suspended:
-            self.suspend()
+            else:
+                with self._lock:
+                    if job.number in self._open:
+                        self._open[job.number] = job_id
+                        self._pass_on_stop(job.number)
 
-    def suspend(self) -> None:
-        """Take the jobs out of the engine. Each then ends with a snapshot."""
-        self._suspended = True
-        for job_id in list(self._engine_ids):
-            self._engine.suspend(job_id)
+    def obey(self, orders: Orders) -> None:
+        self.stop("cancelled", orders.cancelled)
+        if orders.run_state == "cancelled" or orders.run_state == "expired":
+            self.stop(orders.run_state)
+        elif orders.run_state != "active":
+            self.stop("suspend")
+
+    def stop(self, how: Stop, numbers: Iterable[int] | None = None) -> None:
+        """Take jobs, by default all, out of the engine. A job that is being ended is not merely suspended."""
+        with self._lock:
+            for number in list(self._open) if numbers is None else numbers:
+                if number in self._open and self._stops.get(number) in (None, "suspend" if how != "suspend" else None):
+                    self._stops[number] = how
+                    self._pass_on_stop(number)
+
+    def unstarted(self) -> list[int]:
+        """The engine's ids of jobs that have no token yet."""
+        with self._lock:
+            return [i for i in self._open.values() if i is not None and not self.engine.completion_tokens(i)]
+
+    def abandon(self) -> None:
+        """The engine is gone. Its jobs go back, under suspicion if they were in it."""
+        with self._lock:
+            self._crashed |= any(job_id is not None for job_id in self._open.values())
+            if self._crashed and blame.is_guilty(self.lease.crashes, len(self._jobs)):
+                for number in list(self._open):
+                    self._fail(
+                        number,
+                        Failure(
+                            "engine_crash", f"it crashed or hung the engine while running alone: {self.engine.failure}"
+                        ),
+                    )
+            self._returned |= dict.fromkeys(self._open)
+            self._open.clear()
 
     def entry(self) -> Entry:
-        open_tokens = sum(map(self._engine.completion_tokens, list(self._engine_ids)))
         with self._lock:
-            remaining = [number for number in self._unstored if number not in self._outcomes]
-            release = not self._open
-            snapshots = dict(self._snapshots) if release else {}
-            return Entry(self.lease, dict(self._outcomes), snapshots, remaining, open_tokens, release)
+            returned, crashes = list(self._returned), self.lease.crashes
+            parts, crashes = blame.after_crash(crashes, returned) if self._crashed else ([returned], crashes)
+            return Entry(
+                self.lease,
+                dict(self._outcomes),
+                kept=list(self._open),
+                returned=parts if returned else [],
+                snapshots={number: saved for number, saved in self._returned.items() if saved},
+                crashes=crashes,
+                open_tokens=sum(self.engine.completion_tokens(i) for i in self._open.values() if i is not None),
+            )
 
     def stored(self, entry: Entry) -> None:
         with self._lock:
             for number, outcome in entry.outcomes.items():
-                del self._outcomes[number], self._unstored[number]
-                self._statuses[outcome.status] += 1
+                del self._outcomes[number]
+                self._tally[outcome.status] += 1
                 self._tokens += outcome.usage.completion_tokens
                 self._publisher.add(self._sources[number], outcome)
+            for number in (number for part in entry.returned for number in part):
+                del self._returned[number]
 
     def summary(self) -> str:
-        counts = self._statuses + Counter({"handed back": len(self._unstored)})
+        counts = self._tally + Counter({"handed back": len(self._jobs) - self._tally.total()})
         return f"{', '.join(f'{count} {status}' for status, count in counts.items())}; {self._tokens} tokens"
 
+    def _pass_on_stop(self, number: int) -> None:
+        if (job_id := self._open[number]) is not None and (how := self._stops.get(number)):
+            (self.engine.suspend if how == "suspend" else self.engine.cancel)(job_id)
+
     def _fail(self, number: int, failure: Failure) -> None:
-        self._end(number, Outcome.failed(failure, self._engine.info.revision, self.lease.attempt))
+        with self._lock:
+            if self._open.pop(number, False) is not False:
+                self._outcomes[number] = Outcome.failed(failure, self.engine.info.revision, self.lease.attempt)
 
     def _listen(self, number: int, event: Event) -> None:
         if isinstance(event, Delta):
             if not self.released.is_set():
                 self._publisher.add(self._sources[number], event)
-        elif isinstance(event, Result):
-            self._end(number, Outcome.generated(event, self._engine.info.revision, self.lease.attempt))
+        elif isinstance(event, EngineError):
+            self._crashed = True
+            self.abandon()
         else:
-            # If the engine is gone, the job is not at fault: it is handed back as it came.
-            self._end(number, event if isinstance(event, Snapshot) else None)
+            self._end(number, event)
 
-    def _end(self, number: int, ending: Outcome | Snapshot | None) -> None:
+    def _end(self, number: int, event: Result | Suspended) -> None:
+        result = event if isinstance(event, Result) else event.partial
+        outcome = Outcome.generated(result, self.engine.info.revision, self.lease.attempt)
         with self._lock:
-            self._open.remove(number)
-            if isinstance(ending, Outcome):
-                self._outcomes[number] = ending
-            elif ending and any(ending.token_ids):
-                self._snapshots[number] = ending
+            if self._open.pop(number, False) is False:
+                return
+            how = self._stops.get(number, "suspend")
+            if isinstance(event, Suspended) and how == "suspend":
+                self._returned[number] = (event.snapshot, outcome) if result.usage.completion_tokens else None
+            else:
+                self._outcomes[number] = outcome.stopped(how) if outcome.status == "cancelled" else outcome

@@ -11,12 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from fleet.connection import connect
+from fleet.durations import parse_duration
 from fleet.flag_groups import with_flags
 from fleet.settings import Settings, model_name
 from fleet.terminal import new_app, run_app
 from worker.devices import free_device, list_devices
 from worker.engines import load_engine
-from worker.flags import Device, Model, read_engine_settings
+from worker.flags import Device, Model, read_engine_settings, setting
 
 app = new_app("Generate for the fleet.")
 
@@ -24,18 +25,25 @@ app = new_app("Generate for the fleet.")
 @app.command()
 @with_flags(read_engine_settings)
 def start(
-    engine_settings: dict[str, Any], model: Model, stop_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False
+    engine_settings: dict[str, Any],
+    model: Model,
+    grace: Annotated[str, setting("GRACE", "How long a stop may take to save unfinished jobs.")] = "25s",
+    exit_when_idle: Annotated[str | None, setting("EXIT_WHEN_IDLE", "Stop after so long without work: 10m.")] = None,
+    stall_timeout: Annotated[str | None, setting("STALL_TIMEOUT", "Restart an engine that makes no step.")] = None,
+    stop_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run one worker in the foreground. Ctrl-C or SIGTERM saves its unfinished jobs for the next."""
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     settings = Settings.from_environment()
-    with connect(settings) as fleet:
-        from worker.service import Service  # Slow to import, and not needed by --help or `devices`.
+    from worker.service import Patience, Service  # Slow to import, and not needed by --help or `devices`.
 
+    patience = Patience(parse_duration(grace) or 0, parse_duration(exit_when_idle), parse_duration(stall_timeout))
+    model = model_name(model)
+    with connect(settings) as fleet:
         named = engine_settings.get("device")
         with nullcontext(named) if named else free_device(settings.cache) as device:
-            Service(fleet, model_name(model)).run(engine_settings | {"device": device})
+            Service(fleet, model, patience).run(lambda: load_engine(model, engine_settings | {"device": device}))
 
 
 @app.command()

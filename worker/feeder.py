@@ -1,31 +1,42 @@
-"""Keeps the model's queue supplied. Every worker does this, so there is no coordinator to lose."""
+"""Keeps the model's queue supplied and the work spread. Every worker does this, so there is no coordinator to lose."""
 
 import time
 
 from redis import Redis
 
 from fleet.broker import redis_errors
+from fleet.connection import Fleet
 from fleet.queue import Queue
-from worker.celery_internals import waiting_tickets
+from fleet.store.workers import Worker, live_workers
+from worker.celery_internals import lane_lengths, waiting_tickets
+from worker.ledger import Ledger
 
-_SWEEP_S = 1.0
+_SWEEP_S = 0.5
 
 
 class Feeder:
-    def __init__(self, queue: Queue, redis: Redis, redis_url: str) -> None:
-        self._queue, self._redis, self._redis_url = queue, redis, redis_url
-        self._taken = False
+    def __init__(self, fleet: Fleet, me: Worker, queue: Queue, redis: Redis, ledger: Ledger) -> None:
+        self._fleet, self._me, self._queue, self._redis, self._ledger = fleet, me, queue, redis, ledger
+        self._tickets_taken = 0
         self._next_sweep = 0.0
 
-    def ticket_taken(self) -> None:
-        self._taken = True
-
     def tick(self) -> None:
-        taken, self._taken = self._taken, False
-        if time.monotonic() >= self._next_sweep:
-            self._next_sweep = time.monotonic() + _SWEEP_S
-            with redis_errors(self._redis_url):
-                waiting = waiting_tickets(self._redis, self._queue.name)
-            self._queue.top_up(waiting)
-        elif taken:
-            self._queue.top_up()
+        taken, self._tickets_taken = self._ledger.tickets_taken - self._tickets_taken, self._ledger.tickets_taken
+        with redis_errors(self._fleet.redis_url):
+            if time.monotonic() >= self._next_sweep:
+                self._next_sweep = time.monotonic() + _SWEEP_S
+                self._sweep()
+            elif taken:
+                self._queue.top_up()
+                self._ledger.urgent = lane_lengths(self._redis, self._queue.name)[0] > 0
+
+    def _sweep(self) -> None:
+        # One worker at a time reads the whole window. If the key is lost, two do, which does no harm.
+        mine = self._redis.set(f"{self._queue.name}.sweep", 1, nx=True, px=int(_SWEEP_S * 900))
+        self._queue.top_up(waiting_tickets(self._redis, self._queue.name) if mine else None)
+        lengths = lane_lengths(self._redis, self._queue.name)
+        self._ledger.urgent = lengths[0] > 0
+        if not any(lengths) and self._ledger.figures()["waiting"]:
+            peers = [w for w in live_workers(self._fleet.db) if w.model == self._me.model and w.name != self._me.name]
+            if hungry := sum(peer.hungry for peer in peers):
+                self._ledger.share(hungry)

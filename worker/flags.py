@@ -9,25 +9,25 @@ from fleet.errors import InputError
 from fleet.settings import Settings
 
 
-def _setting(name: str, description: str, *flags: str) -> Any:
+def setting(name: str, description: str, *flags: str) -> Any:
     """A flag with a variable, through which it also reaches workers that another command starts."""
     return typer.Option(*flags, envvar=f"TOKENMILL_{name}", help=description)
 
 
 Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")]
-Device = Annotated[str | None, _setting("DEVICE", "cpu, cuda:0 ...; by default the first free GPU, or the CPU.")]
+Device = Annotated[str | None, setting("DEVICE", "cpu, cuda:0 ...; by default the first free GPU, or the CPU.")]
 
 
 def read_engine_settings(
     device: Device = None,
-    dtype: Annotated[str | None, _setting("DTYPE", "By default bfloat16 on a GPU, and float32 on a CPU.")] = None,
-    kv_cache: Annotated[str | None, _setting("KV_CACHE", "Memory for the KV cache, such as 2GiB.")] = None,
-    gpu_memory_fraction: Annotated[float | None, _setting("GPU_MEMORY_FRACTION", "Of the GPU; 0.9 by default.")] = None,
-    max_sequences: Annotated[int | None, _setting("MAX_SEQUENCES", "Sequences in the batch.")] = None,
-    step_tokens: Annotated[int | None, _setting("STEP_TOKENS", "Tokens in one forward pass.")] = None,
-    threads: Annotated[int | None, _setting("THREADS", "CPU threads; by default one a core.")] = None,
-    kernels: Annotated[str | None, _setting("KERNELS", "tuned, or reference for plain torch.")] = None,
-    graphs: Annotated[bool | None, _setting("GRAPHS", "On by default on a GPU.", "--graphs/--no-graphs")] = None,
+    dtype: Annotated[str | None, setting("DTYPE", "By default bfloat16 on a GPU, and float32 on a CPU.")] = None,
+    kv_cache: Annotated[str | None, setting("KV_CACHE", "Memory for the KV cache, such as 2GiB.")] = None,
+    gpu_memory_fraction: Annotated[float | None, setting("GPU_MEMORY_FRACTION", "Of the GPU; 0.9 by default.")] = None,
+    max_sequences: Annotated[int | None, setting("MAX_SEQUENCES", "Sequences in the batch.")] = None,
+    step_tokens: Annotated[int | None, setting("STEP_TOKENS", "Tokens in one forward pass.")] = None,
+    threads: Annotated[int | None, setting("THREADS", "CPU threads; by default one a core.")] = None,
+    kernels: Annotated[str | None, setting("KERNELS", "tuned, or reference for plain torch.")] = None,
+    graphs: Annotated[bool | None, setting("GRAPHS", "On by default on a GPU.", "--graphs/--no-graphs")] = None,
 ) -> dict[str, Any]:
     """Keywords for `Engine`."""
     chosen = {

@@ -8,97 +8,154 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from engine.api import Engine
-from fleet.store import leases, runs
+from fleet.errors import UnavailableError
+from fleet.store import closing, leases
 from fleet.store.database import Database
-from fleet.store.tickets import LEASE_S
+from fleet.store.runs import read_progress
 from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher
+from worker import blame
 from worker.chunk import HeldChunk
+from worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_RENEW_S = LEASE_S / 8
-_GRACE_S = 25
+_RENEW_S = 0.4  # Renewing also brings the orders to cancel or pause.
+_AFTER_SHARING_S = 2.0
 
 
 class Ledger:
-    def __init__(
-        self, db: Database, worker: Worker, engine: Engine, publisher: Publisher, on_ticket: Callable[[], None]
-    ) -> None:
-        self._db, self._worker, self._engine = db, worker, engine
-        self._publisher, self._on_ticket = publisher, on_ticket
+    def __init__(self, db: Database, me: Worker, supervisor: Supervisor, publisher: Publisher, grace_s: float) -> None:
+        self._db, self._me, self._supervisor, self._publisher, self._grace_s = db, me, supervisor, publisher, grace_s
         self._lock = threading.Lock()
-        self._held: set[HeldChunk] = set()
-        self._maybe_finished: set[int] = set()
-        self._next_renewal = 0.0
+        self._held: list[HeldChunk] = []  # oldest first
+        self._failing_runs: set[int] = set()
+        self._next_renewal = self._closed_until = 0.0
         self._give_up_at = math.inf
+        self._last_busy = time.monotonic()
+        self.tickets_taken = 0
+        self.urgent = False
+        """A dead worker's chunks are waiting, for which even a full worker makes room."""
 
     @property
-    def _draining(self) -> bool:
+    def draining(self) -> bool:
         return self._give_up_at < math.inf
 
+    @property
+    def idle_s(self) -> float:
+        return time.monotonic() - self._last_busy
+
+    @property
+    def hungry(self) -> bool:
+        engine = self._supervisor.engine
+        return self.wants_more() and not engine.backlog and engine.load.running <= engine.info.max_sequences // 2
+
     def wants_more(self) -> bool:
-        return self._engine.wants_more and not self._draining and not self._engine.failure
+        engine, last = self._supervisor.engine, self._held[-1:]
+        if self.draining or engine.failure or time.monotonic() < self._closed_until:
+            return False
+        if last and blame.must_run_alone(last[0].lease.crashes):
+            return False
+        return engine.wants_more or (self.urgent and engine.backlog <= engine.info.max_sequences + 64)
 
     def figures(self) -> dict[str, Any]:
-        return {"model": self._worker.model, "device": self._worker.device, **asdict(self._engine.load)}
+        engine = self._supervisor.engine
+        return {"model": self._me.model, "device": engine.info.device, **asdict(engine.load)}
 
     def run(self, chunk: int, epoch: int, on_submitted: Callable[[], None]) -> str:
         """Serve one ticket, and return when its jobs are stored or handed back."""
-        claimed = leases.claim(self._db, self._worker.name, self._worker.model, chunk, epoch)
-        self._on_ticket()
+        self.urgent = False
+        try:
+            claimed = leases.claim(self._db, self._me.name, self._me.model, chunk, epoch)
+        except UnavailableError:
+            self._closed_until = time.monotonic() + _RENEW_S
+            return "not claimed, because Postgres is away"
+        self.tickets_taken += 1
         if claimed is None:
             return "an outdated ticket"
-        held = HeldChunk(*claimed, self._engine, self._publisher)
+        lease, jobs, orders = claimed
+        held = HeldChunk(lease, jobs, self._supervisor.engine, self._publisher)
+        held.obey(orders)
         with self._lock:
-            self._held.add(held)
-            if self._draining:
-                held.suspend()
+            self._held.append(held)
+            if self.draining:
+                held.stop("suspend")
+        while blame.must_run_alone(lease.crashes) and len(self._held) > 1 and not held.stopping:
+            time.sleep(0.05)
         held.submit()
         on_submitted()
         held.released.wait()
         return held.summary()
 
+    def terminate(self, chunk: int) -> None:
+        for held in list(self._held):
+            if held.lease.chunk == chunk:
+                held.stop("cancelled")
+
+    def share(self, peers: int) -> None:
+        """Hand back the part of the unstarted jobs that falls to `peers` other workers."""
+        engine = self._supervisor.engine
+        unstarted = [job_id for held in list(self._held) if held.engine is engine for job_id in held.unstarted()]
+        if count := math.ceil(min(len(unstarted), engine.load.waiting) * peers / (peers + 1)):
+            self._closed_until = time.monotonic() + _AFTER_SHARING_S  # Or this worker would take them again.
+            for job_id in unstarted[-count:]:
+                engine.suspend(job_id, only_unstarted=True)
+
     def drain(self) -> None:
         """Save every unfinished job and hand it back."""
+        self._supervisor.retire()
         with self._lock:
-            self._give_up_at = min(self._give_up_at, time.monotonic() + _GRACE_S)
+            self._give_up_at = min(self._give_up_at, time.monotonic() + self._grace_s)
             for held in self._held:
-                held.suspend()
+                held.stop("suspend")
 
     def tick(self) -> None:
         """Store what has ended, and now and then renew every lease. After a failure, the next tick repeats it."""
-        now = time.monotonic()
-        with self._lock:
-            due = [held for held in self._held if held.has_news or now >= self._next_renewal]
+        now, chunks = time.monotonic(), list(self._held)
+        if chunks or self._supervisor.engine.failure:
+            self._last_busy = now
         if now >= self._give_up_at:
-            for held in due:
+            for held in chunks:
                 self._release(held)
             return
-        if due:
-            self._settle(due)
-        if now >= self._next_renewal:
+        for held in chunks:
+            if held.engine.failure:
+                held.abandon()
+        renewing = now >= self._next_renewal
+        released = self._settle([held for held in chunks if renewing or held.has_news])
+        if self._failing_runs:
+            closing.halt_failing(self._db, list(self._failing_runs))
+            self._failing_runs.clear()
+        if renewing or released:
+            for run in closing.close_runs(self._db, self._me.model):
+                self._publisher.add_run_end(read_progress(self._db, run))
+        if renewing:
             self._next_renewal = now + _RENEW_S
-        if self._maybe_finished:
-            for run in runs.mark_finished(self._db, list(self._maybe_finished)):
-                self._publisher.add_run_end(runs.read_progress(self._db, run))
-            self._maybe_finished.clear()
 
-    def _settle(self, chunks: list[HeldChunk]) -> None:
+    def _settle(self, chunks: list[HeldChunk]) -> bool:
+        """Return whether a chunk was released."""
         entries = [held.entry() for held in chunks]
-        standing = leases.settle(self._db, self._worker.name, entries)
+        standing = leases.settle(self._db, self._me.name, entries) if entries else {}
         for held, entry in zip(chunks, entries, strict=True):
-            if held.lease in standing:
+            if orders := standing.get(held.lease):
                 held.stored(entry)
+                held.obey(orders)
+                self._note(entry)
             else:
                 log.warning("Lost the lease on chunk %d of %s.", held.lease.chunk, held.lease.run)
-            if entry.release or held.lease not in standing:
+            if not (orders and entry.kept):
                 self._release(held)
-                self._maybe_finished.add(held.lease.run_id)
+        return any(held.released.is_set() for held in chunks)
+
+    def _note(self, entry: leases.Entry) -> None:
+        for number, outcome in entry.outcomes.items():
+            if outcome.status == "succeeded":
+                self._supervisor.note_success()
+            elif outcome.status == "failed" and number <= closing.WATCHED_JOBS:
+                self._failing_runs.add(entry.lease.run_id)
 
     def _release(self, held: HeldChunk) -> None:
         with self._lock:
             self._held.remove(held)
         held.released.set()
-        held.suspend()
+        held.stop("suspend")

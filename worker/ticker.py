@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -9,14 +10,16 @@ from fleet.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
+_LOG_EVERY_S = 30
+
 
 class Ticker:
     """Runs `duty` at once, after every pause, and one last time on exit. A failure is logged and tried again."""
 
-    def __init__(self, name: str, pause_s: float, duty: Callable[[], None]) -> None:
-        self._pause_s, self._duty = pause_s, duty
+    def __init__(self, name: str, pause_s: float, duty: Callable[[], None], patience_s: float = 10) -> None:
+        self._pause_s, self._duty, self._patience_s = pause_s, duty, patience_s
         self._stopping = threading.Event()
-        self._last_failure = ""
+        self._quiet_until = 0.0
         self._thread = threading.Thread(target=self._repeat, name=name, daemon=True)
 
     def __enter__(self) -> Self:
@@ -25,7 +28,7 @@ class Ticker:
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        self._thread.join()
+        self._thread.join(self._patience_s)
 
     def _repeat(self) -> None:
         self._tick()
@@ -36,9 +39,8 @@ class Ticker:
     def _tick(self) -> None:
         try:
             self._duty()
-            self._last_failure = ""
         except Exception as error:
-            if str(error) != self._last_failure:
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _LOG_EVERY_S
                 unexpected = not isinstance(error, UnavailableError)
                 log.warning("The %s will try again: %s", self._thread.name, error, exc_info=unexpected)
-            self._last_failure = str(error)

@@ -26,6 +26,8 @@ class Submit:
     eos_token_ids: frozenset[int]
     timeout_s: float | None = None
     elapsed_s: float = 0.0
+    urgent: bool = False
+    """Whether it goes ahead of the jobs that wait."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class Abort:
 
     job_id: int
     index: int | None = None
+    only_unstarted: bool = False
 
 
 Command = Submit | Abort

@@ -47,13 +47,17 @@ class Scheduler:
         eos = self._eos_sets.setdefault(spec.eos_token_ids, spec.eos_token_ids)
         for index, output in spec.choices:
             job.unfinished[index] = Sequence(job, index, prompt + array("i", output), max_length, spec.job_id, eos)
-        self._waiting += job.unfinished.values()
+        if spec.urgent:
+            self._waiting.extendleft(reversed(job.unfinished.values()))
+        else:
+            self._waiting += job.unfinished.values()
         self._accepted += len(spec.choices)
         if not spec.choices:
             self._end(job, "finished")
 
     def abort(self, command: Abort) -> None:
-        if (job := self._jobs.get(command.job_id)) is None:
+        job = self._jobs.get(command.job_id)
+        if job is None or (command.only_unstarted and job.cached_tokens is not None):
             return
         if command.index is None:
             self._end(job, "aborted")

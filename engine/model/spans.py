@@ -59,6 +59,8 @@ def _shared_prefixes(
     that a good group has, so that pairs of choices do not break up the group of a system prompt.
     """
     long = np.flatnonzero(full_blocks >= LEAST_SHARED_BLOCKS)
+    if len(long) < LEAST_SHARERS:
+        return None
     keys = table[slots[long], LEAST_SHARED_BLOCKS - 1]
     ranked = np.sort(keys)
     if np.count_nonzero(ranked[1:] == ranked[:-1]) < LEAST_SHARERS - 1:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from engine.core.messages import Ended, Submit
 from engine.errors import EngineError
-from engine.results import Delta, Result, Snapshot, Usage
+from engine.results import Delta, Result, Snapshot, Suspended, Usage
 from engine.text.detokenizer import Vocabulary
 from engine.text.output import Output
 
-Event = Delta | Result | Snapshot | EngineError
+Event = Delta | Result | Suspended | EngineError
 Listener = Callable[[Event], None]
 """Gets deltas, then one event of another kind. It runs on the engine's reader thread, and must not block."""
 
@@ -47,13 +47,16 @@ class Generation:
     def end(self, ended: Ended, revision: str) -> None:
         first = self._resume if self._resume and self._resume.time_to_first_token_s is not None else ended
         unfinished = [output for output in self._outputs if not output.finish_reason]
-        if unfinished and self.suspending and ended.cause == "aborted":
-            tokens = tuple(tuple(output.token_ids) for output in self._outputs)
-            self.listener(Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s))
-            return
-        for output in unfinished:
+        suspended = bool(unfinished) and self.suspending and ended.cause == "aborted"
+        for output in () if suspended else unfinished:
             if delta := output.finish("timeout" if ended.cause == "timeout" else "cancelled"):
                 self.listener(delta)
         prompt, completion = len(self.spec.prompt), self.completion_tokens
         usage = Usage(prompt, completion, prompt + completion, first.cached_tokens, first.time_to_first_token_s)
-        self.listener(Result(tuple(output.choice() for output in self._outputs), usage, self.spec.sampling.seed))
+        result = Result(tuple(output.choice() for output in self._outputs), usage, self.spec.sampling.seed)
+        if suspended:
+            tokens = tuple(choice.token_ids for choice in result.choices)
+            snapshot = Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s)
+            self.listener(Suspended(snapshot, result))
+        else:
+            self.listener(result)

@@ -39,7 +39,7 @@ class Output:
         return self._append(text + self.stops.held)
 
     def choice(self) -> Choice:
-        return Choice(self.index, "".join(self._pieces), self.finish_reason or "error", tuple(self.token_ids))
+        return Choice(self.index, "".join(self._pieces), self.finish_reason or "cancelled", tuple(self.token_ids))
 
     def _append(self, text: str) -> Delta | None:
         if not text:

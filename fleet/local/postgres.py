@@ -28,6 +28,7 @@ class LocalPostgres:
             self._create(programs)
         self._check_version(programs)
         _make_own_folder(self._sockets)
+        self._clear_stale_locks()
         data, identity = _entering(self._data)
         settings = [f"--{setting}" for setting in _SETTINGS]
         command = [str(programs / "postgres"), "-D", data, "-k", str(self._sockets), "-p", "5432", *settings]
@@ -55,6 +56,12 @@ class LocalPostgres:
         _run(command, **identity)
         draft.rename(self._data)
 
+    def _clear_stale_locks(self) -> None:
+        """Postgres takes any process with its old pid for itself, even a zombie or, in a new container, a stranger."""
+        for path in (self._data / "postmaster.pid", self._sockets / ".s.PGSQL.5432.lock"):
+            if path.exists() and not _is_postgres(path.read_text().partition("\n")[0]):
+                path.unlink()
+
     def _check_version(self, programs: Path) -> None:
         wanted = (self._data / "PG_VERSION").read_text().strip()
         found = _run([str(programs / "postgres"), "--version"]).split()[2].split(".")[0]
@@ -63,6 +70,16 @@ class LocalPostgres:
                 f"{self._data} was made by Postgres {wanted}, and {programs} has Postgres {found}."
                 f" Name a folder with Postgres {wanted} in TOKENMILL_SERVER_BIN."
             )
+
+
+def _is_postgres(pid: str) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(int(pid))
+        return process.name() == "postgres" and process.status() != psutil.STATUS_ZOMBIE
+    except (ValueError, psutil.NoSuchProcess):
+        return False
 
 
 def _run(command: list[str], **options: Any) -> str:

@@ -1,63 +1,108 @@
 """Connections to Postgres, and the schema's version."""
 
+import re
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import resources
+from typing import TYPE_CHECKING, Any
 
 import psycopg
-from sqlalchemy import Connection, create_engine, make_url, text
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+from psycopg.conninfo import conninfo_to_dict
 
 from fleet.errors import InputError, UnavailableError
 from fleet.settings import masked
+from fleet.terminal import say
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, Engine
 
 SCHEMA_VERSION = "0001"
 """The newest migration. It is stated here because importing Alembic would slow every command."""
 
-_CONNECTION_DEFAULTS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+_DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30000, "client_encoding": "utf8"}
+_RETRY_S = 0.5
 
 
 class Database:
+    """Transactions go through SQLAlchemy. Lone statements do not: importing it would double the time of `status`."""
+
     def __init__(self, url: str) -> None:
         self.url = url
+        self.patient = False
+        """Whether `rows` waits for a server that has gone away."""
         try:
-            parsed = make_url(url)
-        except (ArgumentError, ValueError):
-            parsed = None
-        if parsed is None or not parsed.drivername.startswith("postgres"):
-            raise InputError("TOKENMILL_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/DATABASE.")
-        self._engine = create_engine(
-            parsed.set(drivername="postgresql+psycopg", query={**_CONNECTION_DEFAULTS, **parsed.query}),
-            client_encoding="utf8",
-            pool_size=4,
-            max_overflow=0,
-            hide_parameters=True,
-        )
+            self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(
+                re.sub(r"^postgresql\+\w+", "postgresql", url)
+            )
+        except psycopg.Error:
+            raise InputError(
+                "TOKENMILL_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/DATABASE."
+            ) from None
+        self._lock = threading.Lock()
+        self._single: psycopg.Connection[Any] | None = None
+        self._pool: Engine | None = None
 
     def close(self) -> None:
-        self._engine.dispose()
+        if self._single:
+            self._single.close()
+        if self._pool:
+            self._pool.dispose()
+
+    def rows(self, statement: str, **parameters: object) -> list[Any]:
+        """Run one statement that is safe to repeat. Its parameters are written %(name)s."""
+        warned = False
+        while True:
+            try:
+                with self._lock:
+                    if self._single is None or self._single.closed:
+                        self._single = psycopg.connect(autocommit=True, **self._settings)
+                    cursor = self._single.execute(statement.encode(), parameters)
+                    return cursor.fetchall() if cursor.description else []
+            except psycopg.OperationalError as error:
+                if not self.patient:
+                    raise self._unavailable(error) from error
+                if not warned:
+                    say("Postgres has gone away. Waiting for it; if it is the local one, `fleet up` starts it.")
+                warned = True
+                time.sleep(_RETRY_S)
 
     @contextmanager
-    def transaction(self) -> Iterator[Connection]:
+    def transaction(self, *, stall_s: int = 0) -> Iterator["Connection"]:
+        """If the caller stalls for `stall_s`, the server ends the transaction, so a frozen worker keeps no locks."""
+        from sqlalchemy import create_engine, exc
+
+        with self._lock:
+            self._pool = self._pool or create_engine(
+                "postgresql+psycopg://", connect_args=self._settings, pool_size=3, max_overflow=0, hide_parameters=True
+            )
         try:
-            with self._engine.begin() as connection:
+            with self._pool.begin() as connection:
+                if stall_s:
+                    connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {stall_s * 1000}")
                 yield connection
-        except (OperationalError, InterfaceError, PoolTimeoutError, psycopg.OperationalError) as error:
-            cause = str(error.orig if isinstance(error, DBAPIError) else error).strip().splitlines()[0]
-            raise UnavailableError(
-                f"Cannot use Postgres at {masked(self.url)}. Check that it runs, and that the URL is right. ({cause})"
-            ) from error
+        except exc.DBAPIError as error:
+            if error.connection_invalidated or isinstance(error, exc.OperationalError):
+                raise self._unavailable(error.orig) from error
+            raise
+        except (exc.TimeoutError, psycopg.OperationalError) as error:
+            raise self._unavailable(error) from error
 
     def schema_version(self) -> str | None:
-        with self.transaction() as connection:
-            return _version(connection)
+        if not self.rows("SELECT to_regclass('tokenmill_version')")[0][0]:
+            return None
+        version: str | None = self.rows("SELECT max(version_num) FROM tokenmill_version")[0][0]
+        if version and version > SCHEMA_VERSION:
+            raise UnavailableError("The database belongs to a newer Tokenmill. Upgrade this installation.")
+        return version
 
     def require_current_schema(self) -> None:
         if self.schema_version() != SCHEMA_VERSION:
             raise UnavailableError("The database lacks this version's tables. Run `fleet migrate`.")
 
     def migrate(self) -> None:
+        from importlib import resources
+
         from alembic import command
         from alembic.config import Config
 
@@ -65,20 +110,17 @@ class Database:
         config.set_main_option("script_location", str(resources.files("migrations")).replace("%", "%%"))
         with self.transaction() as connection:
             lock(connection, "migrate")
-            _version(connection)
+            self.schema_version()
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
 
+    def _unavailable(self, error: object) -> UnavailableError:
+        cause = str(error).strip().partition("\n")[0]
+        return UnavailableError(
+            f"Cannot use Postgres at {masked(self.url)}. Check that it runs, and that the URL is right. ({cause})"
+        )
 
-def lock(connection: Connection, name: str) -> None:
+
+def lock(connection: "Connection", name: str) -> None:
     """Wait for a lock that lasts as long as the transaction."""
-    connection.execute(text("SELECT pg_advisory_xact_lock(hashtext(:name))"), {"name": f"tokenmill:{name}"})
-
-
-def _version(connection: Connection) -> str | None:
-    if not connection.scalar(text("SELECT to_regclass('tokenmill_version')")):
-        return None
-    version: str | None = connection.scalar(text("SELECT version_num FROM tokenmill_version"))
-    if version and version > SCHEMA_VERSION:
-        raise UnavailableError("The database belongs to a newer Tokenmill. Upgrade this installation.")
-    return version
+    connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext(%s))", (f"tokenmill:{name}",))

@@ -10,7 +10,12 @@ from fleet.errors import InputError
 from fleet.outcomes import Outcome
 from fleet.store.database import Database, lock
 from fleet.store.results import insert_results
-from fleet.store.runs import RUN_COLUMNS, Run
+from fleet.store.runs import RUN_COLUMNS, RUN_STATE, Run
+
+JobRow = tuple[int, int, str, int, str, str | None]
+"""Number, line, custom id, seed, input and request. The texts are JSON."""
+
+_DEADLINE = "now() + make_interval(secs => :deadline_s)"
 
 _FIND = text(f"""
     SELECT {RUN_COLUMNS}, work FROM runs
@@ -18,15 +23,21 @@ _FIND = text(f"""
 """)
 
 _INSERT = text(f"""
-    INSERT INTO runs (name, work, model, options, seed, timeout_s, total)
-    VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total) RETURNING {RUN_COLUMNS}
+    INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at)
+    VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE})
+    RETURNING {RUN_COLUMNS}
 """)
 
-_SET_TIMEOUT = text("UPDATE runs SET timeout_s = coalesce(:timeout_s, timeout_s) WHERE id = :run")
+_UPDATE = text(f"""
+    UPDATE runs SET timeout_s = coalesce(:timeout_s, timeout_s), priority = coalesce(:priority, priority),
+                    deadline_at = coalesce({_DEADLINE}, deadline_at)
+    WHERE id = :run AND finished_at IS NULL AND {RUN_STATE} <> 'expired'
+""")
 
 _REPEATED_IDS = text("""
-    SELECT custom_id, (array_agg(line ORDER BY line))[1:5] FROM jobs WHERE run_id = :run
-    GROUP BY custom_id HAVING count(*) > 1 ORDER BY min(line) LIMIT 5
+    SELECT custom_id, (array_agg(line ORDER BY line))[1:5] FROM jobs WHERE run_id = :run AND custom_id = ANY(ARRAY(
+        SELECT custom_id FROM jobs WHERE run_id = :run GROUP BY custom_id HAVING count(*) > 1 LIMIT 5))
+    GROUP BY custom_id ORDER BY min(line)
 """)
 
 
@@ -41,19 +52,22 @@ class NewRun:
     seed: int
     timeout_s: float | None
     total: int
+    priority: int | None = None
+    deadline_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Consecutive jobs, with the chunks that hold the valid ones and the outcomes of the rest."""
 
-    jobs: list[tuple[int, int, str, int, str, str | None]]  # number, line, custom id, seed, input, request
+    jobs: str
+    """From `encode_jobs`."""
     chunks: list[list[int]]
     skipped: list[tuple[int, Outcome]]
 
 
 def store_run(db: Database, new: NewRun, batches: Iterable[Batch]) -> tuple[Run, bool]:
-    """Return the run, and whether it is new. Of a run that exists, only the timeout changes."""
+    """Return the run, and whether it is new. Of a run that exists, only the timeout, priority and deadline change."""
     with db.transaction() as connection:
         lock(connection, f"work:{new.work}")
         lock(connection, f"name:{new.name}")
@@ -62,12 +76,13 @@ def store_run(db: Database, new: NewRun, batches: Iterable[Batch]) -> tuple[Run,
                 raise InputError(
                     f"The run {new.name!r} has other rows, options or another model. Choose another --name."
                 )
-            connection.execute(_SET_TIMEOUT, {"timeout_s": new.timeout_s, "run": found.id})
+            connection.execute(_UPDATE, {**asdict(new), "run": found.id})
             return Run(*found[:-1]), False
         run = Run(*connection.execute(_INSERT, asdict(new)).one())
         for batch in batches:
-            _copy(connection, "jobs (run_id, number, line, custom_id, seed, input, request)", run, batch.jobs)
-            _copy(connection, "chunks (run_id, numbers)", run, ((numbers,) for numbers in batch.chunks))
+            _copy(connection, "jobs (number, line, custom_id, seed, input, request, run_id)", run, batch.jobs)
+            chunks = "".join(f"{{{str(numbers)[1:-1]}}}\n" for numbers in batch.chunks)
+            _copy(connection, "chunks (numbers, run_id)", run, chunks)
             insert_results(connection, "", [(run.id, number, outcome) for number, outcome in batch.skipped])
         if repeated := connection.execute(_REPEATED_IDS, {"run": run.id}).all():
             places = "".join(
@@ -78,8 +93,16 @@ def store_run(db: Database, new: NewRun, batches: Iterable[Batch]) -> tuple[Run,
         return run, True
 
 
-def _copy(connection: Connection, target: str, run: Run, rows: Iterable[tuple[object, ...]]) -> None:
+def encode_jobs(rows: Iterable[JobRow]) -> str:
+    """COPY's text format. In JSON a tab can only be white space, and there is no newline."""
+    lines = (
+        "\t".join((f"{number}\t{line}\t{custom_id}\t{seed}", row.replace("\t", " "), request or ""))
+        for number, line, custom_id, seed, row, request in rows
+    )
+    return "".join([f"{line}\n" for line in lines]).replace("\\", "\\\\")
+
+
+def _copy(connection: Connection, target: str, run: Run, lines: str) -> None:
     driver: Any = connection.connection.driver_connection
-    with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN") as copy:
-        for row in rows:
-            copy.write_row((run.id, *row))
+    with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN (NULL '')") as copy:
+        copy.write(lines.replace("\n", f"\t{run.id}\n"))

@@ -1,24 +1,27 @@
 """A worker's hold on a chunk: claiming it, and every write made under it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from sqlalchemy import text
+from sqlalchemy import Connection, text
 
 from engine.results import Snapshot
 from fleet.jobs import Job, Request, load_snapshot
-from fleet.json_text import fields_of, to_json
+from fleet.json_text import to_json
 from fleet.outcomes import Outcome
 from fleet.store.database import Database
 from fleet.store.results import insert_results
-from fleet.store.tickets import LEASE_S
+from fleet.store.runs import RUN_STATE, RunState
+from fleet.store.workers import LEASE_S
+
+_STALL_S = 5
 
 _CLAIM = text(f"""
     UPDATE chunks SET state = 'leased', worker = :worker, attempt = attempt + 1,
                       expires_at = now() + interval '{LEASE_S}s'
-    FROM runs
-    WHERE chunks.id = :chunk AND epoch = :epoch AND state = 'queued' AND runs.id = run_id AND model = :model
-    RETURNING attempt, run_id, name, timeout_s, numbers
+    FROM runs WHERE chunks.id = :chunk AND epoch = :epoch AND chunks.state = 'queued'
+        AND runs.id = run_id AND model = :model AND {RUN_STATE} = 'active'
+    RETURNING attempt, run_id, name, timeout_s, crashes, recovered, numbers, cancelled
 """)
 
 _JOBS = text("""
@@ -27,27 +30,37 @@ _JOBS = text("""
 """)
 
 # The fence. Locks are taken in id order, and the feeder skips locked rows, so nothing deadlocks.
-_STILL_HELD = text("""
-    SELECT id, epoch FROM chunks
+_STILL_HELD = text(f"""
+    SELECT chunks.id, epoch, {RUN_STATE}, cancelled FROM chunks
     JOIN unnest(CAST(:ids AS bigint[]), CAST(:epochs AS int[])) AS held (id, epoch) USING (id, epoch)
-    WHERE state = 'leased' ORDER BY id FOR UPDATE OF chunks
+    JOIN runs ON runs.id = run_id
+    WHERE chunks.state = 'leased' AND runs.state <> 'deleted' ORDER BY chunks.id FOR UPDATE OF chunks
+""")
+
+# If this is a repeat, the jobs have left the chunk already.
+_SPLIT_OFF = text("""
+    INSERT INTO chunks (run_id, numbers, attempt, crashes, cancelled)
+    SELECT run_id, :numbers, attempt, :crashes, cancelled FROM chunks
+    WHERE id = :chunk AND numbers @> CAST(:numbers AS int[])
 """)
 
 _RENEW = text(f"""
-    UPDATE chunks SET numbers = :numbers, open_tokens = :open_tokens, expires_at = now() + interval '{LEASE_S}s'
+    UPDATE chunks SET numbers = :numbers, open_tokens = :open_tokens, recovered = false,
+                      expires_at = now() + interval '{LEASE_S}s'
     WHERE id = :chunk
 """)
 
 _HAND_BACK = text("""
-    UPDATE chunks SET numbers = :numbers, open_tokens = 0, state = 'pending', worker = NULL, expires_at = NULL
+    UPDATE chunks SET numbers = :numbers, crashes = :crashes, open_tokens = 0, state = 'pending', worker = NULL,
+                      recovered = false
     WHERE id = :chunk
 """)
 
-_DELETE = text("DELETE FROM chunks WHERE id = :chunk")
+_DELETE = text("DELETE FROM chunks WHERE id = ANY(:chunks)")
 
 _SAVE_SNAPSHOT = text("""
-    INSERT INTO snapshots (run_id, number, snapshot) VALUES (:run, :number, :snapshot)
-    ON CONFLICT (run_id, number) DO UPDATE SET snapshot = excluded.snapshot
+    INSERT INTO snapshots (run_id, number, snapshot, partial) VALUES (:run, :number, :snapshot, :partial)
+    ON CONFLICT (run_id, number) DO UPDATE SET snapshot = excluded.snapshot, partial = excluded.partial
 """)
 
 
@@ -59,25 +72,36 @@ class Lease:
     run_id: int
     run: str
     timeout_s: float | None
+    crashes: int
+    recovered: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """What the user wants of a chunk's owner."""
+
+    run_state: RunState
+    cancelled: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """What a worker has to say of one chunk."""
+    """What a worker has to say of one chunk. Each job without a stored result is in one of the first three."""
 
     lease: Lease
     outcomes: dict[int, Outcome]
-    snapshots: dict[int, Snapshot]
-    remaining: list[int]
-    """The jobs that have no outcome, here or in an earlier entry."""
-    open_tokens: int
-    release: bool
-    """Whether the worker is done with the chunk. Remaining jobs are then handed back."""
+    kept: list[int]
+    returned: list[list[int]] = field(default_factory=list)
+    """Jobs for another worker. Each list becomes a chunk."""
+    snapshots: dict[int, tuple[Snapshot, Outcome]] = field(default_factory=dict)
+    """For returned jobs: how to go on, and the result if they never do."""
+    crashes: int = 0
+    open_tokens: int = 0
 
 
-def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tuple[Lease, list[Job]] | None:
-    """Take the chunk, unless the ticket is an old or a repeated one."""
-    with db.transaction() as connection:
+def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tuple[Lease, list[Job], Orders] | None:
+    """Take the chunk, unless the ticket is an old or a repeated one, or its run has stopped."""
+    with db.transaction(stall_s=_STALL_S) as connection:
         row = connection.execute(_CLAIM, {"worker": worker, "model": model, "chunk": chunk, "epoch": epoch}).first()
         if row is None:
             return None
@@ -86,31 +110,39 @@ def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tupl
         Job(number, json.loads(custom_id), seed, Request.loads(request), load_snapshot(saved) if saved else None)
         for number, custom_id, seed, request, saved in rows
     ]
-    return Lease(chunk, epoch, row.attempt, row.run_id, row.name, row.timeout_s), jobs
+    return Lease(chunk, epoch, *row[:-2]), jobs, Orders("active", tuple(row.cancelled))
 
 
-def settle(db: Database, worker: str, entries: list[Entry]) -> set[Lease]:
-    """Write the entries whose leases still stand, and return those leases. It is safe to repeat."""
+def settle(db: Database, worker: str, entries: list[Entry]) -> dict[Lease, Orders]:
+    """Write the entries whose leases still stand, and return the orders for those. It is safe to repeat."""
     leases = {"ids": [e.lease.chunk for e in entries], "epochs": [e.lease.epoch for e in entries]}
-    with db.transaction() as connection:
-        held = {tuple(row) for row in connection.execute(_STILL_HELD, leases)}
+    with db.transaction(stall_s=_STALL_S) as connection:
+        rows = connection.execute(_STILL_HELD, leases)
+        held = {(chunk, epoch): Orders(state, tuple(cancelled)) for chunk, epoch, state, cancelled in rows}
         entries = [e for e in entries if (e.lease.chunk, e.lease.epoch) in held]
-        insert_results(
-            connection,
-            worker,
-            [(e.lease.run_id, number, outcome) for e in entries for number, outcome in e.outcomes.items()],
-        )
-        if snapshots := [
-            {"run": e.lease.run_id, "number": number, "snapshot": to_json(fields_of(snapshot))}
-            for e in entries
-            for number, snapshot in e.snapshots.items()
-        ]:
-            connection.execute(_SAVE_SNAPSHOT, snapshots)
-        for statement in (_RENEW, _HAND_BACK, _DELETE):
-            if changes := [
-                {"chunk": e.lease.chunk, "numbers": e.remaining, "open_tokens": e.open_tokens}
-                for e in entries
-                if statement is (_DELETE if not e.remaining else _HAND_BACK if e.release else _RENEW)
-            ]:
-                connection.execute(statement, changes)
-    return {e.lease for e in entries}
+        results = [(e.lease.run_id, number, outcome) for e in entries for number, outcome in e.outcomes.items()]
+        insert_results(connection, worker, results)
+        for entry in entries:
+            if entry.returned:
+                _give_back(connection, entry)
+        renewals = [
+            {"chunk": e.lease.chunk, "numbers": e.kept, "open_tokens": e.open_tokens} for e in entries if e.kept
+        ]
+        if renewals:
+            connection.execute(_RENEW, renewals)
+        if finished := [e.lease.chunk for e in entries if not (e.kept or e.returned)]:
+            connection.execute(_DELETE, {"chunks": finished})
+    return {e.lease: held[e.lease.chunk, e.lease.epoch] for e in entries}
+
+
+def _give_back(connection: Connection, entry: Entry) -> None:
+    if saved := [
+        {"run": entry.lease.run_id, "number": n, "snapshot": to_json(snapshot), "partial": partial.dumps()}
+        for n, (snapshot, partial) in entry.snapshots.items()
+    ]:
+        connection.execute(_SAVE_SNAPSHOT, saved)
+    parts = [{"chunk": entry.lease.chunk, "numbers": numbers, "crashes": entry.crashes} for numbers in entry.returned]
+    if others := parts if entry.kept else parts[1:]:
+        connection.execute(_SPLIT_OFF, others)
+    if not entry.kept:
+        connection.execute(_HAND_BACK, parts[0])

@@ -1,40 +1,32 @@
 """Finding runs, and how far they are."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from sqlalchemy import text
+from typing import Any, Literal
 
 from fleet.errors import InputError
 from fleet.outcomes import STATUSES, Status
 from fleet.store.database import Database
 
+RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
+"""A halted run has paused itself."""
+PRIORITIES = ("high", "normal", "low")
+
 RUN_COLUMNS = "id, name, model, total"
+# Expiry is read off the clock, so it needs no living process.
+RUN_STATE = """(CASE WHEN runs.state IN ('active', 'paused', 'halted') AND runs.deadline_at < now() THEN 'expired'
+                     ELSE runs.state END)"""
+LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
 
-_TALLY = text("""
-    SELECT status, sum(jobs)::bigint, sum(prompt_tokens)::bigint, sum(completion_tokens)::bigint,
-           sum(cached_tokens)::bigint
-    FROM usage WHERE run_id = :run GROUP BY status
-    UNION ALL
-    SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0
-    FROM chunks WHERE run_id = :run AND state = 'leased' AND expires_at > now()
-""")
-
-_MARK_FINISHED = text(f"""
-    UPDATE runs SET finished_at = now()
-    WHERE id = ANY(:runs) AND finished_at IS NULL AND NOT EXISTS (SELECT FROM chunks WHERE run_id = runs.id)
-    RETURNING {RUN_COLUMNS}
-""")
-
-_DISCARD = text("""
-    WITH gone AS (
-        DELETE FROM runs WHERE id = :run
-            AND NOT EXISTS (SELECT FROM usage WHERE run_id = :run AND worker <> '')
-            AND NOT EXISTS (SELECT FROM chunks WHERE run_id = :run AND attempt > 0)
-        RETURNING id
-    ), skipped AS (DELETE FROM results WHERE run_id IN (SELECT id FROM gone))
-    DELETE FROM jobs WHERE run_id IN (SELECT id FROM gone)
-""")
+_TALLY = f"""
+    SELECT {RUN_STATE}, tally.* FROM runs, (
+        SELECT status, sum(jobs)::bigint, sum(prompt_tokens)::bigint, sum(completion_tokens)::bigint,
+               sum(cached_tokens)::bigint
+        FROM usage WHERE run_id = %(run)s GROUP BY status
+        UNION ALL
+        SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0
+        FROM chunks WHERE run_id = %(run)s AND {LIVE_LEASE}
+    ) AS tally WHERE id = %(run)s AND state <> 'deleted'
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +40,7 @@ class Run:
 @dataclass(frozen=True, slots=True)
 class Progress:
     run: Run
+    run_state: RunState
     counts: dict[Status, int]
     prompt_tokens: int
     completion_tokens: int
@@ -60,8 +53,22 @@ class Progress:
         return self.run.total - self.counts["queued"] - self.counts["running"]
 
     @property
+    def ended(self) -> bool:
+        return self.finished == self.run.total
+
+    @property
+    def halted(self) -> bool:
+        return self.run_state == "halted" and not self.ended
+
+    @property
     def state(self) -> str:
-        return "done" if self.finished == self.run.total else "running" if self.counts["running"] else "queued"
+        if self.run_state == "cancelled" or (
+            self.run_state == "expired" and (self.counts["expired"] or not self.ended)
+        ):
+            return self.run_state
+        if self.ended:
+            return "done"
+        return "paused" if self.run_state != "active" else "running" if self.counts["running"] else "queued"
 
     def counts_with_total(self) -> dict[str, int]:
         return {"total": self.run.total, **{str(status): count for status, count in self.counts.items()}}
@@ -81,39 +88,32 @@ class Progress:
         }
 
 
+def unstarted_status(state: str) -> Status:
+    """A job with neither a result nor an owner takes its status from its run, so stopping a run writes one row."""
+    return "cancelled" if state == "cancelled" else "expired" if state == "expired" else "queued"
+
+
 def find_run(db: Database, name: str) -> Run:
-    row = None
-    if name.isprintable():
-        with db.transaction() as connection:
-            query = text(f"SELECT {RUN_COLUMNS} FROM runs WHERE name = :name")
-            row = connection.execute(query, {"name": name}).first()
-    if row is None:
+    query = f"SELECT {RUN_COLUMNS} FROM runs WHERE name = %(name)s AND state <> 'deleted'"
+    if not (name.isprintable() and (rows := db.rows(query, name=name))):
         raise InputError(f"There is no run called {name!r}. `producer status` lists the runs.")
-    return Run(*row)
+    return Run(*rows[0])
 
 
 def list_runs(db: Database) -> list[Run]:
-    with db.transaction() as connection:
-        return [Run(*row) for row in connection.execute(text(f"SELECT {RUN_COLUMNS} FROM runs ORDER BY id"))]
+    return [Run(*row) for row in db.rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' ORDER BY id")]
 
 
 def read_progress(db: Database, run: Run) -> Progress:
     """Reads sums, never jobs, so it is as quick for any size of run."""
-    with db.transaction() as connection:
-        rows = connection.execute(_TALLY, {"run": run.id}).all()
-    counts = dict.fromkeys(STATUSES, 0) | {row[0]: row[1] for row in rows}
-    counts["queued"] = run.total - sum(counts.values())
-    prompt, completion, cached = (sum(row[i] for row in rows if row[0] != "running") for i in (2, 3, 4))
-    return Progress(run, counts, prompt, completion, cached, sum(row[3] for row in rows) - completion)
+    if not (rows := db.rows(_TALLY, run=run.id)):
+        raise InputError(f"The run {run.name} has been deleted.")
+    state = rows[0][0]
+    counts = dict.fromkeys(STATUSES, 0) | {row[1]: row[2] for row in rows}
+    counts[unstarted_status(state)] += run.total - sum(counts.values())
+    prompt, completion, cached = (sum(row[i] for row in rows if row[1] != "running") for i in (3, 4, 5))
+    return Progress(run, state, counts, prompt, completion, cached, sum(row[4] for row in rows) - completion)
 
 
-def mark_finished(db: Database, run_ids: list[int]) -> list[Run]:
-    """The runs that have just ended. Call it after a commit, so that the last of two workers sees both."""
-    with db.transaction() as connection:
-        return [Run(*row) for row in connection.execute(_MARK_FINISHED, {"runs": run_ids})]
-
-
-def discard_unstarted(db: Database, run: Run) -> None:
-    """Delete the run, unless a worker has ever taken a part of it."""
-    with db.transaction() as connection:
-        connection.execute(_DISCARD, {"run": run.id})
+def has_saved_text(db: Database, run: Run) -> bool:
+    return bool(db.rows("SELECT 1 FROM snapshots WHERE run_id = %(run)s LIMIT 1", run=run.id))

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     func,
+    text,
 )
 
 metadata = MetaData()
@@ -31,6 +32,10 @@ Table(
     Column("seed", BigInteger, nullable=False),
     Column("timeout_s", Float),
     Column("total", Integer, nullable=False),
+    Column("state", Text, nullable=False, server_default="active"),  # see `RunState`
+    Column("priority", Integer, nullable=False),  # a place in `PRIORITIES`
+    Column("deadline_at", DateTime(timezone=True)),
+    Column("watch_failures", Boolean, nullable=False, server_default="true"),
     Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
     Column("finished_at", DateTime(timezone=True)),
 )
@@ -70,6 +75,7 @@ Table(
     Column("run_id", BigInteger, primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("snapshot", Text, nullable=False),
+    Column("partial", Text, nullable=False),  # the outcome if the job never goes on
 )
 
 # Sums of `results`, changed in the same statement. Each worker has its own rows, so none waits for another.
@@ -99,6 +105,10 @@ Table(
     Column("worker", Text),
     Column("expires_at", DateTime(timezone=True)),  # of the ticket or the lease
     Column("open_tokens", BigInteger, nullable=False, server_default="0"),  # generated, not yet in a result
+    Column("crashes", Integer, nullable=False, server_default="0"),  # of engines that held it
+    Column("cancelled", ARRAY(Integer), nullable=False, server_default="{}"),  # jobs that its owner must end
+    Column("recovered", Boolean, nullable=False, server_default="false"),  # from a dead worker
+    Index("ix_chunks_recovered", "run_id", postgresql_where=text("recovered")),
     Index("ix_chunks_state", "run_id", "state", "id"),
 )
 
@@ -110,5 +120,6 @@ Table(
     Column("pid", Integer, nullable=False),
     Column("device", Text),
     Column("ready", Boolean, nullable=False),
+    Column("hungry", Boolean, nullable=False),
     Column("seen_at", DateTime(timezone=True), nullable=False),
 )

@@ -1,58 +1,58 @@
 """Which chunks get a ticket next, and taking back those whose ticket or lease has lapsed."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from sqlalchemy import text
 
 from fleet.store.database import Database
+from fleet.store.runs import PRIORITIES, RUN_STATE
+from fleet.store.workers import LEASE_S, LIVE_WORKER
 
-LEASE_S = 8
-"""How long a lease, a ticket or a worker's heartbeat counts without being renewed."""
+LANES = 1 + 2 * len(PRIORITIES)
+"""Workers empty the lowest lane first. Lane 0 has a dead worker's chunks. Each priority has two more:
+one for the first ticket of a run that has nothing under way, and one for the rest."""
+
 _TICKETS_A_WORKER = 16
+_RUNS_AT_ONCE = 64
+_EXPIRY = f"now() + interval '{LEASE_S}s'"
+_OPEN = f"model = :model AND finished_at IS NULL AND {RUN_STATE} = 'active'"
 
-_TRY_LOCK = text("""
-    SELECT pg_try_advisory_xact_lock(hashtext('tokenmill:feed:' || :model)),
-           set_config('idle_in_transaction_session_timeout', '5s', true)
-""")
-
-_OPEN_RUNS = "SELECT id FROM runs WHERE model = :model AND finished_at IS NULL"
+_TRY_LOCK = text("SELECT pg_try_advisory_xact_lock(hashtext('tokenmill:feed:' || :model))")
 
 _KEEP_TICKETS = text(f"""
-    UPDATE chunks SET expires_at = now() + interval '{LEASE_S}s' WHERE id IN (
+    UPDATE chunks SET expires_at = {_EXPIRY} WHERE id IN (
         SELECT id FROM chunks JOIN unnest(CAST(:ids AS bigint[]), CAST(:epochs AS int[])) AS seen (id, epoch)
             USING (id, epoch)
         WHERE state = 'queued' AND expires_at < now() + interval '{LEASE_S / 2}s' FOR UPDATE SKIP LOCKED)
 """)
 
+# An outage of Postgres lapses every lease, so their owners get the time of one lease to renew them.
 _RECLAIM = text(f"""
-    UPDATE chunks SET state = 'pending', worker = NULL, expires_at = NULL, open_tokens = 0 WHERE id IN (
+    UPDATE chunks SET state = 'pending', recovered = recovered OR state = 'leased', worker = NULL, open_tokens = 0
+    WHERE id IN (
         SELECT id FROM chunks
-        WHERE run_id IN ({_OPEN_RUNS}) AND state IN ('queued', 'leased') AND expires_at < now()
+        WHERE run_id IN (SELECT id FROM runs WHERE {_OPEN}) AND state IN ('queued', 'leased') AND expires_at < now()
+            AND (state = 'queued' OR pg_postmaster_start_time() < now() - interval '{LEASE_S}s')
         FOR UPDATE SKIP LOCKED)
 """)
 
-_ROOM = text(f"""
-    SELECT {_TICKETS_A_WORKER} * greatest(1, (
-               SELECT count(*) FROM workers WHERE model = :model AND seen_at > now() - interval '{LEASE_S}s'))
-           - (SELECT count(*) FROM chunks WHERE run_id IN ({_OPEN_RUNS}) AND state = 'queued')
+_WAITING_RUNS = text(f"""
+    SELECT id, name, priority, busy.queued, busy.queued + busy.leased AS under_way,
+           (SELECT count(*) FROM workers WHERE model = :model AND {LIVE_WORKER}) AS workers
+    FROM runs, LATERAL (
+        SELECT count(*) FILTER (WHERE state = 'queued') AS queued, count(*) FILTER (WHERE state = 'leased') AS leased
+        FROM chunks WHERE run_id = runs.id AND state IN ('queued', 'leased')) AS busy
+    WHERE {_OPEN} AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id AND state = 'pending')
+    ORDER BY priority, id LIMIT {_RUNS_AT_ONCE}
 """)
 
-# The run with the fewest chunks under way goes first, so that runs share the fleet.
 _ISSUE = text(f"""
-    WITH chosen AS (
-        SELECT next.id, busy.chunks + row_number() OVER (PARTITION BY run.id ORDER BY next.id) AS turn
-        FROM ({_OPEN_RUNS}) AS run,
-        LATERAL (SELECT count(*) AS chunks FROM chunks
-                 WHERE run_id = run.id AND state IN ('queued', 'leased')) AS busy,
-        LATERAL (SELECT id FROM chunks WHERE run_id = run.id AND state = 'pending'
-                 ORDER BY id LIMIT :room) AS next
-        ORDER BY turn, next.id LIMIT :room
-    ), issued AS (
-        UPDATE chunks SET state = 'queued', epoch = epoch + 1, expires_at = now() + interval '{LEASE_S}s'
-        FROM chosen WHERE chunks.id = chosen.id AND state = 'pending'
-        RETURNING chunks.id, epoch, run_id, cardinality(numbers) AS jobs, turn
-    )
-    SELECT issued.id, epoch, runs.name, jobs FROM issued JOIN runs ON runs.id = run_id ORDER BY turn, issued.id
+    UPDATE chunks SET state = 'queued', epoch = epoch + 1, expires_at = {_EXPIRY}
+    WHERE state = 'pending' AND id = ANY(ARRAY(
+        (SELECT id FROM chunks WHERE run_id = :run AND state = 'pending' ORDER BY id LIMIT :room)
+        UNION SELECT id FROM chunks WHERE run_id = :run AND recovered))
+    RETURNING id, epoch, cardinality(numbers), recovered
 """)
 
 
@@ -62,21 +62,31 @@ class Ticket:
     epoch: int
     run: str
     jobs: int
+    lane: int
 
 
 def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | None = None) -> list[Ticket]:
     """Fill the model's window of tickets, unless another process is at it. The caller publishes them.
 
-    With `waiting`, the (chunk, epoch) of each ticket now in Redis, lapsed chunks are taken back first.
+    Runs of one priority get equal parts of the window, and so of the fleet. With `waiting`,
+    the (chunk, epoch) of each ticket now in Redis, lapsed chunks are taken back first.
     """
-    with db.transaction() as connection:
+    turns: list[tuple[int, Ticket]] = []
+    with db.transaction(stall_s=5) as connection:
         if not connection.scalar(_TRY_LOCK, {"model": model}):
             return []
         if waiting is not None:
             seen = {"ids": [chunk for chunk, _ in waiting], "epochs": [epoch for _, epoch in waiting]}
             connection.execute(_KEEP_TICKETS, seen)
             connection.execute(_RECLAIM, {"model": model})
-        room = connection.execute(_ROOM, {"model": model}).scalar_one()
-        if room <= 0:
-            return []
-        return [Ticket(*row) for row in connection.execute(_ISSUE, {"model": model, "room": room})]
+        runs = connection.execute(_WAITING_RUNS, {"model": model}).all()
+        peers = Counter(run.priority for run in runs)
+        for run in runs:
+            share = max(2, _TICKETS_A_WORKER * max(1, run.workers) // peers[run.priority])
+            if run.queued >= share and waiting is None:
+                continue
+            issued = connection.execute(_ISSUE, {"run": run.id, "room": max(0, share - run.queued)}).all()
+            for turn, (chunk, epoch, jobs, recovered) in enumerate(sorted(map(tuple, issued)), run.under_way):
+                lane = 0 if recovered else 1 + 2 * run.priority + (turn > 0)
+                turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, jobs, lane)))
+    return [ticket for _, ticket in sorted(turns, key=lambda item: (item[1].lane, item[0]))]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.results import Delta
-from fleet.json_text import fields_of
 from fleet.outcomes import Outcome
 from fleet.store.runs import Progress
 
@@ -39,7 +38,7 @@ class Source:
             {"index": choice.index, "finish_reason": choice.finish_reason, "length": len(choice.text)}
             for choice in outcome.choices
         ]
-        return {**self._head("done"), "status": outcome.status, "usage": fields_of(outcome.usage), "choices": choices}
+        return {**self._head("done"), "status": outcome.status, "usage": outcome.usage, "choices": choices}
 
     def _head(self, kind: str) -> Event:
         return {"type": kind, "custom_id": self.custom_id, "row": self.row, "attempt": self.attempt}

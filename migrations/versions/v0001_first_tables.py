@@ -18,6 +18,10 @@ def upgrade() -> None:
         sa.Column("seed", sa.BigInteger, nullable=False),
         sa.Column("timeout_s", sa.Float),
         sa.Column("total", sa.Integer, nullable=False),
+        sa.Column("state", sa.Text, nullable=False, server_default="active"),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("deadline_at", sa.DateTime(timezone=True)),
+        sa.Column("watch_failures", sa.Boolean, nullable=False, server_default="true"),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False, server_default=sa.func.now()),
         sa.Column("finished_at", sa.DateTime(timezone=True)),
     )
@@ -50,6 +54,7 @@ def upgrade() -> None:
         sa.Column("run_id", sa.BigInteger, primary_key=True),
         sa.Column("number", sa.Integer, primary_key=True),
         sa.Column("snapshot", sa.Text, nullable=False),
+        sa.Column("partial", sa.Text, nullable=False),
     )
     op.create_table(
         "usage",
@@ -73,6 +78,10 @@ def upgrade() -> None:
         sa.Column("worker", sa.Text),
         sa.Column("expires_at", sa.DateTime(timezone=True)),
         sa.Column("open_tokens", sa.BigInteger, nullable=False, server_default="0"),
+        sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("cancelled", sa.ARRAY(sa.Integer), nullable=False, server_default="{}"),
+        sa.Column("recovered", sa.Boolean, nullable=False, server_default="false"),
+        sa.Index("ix_chunks_recovered", "run_id", postgresql_where=sa.text("recovered")),
         sa.Index("ix_chunks_state", "run_id", "state", "id"),
     )
     op.create_table(
@@ -82,5 +91,6 @@ def upgrade() -> None:
         sa.Column("pid", sa.Integer, nullable=False),
         sa.Column("device", sa.Text),
         sa.Column("ready", sa.Boolean, nullable=False),
+        sa.Column("hungry", sa.Boolean, nullable=False),
         sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),
     )

@@ -1,42 +1,49 @@
-"""Checked rows as the store takes them: with seeds, and cut into chunks."""
+"""Checked rows as the store takes them: cut into chunks."""
 
 from collections import defaultdict
-from hashlib import blake2b
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
-from fleet.json_text import to_json
 from fleet.outcomes import Failure, Outcome
 from fleet.store.intake import Batch
-from producer.intake.spool import Row
+from producer.bars import bar
+from producer.intake.spool import Spool
 
-_CHUNK_JOBS, _CHUNK_TOKENS = 32, 16_384
-
-
-def make_batch(rows: list[Row], run_seed: int) -> Batch:
-    jobs = [(r.number, r.line, to_json(r.custom_id), _seed(r, run_seed), r.input, r.request) for r in rows]
-    skipped = [
-        (r.number, Outcome.failed(Failure("invalid_row", f"line {r.line}: {r.problem}"))) for r in rows if r.problem
-    ]
-    return Batch(jobs, _cut([row for row in rows if not row.problem]), skipped)
+_CHUNK_JOBS, _CHUNK_TOKENS = 64, 16_384
 
 
-def _seed(row: Row, run_seed: int) -> int:
-    """53 bits, so that a reader with only floats gets it back whole."""
-    if row.seed is not None:
-        return row.seed
-    return int.from_bytes(blake2b(b"%d,%d" % (run_seed, row.number), digest_size=8).digest()) >> 11
+def make_batches(spool: Spool, workers: int) -> Iterator[Batch]:
+    """A small run is cut finer, so that every worker gets a part."""
+    chunk_jobs = min(_CHUNK_JOBS, -(-spool.total // max(1, workers)))
+    pages = spool.pages()
+
+    def prepare() -> tuple[Batch, int] | None:
+        if (page := next(pages, None)) is None:
+            return None
+        skipped = [(number, Outcome.failed(Failure("invalid_row", problem))) for number, problem in page.problems]
+        return Batch(page.jobs, _cut(page.sketches, chunk_jobs), skipped), page.last
+
+    # The next batch is prepared while Postgres takes this one.
+    with bar(spool.total) as show, ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(prepare)
+        while ready := coming.result():
+            coming = thread.submit(prepare)
+            yield ready[0]
+            show(ready[1], f"storing row {ready[1]:,} of {spool.total:,}")
 
 
-def _cut(rows: list[Row]) -> list[list[int]]:
+def _cut(sketches: list[tuple[int, int, int]], chunk_jobs: int) -> list[list[int]]:
     """Rows that begin alike go together, so that one worker computes their prefix. Otherwise the order stays."""
-    groups: dict[int, list[Row]] = defaultdict(list)
-    for row in rows:
-        groups[row.prefix].append(row)
+    groups = defaultdict(list)
+    for sketch in sketches:
+        groups[sketch[1]].append(sketch)
     chunks: list[list[int]] = []
-    tokens = 0
-    for row in (row for group in groups.values() for row in group):
-        if not chunks or len(chunks[-1]) == _CHUNK_JOBS or tokens + row.tokens > _CHUNK_TOKENS:
+    size = 0
+    for number, _, tokens in chain.from_iterable(groups.values()):
+        if not chunks or len(chunks[-1]) == chunk_jobs or size + tokens > _CHUNK_TOKENS:
             chunks.append([])
-            tokens = 0
-        chunks[-1].append(row.number)
-        tokens += row.tokens
+            size = 0
+        chunks[-1].append(number)
+        size += tokens
     return chunks

@@ -14,12 +14,13 @@ from fleet.errors import InputError, UnavailableError
 from fleet.queue import Queue
 from fleet.settings import model_name
 from fleet.store.intake import NewRun, store_run
-from fleet.store.runs import Run
+from fleet.store.runs import PRIORITIES, Run
 from fleet.store.workers import live_workers
 from fleet.terminal import say
-from producer.intake.batches import make_batch
+from producer.bars import bar
+from producer.intake.batches import make_batches
 from producer.intake.lines import read_lines
-from producer.intake.rows import Recipe
+from producer.intake.rows import Recipe, RowReader
 from producer.intake.spool import Spool
 
 _MOST_NAME_CHARACTERS = 200
@@ -37,6 +38,8 @@ class Order:
     timeout_s: float | None = None
     limit: int | None = None
     skip_invalid: bool = False
+    priority: str | None = None
+    deadline_s: float | None = None
 
     def __post_init__(self) -> None:
         name = self.name
@@ -47,8 +50,10 @@ class Order:
 @contextmanager
 def checked(order: Order) -> Iterator[Spool]:
     """The order's rows. This needs no server."""
-    with closing(Spool(order.recipe, order.skip_invalid)) as spool:
-        spool.fill(islice(read_lines(order.path), order.limit))
+    seed = secrets.randbits(53) if order.seed is None else order.seed
+    with closing(Spool(RowReader(order.recipe), seed, order.skip_invalid)) as spool:
+        with bar(None) as show:
+            spool.fill(islice(read_lines(order.path), order.limit), show)
         yield spool
 
 
@@ -60,10 +65,22 @@ def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
     digest.update(json.dumps([model, options, order.recipe.chat, order.seed]).encode())
     work = digest.hexdigest()
     stem = re.sub(r"[^\w.]+", "-", order.path.stem).strip("-")[:60] or "run"
-    seed = secrets.randbits(53) if order.seed is None else order.seed
     name = order.name or f"{stem}-{work[:8]}"
-    new = NewRun(name, bool(order.name), work, model, options, seed, order.timeout_s, spool.total)
-    run, is_new = store_run(fleet.db, new, (make_batch(page, seed) for page in spool.pages()))
+    priority = PRIORITIES.index(order.priority) if order.priority else None
+    new = NewRun(
+        name,
+        bool(order.name),
+        work,
+        model,
+        options,
+        spool.seed,
+        order.timeout_s,
+        spool.total,
+        priority,
+        order.deadline_s,
+    )
+    workers = sum(worker.model == model for worker in live_workers(fleet.db))
+    run, is_new = store_run(fleet.db, new, make_batches(spool, workers))
     try:
         Queue(fleet.db, fleet.redis_url, model).top_up()
     except UnavailableError as error:
@@ -72,10 +89,10 @@ def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
 
 
 def _model_of_rows(spool: Spool) -> str | None:
-    if len(spool.models) > 1:
-        places = " and ".join(f"line {line} names {model!r}" for model, line in spool.models.items())
+    if len(spool.reader.models) > 1:
+        places = " and ".join(f"line {line} names {model!r}" for model, line in spool.reader.models.items())
         raise InputError(f"A run has one model, but {places}. Choose one with -m, or split the file.")
-    return next(iter(spool.models), None)
+    return next(iter(spool.reader.models), None)
 
 
 def _model_of_workers(fleet: Fleet) -> str:

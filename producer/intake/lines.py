@@ -1,7 +1,7 @@
 """The rows of a JSONL file."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,8 @@ from fleet.errors import InputError
 
 MOST_LINE_CHARACTERS = 16 << 20
 
-
-@dataclass(frozen=True, slots=True)
-class Line:
-    number: int
-    value: Any
-    """The parsed JSON, or the line's text if there is a `problem`."""
-    problem: str | None = None
+Line = tuple[int, str, Any, str | None]
+"""A line's number, its text, its parsed JSON, and what is wrong with it, if anything."""
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -25,7 +20,7 @@ def read_lines(path: Path) -> Iterator[Line]:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, text in enumerate(iter(lambda: file.readline(MOST_LINE_CHARACTERS + 1), ""), 1):
-                if len(text.rstrip("\n")) > MOST_LINE_CHARACTERS:
+                if len(text) > MOST_LINE_CHARACTERS and not text.endswith("\n"):
                     raise InputError(f"Line {number} of {path} is longer than {MOST_LINE_CHARACTERS:,} characters.")
                 if text := text.strip():
                     yield _parse(number, text)
@@ -35,10 +30,15 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def _parse(number: int, text: str) -> Line:
     try:
-        return Line(number, from_json(text.encode(), allow_inf_nan=False))
+        return number, text, from_json(text.encode(), allow_inf_nan=False), None
     except UnicodeEncodeError:
-        text = text.encode(errors="replace").decode()
-        return Line(number, text, "it is not UTF-8 text; save the file as UTF-8, with one JSON object on each line")
+        problem = "it is not UTF-8 text; save the file as UTF-8, with one JSON object on each line"
+        return number, text.encode(errors="replace").decode(), None, problem
     except ValueError as error:
         cause = str(error).replace("at line 1 column", "at byte")
-        return Line(number, text, f"it is not valid JSON ({cause}); each line must be one whole JSON object")
+        cure = "each line must be one whole JSON object"
+        if text.startswith("["):
+            cure += ", and `jq -c '.[]'` makes such lines of an array"
+        elif re.search(r"[:,\[] ?-?(NaN|Infinity)\b", text):
+            cure = "JSON has no NaN or Infinity, so write null"
+        return number, text, None, f"it is not valid JSON ({cause}); {cure}"

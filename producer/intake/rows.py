@@ -5,16 +5,22 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+from pydantic_core import from_json
+
 from engine.errors import RequestError
 from engine.options import ALIASES, OPTION_NAMES, Options, parse_options
 from engine.prompts import Chat, Prompt, parse_chat, parse_prompt
-from fleet.jobs import Request
+from fleet.jobs import dump_options, dump_request
 from fleet.json_text import to_json
+from fleet.terminal import say
 
 _MOST_ID_BYTES = 2000  # Postgres indexes no more than about 2,700.
 _BATCH_URLS = ("/v1/chat/completions", "/v1/completions")
 _OWN_NAMES = ("custom_id", "messages", "prompt", "model", "stream")
 _USABLE_NAMES = (*_OWN_NAMES, *Options.model_fields, *ALIASES)
+_PREFIX_CHARACTERS = 256
+_CHARACTERS_A_TOKEN, _USUAL_OUTPUT_TOKENS = 4, 256
+_MOST_COLUMNS_CHECKED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +31,72 @@ class Recipe:
     chat: bool = False
 
 
-def fields_of_row(row: object) -> dict[str, Any]:
+def custom_id_of(row: object) -> str | None:
+    """As JSON."""
+    value = row.get("custom_id") if isinstance(row, dict) else None
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        if not (type(value) is int or (type(value) is float and value.is_integer())):
+            raise RequestError(f"custom_id must be text or a whole number; got {value!r:.60}")
+        value = int(value)
+    if len((stored := to_json(str(value))).encode()) > _MOST_ID_BYTES:
+        raise RequestError(f"custom_id is longer than {_MOST_ID_BYTES:,} bytes")
+    return stored
+
+
+class RowReader:
+    """Says each thing that is worth a warning once."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._options = lru_cache(maxsize=1024)(self._parse_options)  # Most rows of a file have the same.
+        self._columns: set[str] = set()
+        self._noted: set[str] = set()
+        self.models: dict[str, int] = {}
+        """The first two models that rows name, each with its first line."""
+
+    def read(self, row: object, line: int) -> tuple[str, int | None, int, int]:
+        """The request as it is stored, its own seed, a hash of its prompt's beginning, and a guess at its tokens."""
+        fields = _fields_of(row)
+        if not fields.keys() <= self._columns:
+            self._look_for_slips(fields, line)
+        if isinstance(model := fields.get("model"), str) and model and len(self.models) < 2:
+            self.models.setdefault(model, line)
+        prompt = _prompt_of(fields, self._recipe.chat)
+        options, stored = self._options(to_json({name: fields[name] for name in fields if name in OPTION_NAMES}))
+        if (stream := fields.get("stream")) is not None and not isinstance(stream, bool):
+            raise RequestError(f"stream must be true or false; got {stream!r:.60}")
+        if isinstance(prompt, str):
+            self._note("raw", "Note: a text prompt is continued as it is. --chat sends it as a user's message.")
+        if options.n > 1 and options.temperature == 0:
+            self._note("greedy", f"Warning: line {line}: with a temperature of 0, all n choices are the same.")
+        content = "".join([m["content"] for m in prompt.messages]) if isinstance(prompt, Chat) else prompt
+        tokens = len(content) // (_CHARACTERS_A_TOKEN if isinstance(content, str) else 1)
+        tokens += options.n * (options.max_tokens or _USUAL_OUTPUT_TOKENS)
+        return dump_request(prompt, stored, bool(stream)), options.seed, hash(content[:_PREFIX_CHARACTERS]), tokens
+
+    def _parse_options(self, written: str) -> tuple[Options, str]:
+        options = parse_options(from_json(written)).over(self._recipe.defaults)
+        return options, dump_options(options)
+
+    def _look_for_slips(self, fields: dict[str, Any], line: int) -> None:
+        for column in [name for name in fields if name not in self._columns][
+            : _MOST_COLUMNS_CHECKED - len(self._columns)
+        ]:
+            self._columns.add(column)
+            if column not in OPTION_NAMES and column not in _OWN_NAMES:
+                spelling = column[:40].strip().lower().replace("-", "_")
+                for meant in get_close_matches(spelling, _USABLE_NAMES, n=1, cutoff=0.82):
+                    self._note(meant, f"Warning: line {line}: {column!r} is kept as data. Did you mean {meant}?")
+
+    def _note(self, topic: str, message: str) -> None:
+        if topic not in self._noted:
+            self._noted.add(topic)
+            say(message)
+
+
+def _fields_of(row: object) -> dict[str, Any]:
     """A row's columns. Those in the body of an OpenAI Batch line count as its own."""
     if not isinstance(row, dict):
         raise RequestError('it is not a JSON object; each line must look like {"prompt": "..."}')
@@ -34,36 +105,6 @@ def fields_of_row(row: object) -> dict[str, Any]:
             raise RequestError(f"the url {row['url']!r:.60} is not supported; use {' or '.join(_BATCH_URLS)}")
         return {**row, **row["body"]}
     return row
-
-
-def custom_id_of(row: object, number: int) -> str:
-    value = row.get("custom_id") if isinstance(row, dict) else None
-    if value is None:
-        return str(number)
-    if type(value) is int or (type(value) is float and value.is_integer()):
-        value = str(int(value))
-    if not isinstance(value, str):
-        raise RequestError(f"custom_id must be text or a whole number; got {value!r:.60}")
-    if len(to_json(value).encode()) > _MOST_ID_BYTES:
-        raise RequestError(f"custom_id is longer than {_MOST_ID_BYTES:,} bytes")
-    return value
-
-
-def request_of(fields: dict[str, Any], recipe: Recipe) -> Request:
-    prompt = _prompt_of(fields, recipe.chat)
-    options = parse_options({name: value for name, value in fields.items() if name in OPTION_NAMES})
-    if not isinstance(fields.get("stream"), bool | None):
-        raise RequestError(f"stream must be true or false; got {fields['stream']!r:.60}")
-    return Request(prompt, options.over(recipe.defaults), bool(fields.get("stream")))
-
-
-@lru_cache(maxsize=1024)
-def likely_meant(column: str) -> str | None:
-    """The name of which `column` looks like a misspelling."""
-    if column in OPTION_NAMES or column in _OWN_NAMES or len(column) > 40:
-        return None
-    spelling = column.strip().lower().replace("-", "_")
-    return next(iter(get_close_matches(spelling, _USABLE_NAMES, n=1, cutoff=0.82)), None)
 
 
 def _prompt_of(fields: dict[str, Any], chat: bool) -> Prompt:

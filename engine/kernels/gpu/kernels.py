@@ -14,7 +14,7 @@ from engine.kernels.reference import Kernels
 _NARROW_ROWS, _WIDE_ROWS = 16, 64  # The smallest matrix product, and the smallest that Hopper's wgmma takes.
 _KEY_TILE_BYTES = 16 << 10  # So that two stages of keys and values fit in a consumer card's shared memory.
 _SPARE_SPANS = 8
-_MOST_SPLITS = 16
+_MOST_SPLITS, _THIN_TOKENS = 16, 512  # Each split has a float32 copy of the output.
 _PROGRAMS_A_PROCESSOR = 4
 _LANES = 2048
 
@@ -63,7 +63,8 @@ class TritonKernels(Kernels):
         tokens, heads, _ = query.shape
         group, singles = heads // shape.heads, len(spans.singles.table)
         # A thin batch would leave most of the device idle, so each sequence's keys are split among programs.
-        splits = max(1, min(_MOST_SPLITS, self._busy_programs // (singles * shape.heads)))
+        wanted = self._busy_programs // (singles * shape.heads) if tokens <= _THIN_TOKENS else 1
+        splits = max(1, min(_MOST_SPLITS, wanted))
         parts = 1 + splits if splits > 1 else 1
         out = query.new_empty(tokens, heads, shape.value_width)
         partials = query.new_empty(parts, tokens, heads, shape.value_width, dtype=torch.float32)
