@@ -15,8 +15,7 @@ import torch
 import typer
 from torch import Tensor
 
-from benchmarks.gpu.cases import shape
-from benchmarks.synthetic import save_shape
+from benchmarks.synthetic import save_shape, shape
 from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
 from engine.kernels.inputs import SamplingBatch

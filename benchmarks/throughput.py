@@ -1,9 +1,6 @@
 """The whole fleet against `transformers.generate` on the CPU, in alternating rounds."""
 
 import json
-import os
-import subprocess
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +8,11 @@ from statistics import median
 from typing import Annotated
 
 import typer
-from redis import Redis
 
 from benchmarks.baseline import time_generate
+from benchmarks.sandbox import sandbox
 from benchmarks.workloads import Row, made_up_workload, output_tokens, read_workload
-from fleet.local.daemon import own_command
+from fleet.settings import model_name
 from fleet.streams.frames import channel
 
 _RUN = "benchmark"
@@ -31,39 +28,26 @@ class FleetTimes:
 
 def time_fleet(model: str, rows: list[Row]) -> FleetTimes:
     """A new fleet, so the prefix cache is cold. The clock runs from starting `enqueue` to hearing `run_done`."""
-    with tempfile.TemporaryDirectory() as folder:
-        own = {"HOME": f"{folder}/home", "DEVICE": "cpu", "DATABASE_URL": "", "REDIS_URL": ""}
-        env = os.environ | {f"TOKENMILL_{name}": value for name, value in own.items()}
-
-        def command(*words: str) -> str:
-            done = subprocess.run(own_command(*words), env=env, capture_output=True, text=True, check=False)
-            if done.returncode:
-                raise SystemExit(done.stderr)
-            return done.stdout
+    with sandbox() as box:
 
         def time_status() -> float:
             started = time.perf_counter()
-            report = json.loads(command("producer", "status", _RUN, "--json"))
-            if report["usage"]["completion_tokens"] != output_tokens(rows):
+            if (report := box.status(_RUN))["usage"]["completion_tokens"] != output_tokens(rows):
                 raise SystemExit(f"The fleet did not do the work that was asked for: {report}")
             return time.perf_counter() - started
 
-        file = Path(folder, "rows.jsonl")
-        file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        command("fleet", "up", "-m", model)
-        try:
-            with Redis.from_url(json.loads(command("fleet", "status", "--json"))["redis_url"]).pubsub() as frames:
-                frames.subscribe(channel(_RUN))
-                frames.get_message(timeout=_SILENCE_S)
-                started = time.perf_counter()
-                command("producer", "enqueue", str(file), "-m", model, "--name", _RUN)
-                while message := frames.get_message(timeout=_SILENCE_S):
-                    if json.loads(message["data"])["events"][-1]["type"] == "run_done":
-                        break
-                run_s = time.perf_counter() - started
-            status_up_s = time_status()
-        finally:
-            command("fleet", "down")
+        box.run("fleet", "up", "-m", model)
+        with box.redis().pubsub() as frames:
+            frames.subscribe(channel(_RUN))
+            frames.get_message(timeout=_SILENCE_S)
+            started = time.perf_counter()
+            box.enqueue(rows, "-m", model, "--name", _RUN)
+            while message := frames.get_message(timeout=_SILENCE_S):
+                if json.loads(message["data"])["events"][-1]["type"] == "run_done":
+                    break
+            run_s = time.perf_counter() - started
+        status_up_s = time_status()
+        box.run("fleet", "down")
         return FleetTimes(run_s, status_up_s, time_status())
 
 
@@ -78,7 +62,7 @@ def main(
         tokens = output_tokens(rows)
         ours, theirs = [], []
         for number in range(1, rounds + 1):
-            ours.append(time_fleet(model, rows))
+            ours.append(time_fleet(model_name(model), rows))
             theirs.append(time_generate(model, rows))
             print(f"{name}, round {number}: {tokens / ours[-1].run_s:.0f} and {tokens / theirs[-1]:.0f} tokens/s")
         fleet_s, generate_s = median(times.run_s for times in ours), median(theirs)

@@ -42,10 +42,7 @@ def idle(_servers):
     site.sql("TRUNCATE runs, jobs, results, snapshots, workers CASCADE")
     site.redis().flushall()
     yield site
-    for child in site._children:
-        if child.returncode is None:
-            child.kill()
-            child.communicate()
+    site.kill_children()
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.synthetic import shape
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -24,19 +26,6 @@ class Case:
     @property
     def output_tokens(self) -> int:
         return sum(job.n * job.max_tokens for job in self.jobs)
-
-
-def shape(kind: str, vocab: int, width: int, inner: int, layers: int, heads: tuple[int, int, int]) -> dict[str, Any]:
-    """`heads` is (query heads, KV heads, head size)."""
-    return {
-        "model_type": kind,
-        "vocab_size": vocab,
-        "hidden_size": width,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
-        "max_position_embeddings": 8192,
-    }
 
 
 def cases(smoke: bool) -> list[Case]:

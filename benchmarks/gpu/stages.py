@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.gpu.cases import Case, shape
+from benchmarks.gpu.cases import Case
 from benchmarks.gpu.roofline import Peaks, measure_peaks
-from benchmarks.synthetic import save_shape
+from benchmarks.synthetic import save_shape, shape
 from engine.api import Engine
 
 _PEER_CHOICES = 256

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from benchmarks.gpu.cases import Case, Job, shape
+from benchmarks.gpu.cases import Case, Job
 from benchmarks.gpu.roofline import necessary
+from benchmarks.synthetic import shape
 from tests.harness import ROOT
 
 
@@ -22,6 +23,10 @@ def test_the_throughput_benchmark_runs(tiny):
 
 def test_the_host_benchmark_runs():
     assert output_of("host", "--sequences", "32").count("ms a step") == 2
+
+
+def test_the_scale_benchmark_runs():
+    assert "export: " in output_of("scale", "--rows", "3000")
 
 
 @pytest.mark.triton

@@ -7,10 +7,10 @@ from queue import SimpleQueue
 import psutil
 import pytest
 
+from benchmarks.sandbox import until
 from engine import Delta, Engine, EngineError, RequestError, Result
 from engine.options import parse_options
 from engine.results import Snapshot
-from tests.harness import until
 from tests.models import BOS, byte_tokenizer
 
 LONG = {"max_tokens": 30_000, "ignore_eos": True}
@@ -95,7 +95,7 @@ def test_a_suspended_job_goes_on_as_if_it_had_not_been(engine):
             texts[event.index] += event.text
             engine.suspend(job_id)
         else:
-            snapshot = event
+            snapshot = event.snapshot
             engine.start("Hi", options, events.put, snapshot)
     assert isinstance(snapshot, Snapshot)
     assert event.choices == engine.submit("Hi", **given).result().choices

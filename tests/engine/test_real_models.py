@@ -52,8 +52,8 @@ def test_in_a_mixed_batch(model):
 
 def test_with_a_cache_so_small_that_it_preempts(model):
     name, oracle, jobs = model
-    with Engine(name, in_process=True, device="cpu", kv_cache_bytes=8 * BLOCK_BYTES[name]) as engine:
-        assert engine.info.cache_blocks == 8
+    with Engine(name, in_process=True, device="cpu", kv_cache_bytes=6 * BLOCK_BYTES[name]) as engine:
+        assert engine.info.cache_blocks == 6
         check(engine, oracle, sorted(jobs, key=lambda job: len(job[1])))  # Short prompts start together, then grow.
         assert engine.load.preemptions > 0
 

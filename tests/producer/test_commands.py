@@ -8,10 +8,13 @@ import re
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from tests.harness import joined, stored, until
+from benchmarks.faults import joined, stored
+from benchmarks.sandbox import until
+from fleet.local.flower import running_flower
 
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 
@@ -115,18 +118,19 @@ def test_a_terminal_shows_a_bar_with_jobs_speed_and_time_left(live):
     assert re.search(r"━.*[1-3]/4.*jobs, [\d,]+ tokens/s, 0:00:\d\d left", screen.decode())
 
 
+def ask_flower(live, path, password=None, post=False):
+    flower = running_flower(live.servers.home)
+    login = base64.b64encode(f"{flower.user}:{password or flower.password}".encode()).decode()
+    request = urllib.request.Request(flower.url + path, b"" if post else None, {"Authorization": f"Basic {login}"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
+        return json.load(response)
+
+
 def test_flower_lists_the_worker_and_its_tasks_behind_a_password(live):
     run, _ = finished(live, [{"prompt": "flower", "max_tokens": 3, "ignore_eos": True}])
     report = json.loads(live.run("fleet", "status", "--json").stdout)
-    flower, (worker,) = report["flower"], report["workers"]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def get(path, password=flower["password"]):
-        login = base64.b64encode(f"{flower['user']}:{password}".encode()).decode()
-        request = urllib.request.Request(flower["url"] + path, headers={"Authorization": f"Basic {login}"})
-        with opener.open(request, timeout=10) as response:
-            return json.load(response)
-
+    (worker,) = report["workers"]
+    get = partial(ask_flower, live)
     assert until(lambda: get("/api/workers"))[worker["name"]]["stats"]["pool"]["model"] == worker["model"]
     task = until(lambda: [t for t in get("/api/tasks").values() if run in t["args"] and t["state"] == "SUCCESS"])[0]
     assert "1 succeeded; 3 tokens" in task["result"]
@@ -154,3 +158,74 @@ def test_a_run_that_no_worker_serves_says_so_and_exports_as_queued(live, tiny):
 )
 def test_bad_usage_gets_a_sentence(live, arguments, cause):
     assert cause in live.run("producer", *arguments, expect=2).stderr
+
+
+def generating(live, run):
+    query = "SELECT 1 FROM chunks JOIN runs ON runs.id = run_id WHERE name = %s AND open_tokens > 0"
+    return live.sql(query, run)
+
+
+def test_cancel_keeps_results_and_partial_text(live):
+    run = live.enqueue([{"prompt": "a", "max_tokens": 3}, *[{"prompt": "cancel", **ENDLESS}] * 300])
+    until(lambda: generating(live, run))
+    live.run("producer", "cancel", run, "--job", "2")
+    until(lambda: live.status(run)["counts"]["cancelled"] == 1)
+    live.run("producer", "cancel", run)
+    live.run("producer", "wait", run, expect=1)
+    rows = live.export(run)
+    assert [row["status"] for row in rows] == ["succeeded"] + ["cancelled"] * 300
+    assert rows[1]["text"] and rows[2]["text"] and not rows[-1]["text"]
+    assert live.status(run)["usage"]["completion_tokens"] == sum(row["usage"]["completion_tokens"] for row in rows)
+
+
+def test_a_paused_run_holds_and_then_goes_on_from_its_tokens(live):
+    run = live.enqueue([{"prompt": "pause", **ENDLESS}] * 2)
+    until(lambda: generating(live, run))
+    live.run("producer", "pause", run)
+    until(lambda: not generating(live, run))
+    assert (live.status(run)["state"], live.status(run)["counts"]["queued"]) == ("paused", 2)
+    with live.subscribed(f"tokenmill:stream:{run}") as read:
+        live.run("producer", "resume", run)
+        first = read(lambda event: True)[0]
+    assert first["attempt"] == 2 and first["offset"] > 0
+    live.run("producer", "delete", run)
+    assert "no run" in live.run("producer", "status", run, expect=2).stderr
+    finished(live, [{"prompt": "after", "max_tokens": 2}])
+
+
+def test_a_deadline_expires_running_jobs_with_their_text(live):
+    _, (row,) = finished(live, [{"prompt": "deadline", **ENDLESS}], "--deadline", "3s", expect=1)
+    assert (row["status"], row["finish_reason"]) == ("expired", "timeout")
+    assert row["text"]
+
+
+def test_a_small_run_does_not_wait_behind_a_large_one(live):
+    large = live.enqueue([{"prompt": "large", "max_tokens": 100, "ignore_eos": True}] * 30_000)
+    finished(live, [{"prompt": "small", "max_tokens": 3}] * 10)
+    assert live.status(large)["counts"]["queued"] > 20_000
+    live.run("producer", "delete", large)
+
+
+def test_a_run_that_only_fails_pauses_itself_and_says_why(live):
+    run = live.enqueue([{"prompt": [999]}] * 250 + [{"prompt": "fine", "max_tokens": 2}] * 2000)
+    said = live.run("producer", "wait", run, expect=1).stderr
+    assert "paused itself" in said and "token id 999" in said
+    live.run("producer", "resume", run)
+    live.run("producer", "wait", run, expect=1)
+    assert live.status(run)["counts"]["succeeded"] == 2000
+
+
+def test_flowers_terminate_cancels_a_tasks_jobs_and_its_shut_down_hands_back(live):
+    run = live.enqueue([{"prompt": "terminate", **ENDLESS}])
+    until(lambda: generating(live, run))
+    tasks = until(lambda: [t for t in ask_flower(live, "/api/tasks").values() if run in t["args"]])
+    ask_flower(live, f"/api/task/revoke/{tasks[0]['uuid']}?terminate=true", post=True)
+    live.run("producer", "wait", run, expect=1)
+    assert all(row["status"] == "cancelled" and row["text"] for row in live.export(run))
+    assert ask_flower(live, f"/api/task/info/{tasks[0]['uuid']}")["state"] == "REVOKED"
+
+    run = live.enqueue([{"prompt": "shut down", **ENDLESS}])
+    until(lambda: generating(live, run))
+    ask_flower(live, f"/api/worker/shutdown/{tasks[0]['worker']}", post=True)
+    until(lambda: not live.sql("SELECT 1 FROM workers"))
+    assert live.sql("SELECT count(*) FROM snapshots") == [(1,)]

@@ -1,16 +1,17 @@
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from engine.options import parse_options
 from engine.prompts import Chat
+from fleet.durations import parse_duration
 from fleet.errors import InputError
 from fleet.jobs import Request
-from fleet.store.results import read_records
-from producer.flags import parse_duration
+from fleet.store.records import read_records
 from producer.intake import lines
-from producer.intake.batches import make_batch
+from producer.intake.batches import make_batches
 from producer.intake.enqueue import Order, checked, enqueue
 from producer.intake.rows import Recipe
 
@@ -27,8 +28,11 @@ def order(tmp_path):
 
 
 def rows_of(order):
+    """The rows as they would be stored."""
     with checked(order) as spool:
-        return [row for page in spool.pages() for row in page]
+        lines = [line for page in spool.pages() for line in page.jobs.replace("\\\\", "\\").split("\n") if line]
+    fields = [line.split("\t") for line in lines]
+    return [SimpleNamespace(custom_id=json.loads(f[2]), input=f[4], request=f[5]) for f in fields]
 
 
 def put(fleet, order):
@@ -61,7 +65,7 @@ def test_a_file_as_editors_save_it_gives_the_clean_files_rows(order, seed):
     rng = random.Random(seed)
     rows = [{"prompt": "".join(rng.choices('a \0\n\r\u2028\x85é🦊\\"', k=9)), "z": 1, "a": [None]} for _ in range(4)]
     ending = rng.choice(["\n", "\r\n", "\n\n", " \r\n\t\r\n"])
-    text = ending.join(json.dumps(row, ensure_ascii=rng.random() < 0.5) for row in rows)
+    text = ending.join(json.dumps(row, ensure_ascii=rng.random() < 0.5, separators=(",\t", ": ")) for row in rows)
     found = rows_of(order(rng.choice(["", "\ufeff"]) + text + rng.choice(["", ending])))
     assert [(row.custom_id, json.dumps(json.loads(row.input))) for row in found] == [
         (str(number), json.dumps(row)) for number, row in enumerate(rows, 1)
@@ -73,8 +77,8 @@ def test_a_file_as_editors_save_it_gives_the_clean_files_rows(order, seed):
     [
         (b'{"prompt": "cut', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "not valid JSON"),
-        (b'{"prompt": "a", "score": NaN}', "not valid JSON"),
-        (b'{"prompt": "a", "score": 1e999}', "too large"),
+        (b'{"prompt": "a", "score": NaN}', "no NaN"),
+        (b'{"prompt": "a", "top_p": 1e999}', "top_p"),
         (b"[" * 5000, "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'"text"', "not a JSON object"),
@@ -109,9 +113,10 @@ def test_a_slip_and_greedy_samples_get_one_warning_each(order, capsys):
 
 
 def test_chunks_keep_a_prefix_together_and_are_sized_by_their_work(order):
-    interleaved = [{"prompt": "ab"[i % 2] * 300 + str(i), "max_tokens": 1} for i in range(64)]
-    chunks = make_batch(rows_of(order([*interleaved, *[{"prompt": "c", "n": 100}] * 2])), 0).chunks
-    assert chunks == [list(range(1, 65, 2)), list(range(2, 65, 2)), [65], [66]]
+    interleaved = [{"prompt": "ab"[i % 2] * 300 + str(i), "max_tokens": 1} for i in range(128)]
+    with checked(order([*interleaved, *[{"prompt": "c", "n": 100}] * 2])) as spool:
+        (batch,) = make_batches(spool, workers=1)
+    assert batch.chunks == [list(range(1, 129, 2)), list(range(2, 129, 2)), [129], [130]]
 
 
 def test_a_repeated_id_names_its_lines_and_stores_nothing(fleet, idle, order):

@@ -3,7 +3,9 @@
 import os
 import signal
 
-from tests.harness import ROOT, joined, stored, until
+from benchmarks.faults import joined, stored
+from benchmarks.sandbox import until
+from tests.harness import ROOT
 from tests.models import SMOL
 
 ROWS = [{"prompt": f"row {i}", "seed": i, "ignore_eos": True, "max_tokens": 3000 if i % 2 else 5} for i in range(6)]

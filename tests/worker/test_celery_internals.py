@@ -4,8 +4,8 @@ import threading
 
 from celery.worker import state
 
+from benchmarks.sandbox import until
 from fleet.queue import Queue
-from tests.harness import until
 from worker.celery_internals import consume, request_stop, waiting_tickets
 
 

@@ -3,8 +3,9 @@ from contextlib import closing
 
 import psutil
 
+from benchmarks.sandbox import until
 from fleet.connection import connect
-from tests.harness import Site, until
+from tests.harness import Site
 
 ROWS = [{"prompt": "Hi"}]
 

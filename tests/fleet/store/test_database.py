@@ -33,4 +33,5 @@ def test_a_newer_schema_is_refused(fleet, idle):
 
 def test_the_producer_starts_without_its_slow_imports():
     script = "import sys, producer.cli; print(*{'alembic', 'celery', 'pydantic', 'redis', 'torch'} & set(sys.modules))"
+    script += "; print(*{'sqlalchemy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

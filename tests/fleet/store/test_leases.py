@@ -1,32 +1,41 @@
-from engine.options import Options
+import pytest
+
+from benchmarks.sandbox import until
 from engine.results import Snapshot, Usage
-from fleet.jobs import Request
-from fleet.outcomes import Answer, Outcome
-from fleet.store.intake import Batch, NewRun, store_run
+from fleet.jobs import dump_request
+from fleet.outcomes import Answer, Failure, Outcome
+from fleet.store.cancelling import cancel_job
+from fleet.store.closing import close_runs, halt_failing
+from fleet.store.control import change_state, delete_run
+from fleet.store.intake import Batch, NewRun, encode_jobs, store_run
 from fleet.store.leases import Entry, claim, settle
-from fleet.store.results import read_records
-from fleet.store.runs import mark_finished, read_progress
+from fleet.store.records import read_records
+from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets
 
+PARTIAL = Outcome("cancelled", (Answer(0, "so far", "cancelled"),), Usage(3, 2, 5))
+SAVED = Snapshot("r", ((4, 5),), 1.5, 0, 0.2), PARTIAL
 
-def new_run(db, name="run", chunks=1, model="m"):
+
+def new_run(db, name="run", chunks=1, model="m", **more):
     """Chunks of two jobs."""
-    jobs = [(n, n, f'"{n}"', n, "{}", Request("Hi", Options()).dumps()) for n in range(1, 2 * chunks + 1)]
-    batch = Batch(jobs, [[n, n + 1] for n in range(1, 2 * chunks, 2)], [])
-    return store_run(db, NewRun(name, True, name, model, "{}", 0, None, len(jobs)), [batch])[0]
+    jobs = [(n, n, f'"{n}"', n, "{}", dump_request("Hi", "{}", False)) for n in range(1, 2 * chunks + 1)]
+    batch = Batch(encode_jobs(jobs), [[n, n + 1] for n in range(1, 2 * chunks, 2)], [])
+    return store_run(db, NewRun(name, True, name, model, "{}", 0, None, len(jobs), **more), [batch])[0]
 
 
 def take(db, worker="a"):
     (ticket,) = issue_tickets(db, "m", waiting=[])
-    return claim(db, worker, "m", ticket.chunk, ticket.epoch)
+    return claim(db, worker, "m", ticket.chunk, ticket.epoch)[:2]
 
 
-def entry(lease, texts, remaining, release=False, snapshots=None):
+def entry(lease, texts, remaining, **more):
     outcomes = {n: Outcome("succeeded", (Answer(0, text, "stop"),), Usage(3, 5, 8, 1)) for n, text in texts.items()}
-    return Entry(lease, outcomes, snapshots or {}, remaining, 0, release)
+    return Entry(lease, outcomes, remaining, **more)
 
 
 def lapse(site):
+    until(lambda: site.sql("SELECT pg_postmaster_start_time() < now() - interval '8s'")[0][0])
     site.sql("UPDATE chunks SET expires_at = now() - interval '1s' WHERE state <> 'pending'")
 
 
@@ -44,7 +53,7 @@ def test_a_repeated_write_counts_once_and_the_first_wins(fleet):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
     for text in ("first\0", "second"):
-        assert settle(fleet.db, "a", [entry(lease, {1: text}, [2])]) == {lease}
+        assert settle(fleet.db, "a", [entry(lease, {1: text}, [2])]).keys() == {lease}
     progress = read_progress(fleet.db, run)
     assert (progress.counts["succeeded"], progress.counts["running"], progress.completion_tokens) == (1, 1, 5)
     done, running = read_records(fleet.db, run)
@@ -59,18 +68,18 @@ def test_a_lapsed_lease_goes_to_another_worker_and_late_writes_are_refused(fleet
     lapse(idle)
     new, jobs = take(fleet.db, "b")
     assert ([job.number for job in jobs], new.attempt) == ([2], 2)
-    assert settle(fleet.db, "a", [entry(old, {2: "late"}, [])]) == set()
-    assert mark_finished(fleet.db, [run.id]) == []
+    assert settle(fleet.db, "a", [entry(old, {2: "late"}, [])]) == {}
+    assert close_runs(fleet.db, "m") == []
     settle(fleet.db, "b", [entry(new, {2: "in time"}, [])])
     assert [record.outcome.choices[0].text for record in read_records(fleet.db, run)] == ["kept", "in time"]
-    assert [mark_finished(fleet.db, [run.id]) for _ in range(2)] == [[run], []]
+    assert [close_runs(fleet.db, "m") for _ in range(2)] == [[run], []]
 
 
 def test_a_hand_back_brings_its_snapshot_to_the_next_owner(fleet, idle):
     new_run(fleet.db)
     lease, _ = take(fleet.db)
     snapshot = Snapshot("r", ((4, 5), ()), 1.5, 0, 0.2)
-    settle(fleet.db, "a", [entry(lease, {}, [1, 2], release=True, snapshots={2: snapshot})])
+    settle(fleet.db, "a", [entry(lease, {}, [], returned=[[1, 2]], snapshots={2: (snapshot, PARTIAL)})])
     lease, jobs = take(fleet.db, "b")
     assert [job.snapshot for job in jobs] == [None, snapshot]
     settle(fleet.db, "b", [entry(lease, {1: "x", 2: "y"}, [])])
@@ -85,8 +94,80 @@ def test_only_a_ticket_that_is_gone_from_redis_is_issued_again(fleet, idle):
     assert (again.chunk, again.epoch) == (lost.chunk, lost.epoch + 1)
 
 
-def test_the_window_is_bounded_and_shared_among_runs(fleet):
+def test_the_window_is_bounded_and_a_new_run_goes_ahead_of_a_long_one(fleet):
     new_run(fleet.db, "large", chunks=100)
-    new_run(fleet.db, "small", chunks=2)
-    assert [ticket.run for ticket in issue_tickets(fleet.db, "m")] == ["large", "small"] * 2 + ["large"] * 12
-    assert issue_tickets(fleet.db, "m") == []
+    large = issue_tickets(fleet.db, "m")
+    assert (len(large), issue_tickets(fleet.db, "m")) == (16, [])
+    for name, priority in (("low", 2), ("small", 1), ("high", 0)):
+        new_run(fleet.db, name, chunks=2, priority=priority)
+    order = [ticket.run for ticket in sorted([large[-1], *issue_tickets(fleet.db, "m")], key=lambda t: t.lane)]
+    assert order == ["high", "high", "small", "large", "small", "low", "low"]
+
+
+def test_a_dead_workers_chunk_goes_ahead_of_a_full_window(fleet, idle):
+    new_run(fleet.db, chunks=100)
+    first = issue_tickets(fleet.db, "m")[0]
+    claim(fleet.db, "a", "m", first.chunk, first.epoch)
+    issue_tickets(fleet.db, "m")
+    lapse(idle)
+    waiting = idle.sql("SELECT id, epoch FROM chunks WHERE state = 'queued'")
+    assert [(ticket.chunk, ticket.lane) for ticket in issue_tickets(fleet.db, "m", waiting)] == [(first.chunk, 0)]
+
+
+def test_jobs_that_are_given_away_twice_make_one_chunk(fleet, idle):
+    new_run(fleet.db)
+    lease, _ = take(fleet.db)
+    for _ in range(2):
+        settle(fleet.db, "a", [entry(lease, {}, [1], returned=[[2]])])
+    assert idle.sql("SELECT numbers, state FROM chunks ORDER BY id") == [([1], "leased"), ([2], "pending")]
+
+
+@pytest.mark.parametrize(("how", "reason"), [("cancelled", "cancelled"), ("expired", "timeout")])
+def test_stopping_a_run_with_no_worker_keeps_its_saved_text(fleet, idle, how, reason):
+    run = new_run(fleet.db)
+    lease, _ = take(fleet.db)
+    settle(fleet.db, "a", [entry(lease, {}, [], returned=[[1, 2]], snapshots={1: SAVED})])
+    if how == "cancelled":
+        assert change_state(fleet.db, run, "cancelled")
+    else:
+        idle.sql("UPDATE runs SET deadline_at = now()")
+    report = idle.status(run.name)
+    assert (report["state"], report["counts"][how], report["usage"]["completion_tokens"]) == (how, 2, 2)
+    rows = [(row["status"], row["text"], row["finish_reason"]) for row in idle.export(run.name)]
+    assert rows == [(how, "so far", reason), (how, None, None)]
+    assert issue_tickets(fleet.db, "m", waiting=[]) == []
+    assert not change_state(fleet.db, run, "active")
+
+
+def test_a_job_is_cancelled_by_its_owner_or_at_once_if_it_has_none(fleet):
+    run = new_run(fleet.db)
+    assert cancel_job(fleet.db, run, 1)
+    assert not cancel_job(fleet.db, run, 1)
+    lease, jobs = take(fleet.db)
+    assert [job.number for job in jobs] == [2]
+    assert cancel_job(fleet.db, run, 2)
+    assert settle(fleet.db, "a", [entry(lease, {}, [2])])[lease].cancelled == (2,)
+    assert [record.outcome.status for record in read_records(fleet.db, run)] == ["cancelled", "running"]
+
+
+def test_a_deleted_run_takes_no_write_and_frees_its_name(fleet, idle):
+    run = new_run(fleet.db)
+    lease, _ = take(fleet.db)
+    settle(fleet.db, "a", [entry(lease, {1: "x"}, [2])])
+    delete_run(fleet.db, run)
+    assert settle(fleet.db, "a", [entry(lease, {2: "late"}, [])]) == {}
+    assert not any(idle.sql(f"SELECT 1 FROM {table}") for table in ("runs", "jobs", "results", "usage", "chunks"))
+    assert new_run(fleet.db).id != run.id
+
+
+@pytest.mark.parametrize(("failed", "halts"), [(range(1, 191), True), (range(1, 400, 2), False)])
+def test_a_run_halts_if_nearly_all_its_first_jobs_fail_and_only_once(fleet, failed, halts):
+    run = new_run(fleet.db, chunks=200)
+    ticket = issue_tickets(fleet.db, "m")[0]
+    lease, *_ = claim(fleet.db, "a", "m", ticket.chunk, ticket.epoch)
+    settle(fleet.db, "a", [Entry(lease, dict.fromkeys(failed, Outcome.failed(Failure("x", "y"))), [2])])
+    halt_failing(fleet.db, [run.id])
+    assert read_progress(fleet.db, run).halted == halts
+    change_state(fleet.db, run, "active")
+    halt_failing(fleet.db, [run.id])
+    assert not read_progress(fleet.db, run).halted

@@ -3,11 +3,11 @@ from itertools import pairwise
 
 import pytest
 
+from benchmarks.faults import joined
 from engine.results import Delta
 from fleet.outcomes import Answer, Outcome, Record
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Source
-from tests.harness import joined
 
 
 def attempt(number, texts, rng):
@@ -32,6 +32,6 @@ def test_lost_repeated_and_stale_events_still_give_the_stored_text(seed):
     for event in (event for event in sent if rng.random() >= loss for _ in range(rng.choice([1, 1, 2]))):
         if decoder.accept_delta(event) if event["type"] == "delta" else decoder.accept_done(event):
             given.append(event)
-    given += decoder.complete(Record(1, "job", 0, {}, outcome))
+    given += decoder.complete(Record(1, '"job"', 0, "{}", outcome.dumps()))
     assert [joined(given).get(("job", index), "") for index in (0, 1)] == texts
     assert [event["type"] for event in given].index("done") == len(given) - 1
