@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -105,6 +106,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(**variables: str) -> Iterator[Sandbox]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     with tempfile.TemporaryDirectory() as folder:
         box = Sandbox(Path(folder), **variables)
         try:

@@ -1,7 +1,8 @@
 """The fleet's own cost at a size: enqueue, one worker with a null engine, status and export."""
 
-import os
+import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +16,17 @@ _MB = 1e6
 
 
 def timed(box: Sandbox, *arguments: object) -> tuple[float, float]:
-    """A producer command's seconds, start-up included, and its peak memory in MB."""
-    started, child = time.perf_counter(), box.start_logged("producer", *arguments)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    """A producer command's seconds, start-up included, and the peak memory of all its processes in MB."""
+    started, child, peak = time.perf_counter(), box.start_logged("producer", *arguments), 0
+    process = psutil.Process(child.pid)
+    while child.returncode is None:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children())))
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(0.25)
+    if child.returncode:
         raise SystemExit((box.folder / "children.log").read_text())
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / _MB
+    return time.perf_counter() - started, peak / _MB
 
 
 def cpu_s(pid: int | None) -> float:

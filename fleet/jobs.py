@@ -10,6 +10,9 @@ from engine.prompts import Chat, Prompt
 from engine.results import Snapshot
 from fleet.json_text import to_json
 
+CHUNK_JOBS = 64
+"""The most jobs that travel as one task."""
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
+from fleet.jobs import CHUNK_JOBS
 from fleet.outcomes import Failure, Outcome
 from fleet.store.intake import Batch
 from producer.bars import bar
 from producer.intake.spool import Spool
 
-_CHUNK_JOBS, _CHUNK_TOKENS = 64, 16_384
+_CHUNK_TOKENS = 16_384
 
 
 def make_batches(spool: Spool, workers: int) -> Iterator[Batch]:
     """A small run is cut finer, so that every worker gets a part."""
-    chunk_jobs = min(_CHUNK_JOBS, -(-spool.total // max(1, workers)))
+    chunk_jobs = min(CHUNK_JOBS, -(-spool.total // max(1, workers)))
     pages = spool.pages()
 
     def prepare() -> tuple[Batch, int] | None:

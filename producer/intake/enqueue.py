@@ -20,7 +20,7 @@ from fleet.terminal import say
 from producer.bars import bar
 from producer.intake.batches import make_batches
 from producer.intake.lines import read_lines
-from producer.intake.rows import Recipe, RowReader
+from producer.intake.rows import Recipe
 from producer.intake.spool import Spool
 
 _MOST_NAME_CHARACTERS = 200
@@ -51,7 +51,7 @@ class Order:
 def checked(order: Order) -> Iterator[Spool]:
     """The order's rows. This needs no server."""
     seed = secrets.randbits(53) if order.seed is None else order.seed
-    with closing(Spool(RowReader(order.recipe), seed, order.skip_invalid)) as spool:
+    with closing(Spool(order.recipe, seed, order.skip_invalid)) as spool:
         with bar(None) as show:
             spool.fill(islice(read_lines(order.path), order.limit), show)
         yield spool
@@ -89,10 +89,10 @@ def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
 
 
 def _model_of_rows(spool: Spool) -> str | None:
-    if len(spool.reader.models) > 1:
-        places = " and ".join(f"line {line} names {model!r}" for model, line in spool.reader.models.items())
+    if len(spool.models) > 1:
+        places = " and ".join(f"line {line} names {model!r}" for model, line in spool.models.items())
         raise InputError(f"A run has one model, but {places}. Choose one with -m, or split the file.")
-    return next(iter(spool.reader.models), None)
+    return next(iter(spool.models), None)
 
 
 def _model_of_workers(fleet: Fleet) -> str:

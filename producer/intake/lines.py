@@ -7,12 +7,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from engine.errors import RequestError
 from fleet.errors import InputError
 
 MOST_LINE_CHARACTERS = 16 << 20
 
-Line = tuple[int, str, Any, str | None]
-"""A line's number, its text, its parsed JSON, and what is wrong with it, if anything."""
+Line = tuple[int, str]
+"""A line's number and its text."""
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -23,17 +24,16 @@ def read_lines(path: Path) -> Iterator[Line]:
                 if len(text) > MOST_LINE_CHARACTERS and not text.endswith("\n"):
                     raise InputError(f"Line {number} of {path} is longer than {MOST_LINE_CHARACTERS:,} characters.")
                 if text := text.strip():
-                    yield _parse(number, text)
+                    yield number, text
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _parse(number: int, text: str) -> Line:
+def parse_line(text: str) -> Any:
     try:
-        return number, text, from_json(text.encode(), allow_inf_nan=False), None
+        return from_json(text.encode(), allow_inf_nan=False)
     except UnicodeEncodeError:
-        problem = "it is not UTF-8 text; save the file as UTF-8, with one JSON object on each line"
-        return number, text.encode(errors="replace").decode(), None, problem
+        raise RequestError("it is not UTF-8 text; save the file as UTF-8, with one JSON object on each line") from None
     except ValueError as error:
         cause = str(error).replace("at line 1 column", "at byte")
         cure = "each line must be one whole JSON object"
@@ -41,4 +41,4 @@ def _parse(number: int, text: str) -> Line:
             cure += ", and `jq -c '.[]'` makes such lines of an array"
         elif re.search(r"[:,\[] ?-?(NaN|Infinity)\b", text):
             cure = "JSON has no NaN or Infinity, so write null"
-        return number, text, None, f"it is not valid JSON ({cause}); {cure}"
+        raise RequestError(f"it is not valid JSON ({cause}); {cure}") from None

@@ -12,7 +12,6 @@ from engine.options import ALIASES, OPTION_NAMES, Options, parse_options
 from engine.prompts import Chat, Prompt, parse_chat, parse_prompt
 from fleet.jobs import dump_options, dump_request
 from fleet.json_text import to_json
-from fleet.terminal import say
 
 _MOST_ID_BYTES = 2000  # Postgres indexes no more than about 2,700.
 _BATCH_URLS = ("/v1/chat/completions", "/v1/completions")
@@ -20,7 +19,7 @@ _OWN_NAMES = ("custom_id", "messages", "prompt", "model", "stream")
 _USABLE_NAMES = (*_OWN_NAMES, *Options.model_fields, *ALIASES)
 _PREFIX_CHARACTERS = 256
 _CHARACTERS_A_TOKEN, _USUAL_OUTPUT_TOKENS = 4, 256
-_MOST_COLUMNS_CHECKED = 1000
+_MOST_COLUMNS_CHECKED = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +45,12 @@ def custom_id_of(row: object) -> str | None:
 
 
 class RowReader:
-    """Says each thing that is worth a warning once."""
-
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._options = lru_cache(maxsize=1024)(self._parse_options)  # Most rows of a file have the same.
         self._columns: set[str] = set()
-        self._noted: set[str] = set()
+        self.notes: dict[str, str] = {}
+        """The first warning on each topic."""
         self.models: dict[str, int] = {}
         """The first two models that rows name, each with its first line."""
 
@@ -68,9 +66,13 @@ class RowReader:
         if (stream := fields.get("stream")) is not None and not isinstance(stream, bool):
             raise RequestError(f"stream must be true or false; got {stream!r:.60}")
         if isinstance(prompt, str):
-            self._note("raw", "Note: a text prompt is continued as it is. --chat sends it as a user's message.")
+            self.notes.setdefault(
+                "raw", "Note: a text prompt is continued as it is. --chat sends it as a user's message."
+            )
         if options.n > 1 and options.temperature == 0:
-            self._note("greedy", f"Warning: line {line}: with a temperature of 0, all n choices are the same.")
+            self.notes.setdefault(
+                "greedy", f"Warning: line {line}: with a temperature of 0, all n choices are the same."
+            )
         content = "".join([m["content"] for m in prompt.messages]) if isinstance(prompt, Chat) else prompt
         tokens = len(content) // (_CHARACTERS_A_TOKEN if isinstance(content, str) else 1)
         tokens += options.n * (options.max_tokens or _USUAL_OUTPUT_TOKENS)
@@ -81,19 +83,15 @@ class RowReader:
         return options, dump_options(options)
 
     def _look_for_slips(self, fields: dict[str, Any], line: int) -> None:
-        for column in [name for name in fields if name not in self._columns][
-            : _MOST_COLUMNS_CHECKED - len(self._columns)
-        ]:
+        unseen = [name for name in fields if name not in self._columns]
+        for column in unseen[: _MOST_COLUMNS_CHECKED - len(self._columns)]:
             self._columns.add(column)
             if column not in OPTION_NAMES and column not in _OWN_NAMES:
                 spelling = column[:40].strip().lower().replace("-", "_")
                 for meant in get_close_matches(spelling, _USABLE_NAMES, n=1, cutoff=0.82):
-                    self._note(meant, f"Warning: line {line}: {column!r} is kept as data. Did you mean {meant}?")
-
-    def _note(self, topic: str, message: str) -> None:
-        if topic not in self._noted:
-            self._noted.add(topic)
-            say(message)
+                    self.notes.setdefault(
+                        meant, f"Warning: line {line}: {column!r} is kept as data. Did you mean {meant}?"
+                    )
 
 
 def _fields_of(row: object) -> dict[str, Any]:

@@ -112,6 +112,14 @@ def test_a_slip_and_greedy_samples_get_one_warning_each(order, capsys):
     assert "all n choices are the same" in second
 
 
+def test_a_file_of_many_pages_keeps_its_order_its_lines_and_single_warnings(order, capsys):
+    rows = [{"prompt": str(i), "max_token": 1} for i in range(20_000)]
+    assert [json.loads(row.input) for row in rows_of(order(rows, chat=True))] == rows
+    assert capsys.readouterr().err.count("Warning: line 1:") == 1
+    with pytest.raises(InputError, match=r"line 15001: .*\n  line 20002: "):
+        rows_of(order([*rows[:15_000], {}, *rows[15_000:], {}]))
+
+
 def test_chunks_keep_a_prefix_together_and_are_sized_by_their_work(order):
     interleaved = [{"prompt": "ab"[i % 2] * 300 + str(i), "max_tokens": 1} for i in range(128)]
     with checked(order([*interleaved, *[{"prompt": "c", "n": 100}] * 2])) as spool:
