@@ -116,6 +116,11 @@ class Engine:
         job = self._jobs.get(job_id)
         return job.completion_tokens if job else 0
 
+    def has_begun(self, job_id: int) -> bool:
+        """Whether a job that has not ended has had a token from this engine."""
+        job = self._jobs.get(job_id)
+        return bool(job and job.completion_tokens > job.resumed_tokens)
+
     def close(self, reason: str = "The engine is closed.") -> None:
         """End the step loop. Jobs that have not ended raise EngineError."""
         with self._lock:

@@ -34,9 +34,8 @@ class HeldChunk:
             j.number: Source(lease.run, j.custom_id, j.number, lease.attempt, j.request.stream) for j in jobs
         }
         self._lock = threading.RLock()
-        self._open: dict[int, int | None] = dict.fromkeys(
-            self._sources
-        )  # Each job's id in the engine, once it has one.
+        # The jobs that have not ended, each with its id in the engine once it has one.
+        self._open: dict[int, int | None] = dict.fromkeys(self._sources)
         self._stops: dict[int, Stop] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._returned: dict[int, tuple[Snapshot, Outcome] | None] = {}
@@ -86,27 +85,24 @@ class HeldChunk:
         """Take jobs, by default all, out of the engine. A job that is being ended is not merely suspended."""
         with self._lock:
             for number in list(self._open) if numbers is None else numbers:
-                if number in self._open and self._stops.get(number) in (None, "suspend" if how != "suspend" else None):
+                earlier = self._stops.get(number)
+                if number in self._open and earlier != how and earlier in (None, "suspend"):
                     self._stops[number] = how
                     self._pass_on_stop(number)
 
     def unstarted(self) -> list[int]:
-        """The engine's ids of jobs that have no token yet."""
+        """The engine's ids of jobs that it has given no token yet."""
         with self._lock:
-            return [i for i in self._open.values() if i is not None and not self.engine.completion_tokens(i)]
+            return [i for i in self._open.values() if i is not None and not self.engine.has_begun(i)]
 
     def abandon(self) -> None:
         """The engine is gone. Its jobs go back, under suspicion if they were in it."""
         with self._lock:
             self._crashed |= any(job_id is not None for job_id in self._open.values())
             if self._crashed and blame.is_guilty(self.lease.crashes, len(self._jobs)):
+                cause = f"it crashed or hung the engine while running alone: {self.engine.failure}"
                 for number in list(self._open):
-                    self._fail(
-                        number,
-                        Failure(
-                            "engine_crash", f"it crashed or hung the engine while running alone: {self.engine.failure}"
-                        ),
-                    )
+                    self._fail(number, Failure("engine_crash", cause))
             self._returned |= dict.fromkeys(self._open)
             self._open.clear()
 
@@ -144,7 +140,8 @@ class HeldChunk:
 
     def _fail(self, number: int, failure: Failure) -> None:
         with self._lock:
-            if self._open.pop(number, False) is not False:
+            if number in self._open:
+                del self._open[number]
                 self._outcomes[number] = Outcome.failed(failure, self.engine.info.revision, self.lease.attempt)
 
     def _listen(self, number: int, event: Event) -> None:
@@ -161,8 +158,9 @@ class HeldChunk:
         result = event if isinstance(event, Result) else event.partial
         outcome = Outcome.generated(result, self.engine.info.revision, self.lease.attempt)
         with self._lock:
-            if self._open.pop(number, False) is False:
+            if number not in self._open:
                 return
+            del self._open[number]
             how = self._stops.get(number, "suspend")
             if isinstance(event, Suspended) and how == "suspend":
                 self._returned[number] = (event.snapshot, outcome) if result.usage.completion_tokens else None

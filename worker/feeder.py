@@ -34,9 +34,11 @@ class Feeder:
         # One worker at a time reads the whole window. If the key is lost, two do, which does no harm.
         mine = self._redis.set(f"{self._queue.name}.sweep", 1, nx=True, px=int(_SWEEP_S * 900))
         self._queue.top_up(waiting_tickets(self._redis, self._queue.name) if mine else None)
+        if mine:
+            self._ledger.close_runs()  # Those that ended while no worker held their jobs.
         lengths = lane_lengths(self._redis, self._queue.name)
         self._ledger.urgent = lengths[0] > 0
-        if not any(lengths) and self._ledger.figures()["waiting"]:
+        if not any(lengths) and self._ledger.has_waiting:
             peers = [w for w in live_workers(self._fleet.db) if w.model == self._me.model and w.name != self._me.name]
             if hungry := sum(peer.hungry for peer in peers):
                 self._ledger.share(hungry)

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fleet.errors import UnavailableError
+from fleet.jobs import CHUNK_JOBS
 from fleet.store import closing, leases
 from fleet.store.database import Database
 from fleet.store.runs import read_progress
@@ -50,13 +51,17 @@ class Ledger:
         engine = self._supervisor.engine
         return self.wants_more() and not engine.backlog and engine.load.running <= engine.info.max_sequences // 2
 
+    @property
+    def has_waiting(self) -> bool:
+        return self._supervisor.engine.load.waiting > 0
+
     def wants_more(self) -> bool:
         engine, last = self._supervisor.engine, self._held[-1:]
         if self.draining or engine.failure or time.monotonic() < self._closed_until:
             return False
         if last and blame.must_run_alone(last[0].lease.crashes):
             return False
-        return engine.wants_more or (self.urgent and engine.backlog <= engine.info.max_sequences + 64)
+        return engine.wants_more or (self.urgent and engine.backlog <= engine.info.max_sequences + CHUNK_JOBS)
 
     def figures(self) -> dict[str, Any]:
         engine = self._supervisor.engine
@@ -126,11 +131,14 @@ class Ledger:
         if self._failing_runs:
             closing.halt_failing(self._db, list(self._failing_runs))
             self._failing_runs.clear()
-        if renewing or released:
-            for run in closing.close_runs(self._db, self._me.model):
-                self._publisher.add_run_end(read_progress(self._db, run))
+        if released:
+            self.close_runs()
         if renewing:
             self._next_renewal = now + _RENEW_S
+
+    def close_runs(self) -> None:
+        for run in closing.close_runs(self._db, self._me.model):
+            self._publisher.add_run_end(read_progress(self._db, run))
 
     def _settle(self, chunks: list[HeldChunk]) -> bool:
         """Return whether a chunk was released."""

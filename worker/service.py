@@ -14,6 +14,7 @@ from engine.api import Engine
 from fleet.broker import connect_redis
 from fleet.connection import Fleet
 from fleet.errors import UnavailableError
+from fleet.jobs import CHUNK_JOBS
 from fleet.queue import Queue
 from fleet.store.workers import Worker, beat, leave
 from fleet.streams.publisher import FRAME_S, Publisher
@@ -85,4 +86,4 @@ class Service:
             ):
                 log.info("%s is ready.", self._me.name)
                 # At worst a chunk is one sequence, running or waiting.
-                consume(queue.app, self._me.name, queue.name, 2 * info.max_sequences + 64, ledger)
+                consume(queue.app, self._me.name, queue.name, 2 * info.max_sequences + CHUNK_JOBS, ledger)

@@ -29,7 +29,7 @@ class Generation:
                     output.add(token)
             choices = tuple((o.index, tuple(o.token_ids)) for o in self._outputs if not o.finish_reason)
             spec = replace(spec, choices=choices, elapsed_s=resume.elapsed_s)
-        self.spec = spec
+        self.spec, self.resumed_tokens = spec, self.completion_tokens
 
     @property
     def completion_tokens(self) -> int:
