@@ -16,6 +16,8 @@ import typer
 from torch import Tensor
 
 from benchmarks.synthetic import save_shape, shape
+from engine.config import EngineConfig
+from engine.core.loop import Drawn
 from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
 from engine.kernels.inputs import SamplingBatch
@@ -23,8 +25,10 @@ from engine.kernels.reference import Kernels
 from engine.model.cache import KvCache, PagedPass
 from engine.model.network import Network
 from engine.model.runner import Limits, Runner
+from engine.options import Options
 from engine.results import Delta
 from engine.text.generation import Event, Generation
+from engine.text.request import Request
 from engine.text.tokenizer import Tokenizer
 from fleet.broker import connect_redis
 from fleet.connection import connect
@@ -63,14 +67,14 @@ def time_steps(jobs: list[Submit], sequences: int) -> tuple[list[float], list[by
     for job in jobs:
         scheduler.submit(job)
     times, reports = [], []
-    in_flight: Callable[[], list[int]] | None = None
+    in_flight: Callable[[], Drawn] | None = None
     while not scheduler.idle:
         started = time.perf_counter()
         earlier = in_flight
         step = scheduler.plan()
         in_flight = runner.sample(step, runner.forward(step)) if step else None
         if earlier:
-            scheduler.apply(earlier())
+            scheduler.apply(*earlier())
         scheduler.expire()
         reports.append(pickle.dumps(scheduler.report()))
         if step and len(step.slots) + len(step.carried_slots) >= 0.95 * sequences:
@@ -87,10 +91,11 @@ def time_text(jobs: list[Submit], reports: list[bytes], tokenizer: Tokenizer, pu
             publisher.add(source, event)
 
     gc.freeze()
+    options = Options(stop=("\n\nQ:",))
     started, tokens = time.perf_counter(), 0
     sources = [Source("run", f"job-{job.job_id}", job.job_id, 1) for job in jobs]
     open_jobs = {
-        job.job_id: Generation(job, ("\n\nQ:",), tokenizer.vocabulary, partial(listen, source), None)
+        job.job_id: Generation(Request(job, options), tokenizer, partial(listen, source), None)
         for job, source in zip(jobs, sources, strict=True)
     }
     for number, message in enumerate(reports):
@@ -125,7 +130,7 @@ def main(sequences: int = 1024) -> None:
         "samples of a shared prefix": [job(i, stem, 60, 64, rng.randint(100, 140)) for i in range(sequences // 8)],
     }
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer = Tokenizer(save_shape(Path(folder), shape("llama", _VOCAB, 64, 64, 1, (1, 1, 64))))
+        tokenizer = Tokenizer(EngineConfig(save_shape(Path(folder), shape("llama", _VOCAB, 64, 64, 1, (1, 1, 64)))))
         with connect(Settings(Path(folder, "home"), Settings.from_environment().cache)) as fleet:
             publisher = Publisher(connect_redis(fleet.redis_url))
             for name, jobs in workloads.items():

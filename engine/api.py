@@ -33,7 +33,7 @@ class Engine:
         self._link = LoopLink(self.config, in_process)
         try:
             try:
-                self._tokenizer = Tokenizer(self.config.model)
+                self._tokenizer = Tokenizer(self.config)
             except EngineError:
                 self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
                 raise
@@ -86,18 +86,17 @@ class Engine:
         self, prompt: Prompt, options: Options, listener: Listener, resume: Snapshot | None = None, urgent: bool = False
     ) -> int:
         """Start a job that reports to `listener`, and return its id. Other weights' snapshots are ignored."""
-        spec = resolve(next(self._job_ids), self._tokenizer.encode(prompt), options, self.info)
+        request = resolve(next(self._job_ids), prompt, options, self._tokenizer, self.info)
+        spec = request.spec
         if resume and (resume.revision != self.info.revision or max(map(len, resume.token_ids)) > spec.max_tokens):
             resume = None
-        job = Generation(
-            replace(spec, urgent=True) if urgent else spec, options.stop, self._tokenizer.vocabulary, listener, resume
-        )
+        job = Generation(request, self._tokenizer, listener, resume)
         with self._lock:
             if self.failure:
                 raise self.failure
             self._jobs[spec.job_id] = job
             self._submitted += len(job.spec.choices)
-            self._link.send(job.spec)
+            self._link.send(replace(job.spec, urgent=True) if urgent else job.spec)
         return spec.job_id
 
     def cancel(self, job_id: int) -> None:
@@ -144,6 +143,9 @@ class Engine:
 
     def _dispatch(self, report: Report) -> None:
         self.load = report.load
+        for note in report.notes:
+            if self._jobs[note.job_id].note(note):
+                self._link.send(Abort(note.job_id))
         for job_id, index, token in report.tokens:
             if self._jobs[job_id].add(index, token):
                 self._link.send(Abort(job_id, index))

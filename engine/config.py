@@ -27,9 +27,13 @@ class EngineConfig:
     steps_in_flight: int = 2
     threads: int | None = None
     random_weights: bool = False
+    revision: str | None = None
+    max_model_len: int | None = None
+    chat_template: str | None = None
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads"):
+        for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads", "max_model_len"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ModelError(f"{name} must be 1 or more; got {value}.")
         if not 0 < self.gpu_memory_fraction <= 1:
@@ -56,3 +60,5 @@ class ModelInfo:
     eos_token_ids: frozenset[int]
     defaults: Options
     warnings: tuple[str, ...]
+    path: Literal["paged", "general"] = "paged"
+    path_reason: str = ""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import from_json
+
 from engine.errors import RequestError
 
 
@@ -36,16 +38,29 @@ def parse_chat(value: object) -> Chat:
 
 
 def _message(number: int, message: object) -> dict[str, Any]:
-    if type(message) is dict and type(message.get("role")) is str and type(message.get("content")) is str:
+    if type(message) is dict and len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str:
         return message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f'message {number} must be an object with a "role" and a "content"')
     content = message.get("content")
+    if isinstance(calls := message.get("tool_calls"), list):
+        message, content = {**message, "tool_calls": [_tool_call(number, call) for call in calls]}, content or ""
     if isinstance(content, list):
         content = "\n".join(_text_of_part(number, part) for part in content)
     if not isinstance(content, str):
         raise RequestError(f'the "content" of message {number} must be text; got {content!r:.60}')
     return {**message, "content": content}
+
+
+def _tool_call(number: int, call: object) -> object:
+    """OpenAI writes a call's arguments as JSON text, and templates take an object."""
+    match call:
+        case {"function": {"arguments": str(text), **function}, **rest}:
+            try:
+                return {**rest, "function": {**function, "arguments": from_json(text or "{}", allow_inf_nan=False)}}
+            except ValueError as error:
+                raise RequestError(f"the arguments of a tool call in message {number} are no JSON: {error}") from None
+    return call
 
 
 def _text_of_part(number: int, part: object) -> str:

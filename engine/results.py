@@ -1,9 +1,11 @@
 """What generation gives back."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 FinishReason = Literal["stop", "length", "timeout", "cancelled", "error"]
+SavedScore = tuple[float, tuple[int, ...], tuple[float, ...]]
+"""A token's log-probability, and the ids and log-probabilities of the likeliest."""
 
 
 class Delta(NamedTuple):
@@ -15,6 +17,33 @@ class Delta(NamedTuple):
     text: str
 
 
+class TokenDelta(Delta):
+    """The delta of a job with `return_token_ids`. `token_offset` counts the choice's earlier tokens."""
+
+    token_offset: int
+    token_ids: tuple[int, ...]
+
+    @classmethod
+    def of(cls, delta: Delta, token_offset: int, token_ids: tuple[int, ...]) -> Self:
+        self = cls(*delta)
+        self.token_offset, self.token_ids = token_offset, token_ids
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    token: str
+    token_id: int
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob(Alternative):
+    """By the model's own distribution: before temperature, penalties and constraints."""
+
+    top_logprobs: tuple[Alternative, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Choice:
     """One output. `token_ids` ends with the EOS token, or the token that completed a stop string."""
@@ -23,6 +52,8 @@ class Choice:
     text: str
     finish_reason: FinishReason
     token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...] | None = None
+    reasoning: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +72,12 @@ class Result:
     choices: tuple[Choice, ...]
     usage: Usage
     seed: int
+    prompt_token_ids: tuple[int, ...] | None = None
+    prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
+    truncated_tokens: int = 0
+    """Tokens that were cut from the prompt's beginning."""
+    error: str | None = None
+    """Why the choices ended with "error"."""
 
     @property
     def text(self) -> str:
@@ -60,6 +97,8 @@ class Snapshot:
     elapsed_s: float
     cached_tokens: int
     time_to_first_token_s: float | None
+    scores: tuple[tuple[SavedScore, ...], ...] = ()
+    """For each choice and token, if the job asks for log-probabilities."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,22 +3,36 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
-from engine.results import FinishReason, Result, Usage
+from engine.results import Alternative, FinishReason, Result, TokenLogprob, Usage
 from fleet.json_text import to_json
 
 Status = Literal["queued", "running", "succeeded", "failed", "timed_out", "cancelled", "expired"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+ON_REQUEST = ("prompt_token_ids", "prompt_logprobs", "truncated_tokens")
+"""Fields of an outcome that are stored only if it has them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A stored choice."""
+    """A stored choice. The last fields are there on request."""
 
     index: int
     text: str
     finish_reason: FinishReason
+    token_ids: tuple[int, ...] | None = None
+    logprobs: tuple[TokenLogprob, ...] | None = None
+    reasoning: str | None = None
+
+    def fields(self) -> dict[str, Any]:
+        always = {"index": self.index, "text": self.text, "finish_reason": self.finish_reason}
+        return always | _present(token_ids=self.token_ids, logprobs=self.logprobs, reasoning=self.reasoning)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        read: Any = {"token_ids": _tuple(fields.get("token_ids")), "logprobs": _logprobs(fields.get("logprobs"))}
+        return cls(**fields | read)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +51,22 @@ class Outcome:
     revision: str | None = None
     error: Failure | None = None
     attempt: int = 0
+    prompt_token_ids: tuple[int, ...] | None = None
+    prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
+    truncated_tokens: int | None = None
 
     @classmethod
     def generated(cls, result: Result, revision: str, attempt: int) -> Self:
         reasons = {choice.finish_reason for choice in result.choices}
         status: Status = "timed_out" if "timeout" in reasons else "cancelled" if "cancelled" in reasons else "succeeded"
-        choices = tuple(Answer(choice.index, choice.text, choice.finish_reason) for choice in result.choices)
-        return cls(status, choices, result.usage, revision, None, attempt)
+        error = Failure("invalid_constraint", result.error) if result.error else None
+        with_ids = result.prompt_token_ids is not None
+        choices = tuple(
+            Answer(c.index, c.text, c.finish_reason, c.token_ids if with_ids else None, c.logprobs, c.reasoning)
+            for c in result.choices
+        )
+        of_prompt = (result.prompt_token_ids, result.prompt_logprobs, result.truncated_tokens or None)
+        return cls("failed" if error else status, choices, result.usage, revision, error, attempt, *of_prompt)
 
     @classmethod
     def failed(cls, error: Failure, revision: str | None = None, attempt: int = 0) -> Self:
@@ -63,14 +86,34 @@ class Outcome:
         return replace(self, status="expired", choices=tuple(choices), usage=usage)
 
     def dumps(self) -> str:
-        return to_json(self)
+        choices = [choice.fields() for choice in self.choices]
+        fields: dict[str, object] = {"status": self.status, "choices": choices, "usage": self.usage}
+        fields |= {"revision": self.revision, "error": self.error, "attempt": self.attempt}
+        return to_json(fields | _present(**{name: getattr(self, name) for name in ON_REQUEST}))
 
     @classmethod
     def loads(cls, text: str) -> Self:
         data = json.loads(text)
-        choices = tuple(Answer(**choice) for choice in data["choices"])
-        error = Failure(**data["error"]) if data["error"] else None
-        return cls(data["status"], choices, Usage(**data["usage"]), data["revision"], error, data["attempt"])
+        data["choices"], data["usage"] = tuple(map(Answer.of, data["choices"])), Usage(**data["usage"])
+        data["error"] = Failure(**data["error"]) if data["error"] else None
+        data["prompt_token_ids"] = _tuple(data.get("prompt_token_ids"))
+        data["prompt_logprobs"] = _logprobs(data.get("prompt_logprobs"))
+        return cls(**data)
+
+
+def _present(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _tuple(items: list[int] | None) -> tuple[int, ...] | None:
+    return None if items is None else tuple(items)
+
+
+def _logprobs(entries: list[Any] | None) -> tuple[Any, ...] | None:
+    def read(top_logprobs: list[Any], **own: Any) -> TokenLogprob:
+        return TokenLogprob(**own, top_logprobs=tuple(Alternative(**other) for other in top_logprobs))
+
+    return None if entries is None else tuple(entry and read(**entry) for entry in entries)
 
 
 class Record(NamedTuple):

@@ -44,7 +44,10 @@ def print_job(record: Record, prompt: Prompt | None) -> None:
         parts.append(("error", outcome.error.message))
     else:
         several = len(outcome.choices) > 1
-        parts += [(f"answer{f' {c.index}' if several else ''} ({c.finish_reason})", c.text) for c in outcome.choices]
+        for choice in outcome.choices:
+            number = f" {choice.index}" if several else ""
+            parts += [(f"reasoning{number}", choice.reasoning)] if choice.reasoning else []
+            parts.append((f"answer{number} ({choice.finish_reason})", choice.text))
     body = "".join(f"--- {label}\n{text}\n" for label, text in parts)
     print(visible(f"=== {record.custom_id} ({outcome.status})\n{body}"))
 

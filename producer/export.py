@@ -11,9 +11,9 @@ from pydantic_core import from_json
 
 from fleet.errors import InputError
 from fleet.json_text import one_line, to_json
-from fleet.outcomes import Record
+from fleet.outcomes import ON_REQUEST, Record
 from fleet.store.database import Database
-from fleet.store.records import PAGE_JOBS, read_records
+from fleet.store.records import read_pages
 from fleet.store.runs import Run
 from producer.bars import bar
 
@@ -39,12 +39,9 @@ def check_target(target: str, source: Path | None = None) -> None:
 def export_jsonl(db: Database, run: Run, target: str) -> None:
     try:
         with _opened(target) as file, bar(run.total) as show:
-            for first in range(1, run.total + 1, PAGE_JOBS):
-                page = range(first, min(run.total + 1, first + PAGE_JOBS))
-                file.write(
-                    one_line("".join(_line(record, run.model) for record in read_records(db, run, page))).encode()
-                )
-                show(page[-1], f"exporting row {page[-1]:,} of {run.total:,}")
+            for page in read_pages(db, run):
+                file.write(one_line("".join([_line(record, run.model) for record in page])).encode())
+                show(page[-1].number, f"exporting row {page[-1].number:,} of {run.total:,}")
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -66,6 +63,7 @@ def _line(record: Record, model: str) -> str:
         "seed": record.seed,
         "error": outcome["error"],
     }
+    middle |= {name: outcome[name] for name in ON_REQUEST if name in outcome}
     return f'{{"custom_id":{record.custom_id_json},{to_json(middle)[1:-1]},"input":{record.input_json}}}\n'
 
 

@@ -1,14 +1,15 @@
 """The arguments that several commands share."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from pydantic_core import from_json
 
 from engine.errors import RequestError
 from fleet.durations import parse_duration
 from fleet.errors import InputError
+from fleet.flag_text import flag_text
 
 if TYPE_CHECKING:
     from producer.intake.enqueue import Order
@@ -37,6 +38,9 @@ def read_order(
     temperature: Annotated[float | None, _default(help="0 is greedy.")] = None,
     top_p: Annotated[float | None, _default(help="Sample from this much of the probability.")] = None,
     top_k: Annotated[int | None, _default(help="Sample from this many tokens.")] = None,
+    min_p: Annotated[float | None, _default(help="Drop tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, _default(help="Above 1, seen tokens are less likely.")] = None,
+    json_schema: Annotated[str | None, _default(help="Answers follow this schema: JSON or @FILE.")] = None,
     n: Annotated[int | None, _default("-n", "--n", help="Choices for each job.")] = None,
     stop: Annotated[list[str] | None, _default(help="A stop string; may be repeated.")] = None,
     ignore_eos: Annotated[bool, _default("--ignore-eos", help="Go on past the model's EOS.")] = False,
@@ -49,11 +53,13 @@ def read_order(
 
     flags: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     flags |= {"n": n, "stop": stop, "ignore_eos": ignore_eos or None}
+    flags |= {"min_p": min_p, "repetition_penalty": repetition_penalty}
+    flags |= {"guided_json": None if json_schema is None else flag_text("--json-schema", json_schema)}
     given = {key: value for key, value in flags.items() if value is not None}
     try:
         defaults = parse_options(given | dict(map(_assignment, assignments or ())))
     except RequestError as error:
-        raise InputError(f"A flag is invalid: {error}.") from None
+        raise InputError(f"A flag is invalid: {error}.".replace("guided_json", "--json-schema")) from None
     timeout_s, deadline_s = parse_duration(timeout), parse_duration(deadline)
     return Order(file, Recipe(defaults, chat), model, name, seed, timeout_s, limit, skip_invalid, priority, deadline_s)
 
@@ -61,6 +67,6 @@ def read_order(
 def _assignment(text: str) -> tuple[str, Any]:
     key, _, value = text.partition("=")
     try:
-        return key, json.loads(value)
+        return key, from_json(value, allow_inf_nan=False)
     except ValueError:
         raise InputError(f"""--set takes KEY=JSON, such as top_k=40 or 'stop=["\\n"]'; got {text!r}.""") from None

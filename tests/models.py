@@ -1,14 +1,24 @@
 """Tiny random models, and transformers as the oracle."""
 
+from functools import partial
+from queue import SimpleQueue
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from engine.options import parse_options
+from engine.prompts import parse_prompt
+from engine.results import Delta, Snapshot
+from fleet.jobs import load_snapshot
+from fleet.json_text import to_json
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 BOS, EOS, VOCAB = 0, 1, 258
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}"
+    "{{ bos_token }}{{ greeting }}{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    "{% for m in messages %}{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}"
     "{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
     "{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
@@ -57,9 +67,9 @@ class Oracle:
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
         self._known = {}
 
-    def check(self, prompt, tokens, max_tokens):
+    def check(self, prompt, tokens, max_tokens, **options):
         """Greedy tokens equal `generate`'s, unless they part where its two best logits are within 1e-3."""
-        key = (tuple(prompt), max_tokens)
+        key = (tuple(prompt), max_tokens, repr(options))
         if key not in self._known:
             ids = torch.tensor([prompt])
             self._known[key] = self.model.generate(
@@ -67,13 +77,36 @@ class Oracle:
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=max_tokens,
                 do_sample=False,
-                output_logits=True,
+                output_scores=True,
                 return_dict_in_generate=True,
+                **options,
             )
         output = self._known[key]
         expected = output.sequences[0, len(prompt) :].tolist()
-        for wanted, found, logits in zip(expected, tokens, output.logits, strict=False):
+        for wanted, found, logits in zip(expected, tokens, output.scores, strict=False):
             if wanted != found:
                 assert logits[0, wanted] - logits[0, found] < 1e-3, (expected, tokens)
                 return
         assert list(tokens) == expected
+
+    @torch.inference_mode()
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens])).logits[0]
+
+    def beams(self, prompt, **options):
+        ids = torch.tensor([prompt])
+        rows = self.model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=-1, **options).tolist()
+        return [tuple(token for token in row[len(prompt) :] if token != -1) for row in rows]
+
+
+def handed_back(engine, prompt, options, so_far=None):
+    """The result of a job that goes on from the tokens `so_far`, or else is suspended after its first text."""
+    events, snapshot = SimpleQueue(), so_far and Snapshot(engine.info.revision, (so_far,), 0, 0, 0)
+    start = partial(engine.start, parse_prompt(prompt), parse_options(options), events.put)
+    if not snapshot:
+        job_id = start()
+        while isinstance(event := events.get(), Delta):
+            engine.suspend(job_id)
+        snapshot = load_snapshot(to_json(event.snapshot))
+    start(snapshot)
+    return next(event for event in iter(events.get, None) if not isinstance(event, Delta))

@@ -24,4 +24,5 @@ def load_engine(model: str, settings: dict[str, Any]) -> Engine:
         f" {info.dtype}, {info.kernels} kernels{' in graphs' if info.graphs else ''},"
         f" {info.cache_blocks} blocks of KV cache, a context of {info.context_tokens} tokens."
     )
+    log.info("It runs on the %s path, because %s.", info.path, info.path_reason)
     return engine

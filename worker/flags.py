@@ -6,6 +6,7 @@ import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from fleet.errors import InputError
+from fleet.flag_text import flag_text
 from fleet.settings import Settings
 
 
@@ -20,6 +21,12 @@ Device = Annotated[str | None, setting("DEVICE", "cpu, cuda:0 ...; by default th
 
 def read_engine_settings(
     device: Device = None,
+    revision: Annotated[str | None, setting("REVISION", "A branch, tag or commit on the Hub.")] = None,
+    max_model_len: Annotated[int | None, setting("MAX_MODEL_LEN", "The context, in tokens.")] = None,
+    chat_template: Annotated[str | None, setting("CHAT_TEMPLATE", "A Jinja file, or its text.")] = None,
+    trust_remote_code: Annotated[
+        bool, setting("TRUST_REMOTE_CODE", "Run the checkpoint's own code.", "--trust-remote-code")
+    ] = False,
     dtype: Annotated[str | None, setting("DTYPE", "By default bfloat16 on a GPU, and float32 on a CPU.")] = None,
     kv_cache: Annotated[str | None, setting("KV_CACHE", "Memory for the KV cache, such as 2GiB.")] = None,
     gpu_memory_fraction: Annotated[float | None, setting("GPU_MEMORY_FRACTION", "Of the GPU; 0.9 by default.")] = None,
@@ -32,6 +39,10 @@ def read_engine_settings(
     """Keywords for `Engine`."""
     chosen = {
         "device": device,
+        "revision": revision or None,
+        "max_model_len": max_model_len,
+        "chat_template": _template(chat_template) if chat_template else None,
+        "trust_remote_code": trust_remote_code,
         "dtype": dtype,
         "kv_cache_bytes": None if kv_cache is None else _size(kv_cache),
         "gpu_memory_fraction": gpu_memory_fraction,
@@ -43,6 +54,11 @@ def read_engine_settings(
         "kernel_cache": str(Settings.from_environment().kernel_cache),
     }
     return {name: value for name, value in chosen.items() if value is not None}
+
+
+def _template(value: str) -> str:
+    is_jinja = "{{" in value or "{%" in value
+    return value if is_jinja else flag_text("--chat-template", f"@{value.removeprefix('@')}")
 
 
 def _size(text: str) -> int:

@@ -20,21 +20,29 @@ class BlockPool:
         self._empty = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._names: dict[int, list[bytes]] = {}
 
     @property
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
     def find_prefix(self, sequence: Sequence) -> list[int]:
-        """The blocks that hold the sequence's beginning. Its last token is left out, to yield logits."""
+        """The blocks that hold the sequence's beginning."""
         found = []
-        for place in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+        for place in range(sequence.reusable // BLOCK_TOKENS):
             block = self._block_of.get(_digest(sequence, place))
             if block is None:
                 break
             found.append(block)
         return found
+
+    def find_tail(self, sequence: Sequence, full_blocks: int) -> tuple[int, int] | None:
+        """A block to copy, which goes on after `full_blocks`, and the sequence's length with it."""
+        start = full_blocks * BLOCK_TOKENS
+        for length in range(min(sequence.reusable, start + BLOCK_TOKENS - 1), start, -1):
+            if (block := self._block_of.get(_tail_digest(sequence, length))) is not None:
+                return block, length
+        return None
 
     def cost(self, shared: list[int], tokens: int) -> int:
         """The free blocks that `tokens` tokens take when they begin with the `shared` blocks."""
@@ -50,7 +58,8 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._digest_of.pop(block)]
+            for digest in self._names.pop(block):
+                del self._block_of[digest]
         self._owners[block] = 1
         return block
 
@@ -62,11 +71,16 @@ class BlockPool:
         """
         full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
         for place in range(sequence.published, full):
-            digest, block = _digest(sequence, place), sequence.blocks[place]
-            if digest not in self._block_of:
-                self._block_of[digest] = block
-                self._digest_of[block] = digest
+            self._name(sequence.blocks[place], _digest(sequence, place))
         sequence.published = full
+
+    def publish_tail(self, sequence: Sequence) -> None:
+        """Offer all that a sequence leaves. The next may go on from any of its last tokens, as after a stop string."""
+        self.publish(sequence)
+        end = min(sequence.computed, len(sequence.tokens))
+        for length in range(max(1, end - BLOCK_TOKENS), end + 1):
+            if length % BLOCK_TOKENS:
+                self._name(sequence.blocks[length // BLOCK_TOKENS], _tail_digest(sequence, length))
 
     def release(self, blocks: list[int]) -> None:
         # Backwards, so that a prefix outlives the blocks that continue it.
@@ -74,10 +88,21 @@ class BlockPool:
             self._owners[block] -= 1
             if self._owners[block]:
                 continue
-            if block in self._digest_of:
+            if block in self._names:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
+
+    def _name(self, block: int, digest: bytes) -> None:
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._names.setdefault(block, []).append(digest)
+
+
+def _tail_digest(sequence: Sequence, length: int) -> bytes:
+    full = length // BLOCK_TOKENS
+    tokens = sequence.tokens[full * BLOCK_TOKENS : length].tobytes()
+    return blake2b(tokens, key=_digest(sequence, full - 1) if full else b"", person=b"tail", digest_size=16).digest()
 
 
 def _digest(sequence: Sequence, place: int) -> bytes:

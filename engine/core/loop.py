@@ -5,11 +5,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from engine.core.messages import Submit
+from engine.core.messages import Note, Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
 Hidden = TypeVar("Hidden")
+Drawn = tuple[list[int], list[Note]]
 
 
 class StepRunner(Protocol[Hidden]):
@@ -19,12 +20,12 @@ class StepRunner(Protocol[Hidden]):
 
     def forward(self, step: Step) -> Hidden: ...
 
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], list[int]]: ...
+    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]: ...
 
 
 def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> None:
     """Serve `front` until it sends None, with up to `depth` steps launched before their tokens are read."""
-    in_flight: deque[Callable[[], list[int]]] = deque()
+    in_flight: deque[Callable[[], Drawn]] = deque()
     while True:
         while front.poll(None if scheduler.idle else 0):
             if (commands := front.recv()) is None:
@@ -40,6 +41,6 @@ def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection
         if step := scheduler.plan():
             in_flight.append(runner.sample(step, runner.forward(step)))
         if in_flight and (step is None or len(in_flight) == depth):
-            scheduler.apply(in_flight.popleft()())
+            scheduler.apply(*in_flight.popleft()())
         scheduler.expire()
         front.send(scheduler.report(runner.graph_steps))

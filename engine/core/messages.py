@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,39 @@ class Sampling:
     top_k: int
     top_p: float
     seed: int
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    grammar: str
+    """In llguidance's format."""
+    eos_token_ids: tuple[int, ...]
+    thought_opening: int | None = None
+    thought_closing: tuple[int, ...] = ()
+    """If there are any, the grammar waits for these tokens: after `thought_opening`, or without one from the start."""
+
+
+@dataclass(frozen=True, slots=True)
+class Steering:
+    """The options that `engine.model.steering` applies to a job's logits."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_logprobs: int | None = None
+    constraint: Constraint | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Beams:
+    width: int
+    candidates: int
+    """Continuations that are looked at: enough that `width` of them go on, however many end."""
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +61,11 @@ class Submit:
     elapsed_s: float = 0.0
     urgent: bool = False
     """Whether it goes ahead of the jobs that wait."""
+    steering: Steering | None = None
+    beams: Beams | None = None
+    prompt_logprobs: int | None = None
+    keeps_tail: bool = False
+    """Whether its sequences look for a partly filled block to go on from, and leave theirs behind."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +78,32 @@ class Abort:
 
 
 Command = Submit | Abort
+
+PROMPT = -1
+"""In place of a choice's index."""
+
+
+class Scores(NamedTuple):
+    """The log-probability of the token at a position, and those of the likeliest there."""
+
+    job_id: int
+    choice: int
+    position: int
+    logprob: float
+    top_ids: tuple[int, ...]
+    top_logprobs: tuple[float, ...]
+
+
+class Fault(NamedTuple):
+    """A choice cannot go on."""
+
+    job_id: int
+    choice: int
+    message: str
+
+
+Note = Scores | Fault
+"""What a step yields beside its tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +138,7 @@ class Report:
     """Job id, choice index and token id, for each token in turn. Flat, because that is quick to pickle."""
     ended: tuple[Ended, ...]
     load: Load
+    notes: tuple[Note, ...] = ()
 
     @property
     def tokens(self) -> Iterator[tuple[int, int, int]]:

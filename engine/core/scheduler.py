@@ -3,29 +3,43 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import chain, count, repeat
 from typing import Literal
 
 from engine.config import BLOCK_TOKENS
+from engine.core.beams import BeamSearch
 from engine.core.block_pool import BlockPool, blocks_for
-from engine.core.messages import Abort, Ended, Load, Report, Submit
+from engine.core.messages import PROMPT, Abort, Ended, Load, Note, Report, Scores, Submit
 from engine.core.sequence import Job, Sequence
-from engine.core.step import Step, StepDraft
+from engine.core.step import Seat, Step, StepDraft
+
+
+@lru_cache(maxsize=64)
+def _one_copy(token_ids: frozenset[int]) -> frozenset[int]:
+    """Which then stays in the processor's cache."""
+    return token_ids
 
 
 class Scheduler:
     """Spends a token budget on the oldest sequences first. There are no prefill and decode phases.
 
     `plan` may be called again before `apply`, which takes the steps' tokens in the order planned.
+    Unless `paged`, blocks only count memory: none is found again, and a prompt is never cut.
     """
 
     def __init__(
-        self, blocks: int, max_sequences: int, step_tokens: int, clock: Callable[[], float] = time.monotonic
+        self,
+        blocks: int,
+        max_sequences: int,
+        step_tokens: int,
+        clock: Callable[[], float] = time.monotonic,
+        paged: bool = True,
     ) -> None:
         self._pool = BlockPool(blocks)
         self._step_tokens = step_tokens
-        self._clock = clock
+        self._clock, self._paged = clock, paged
         self._free_slots = list(reversed(range(max_sequences)))
         self._jobs: dict[int, Job] = {}
         self._timed: dict[int, Job] = {}
@@ -33,7 +47,8 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # by slot, oldest first
         self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
         self._tokens: list[int] = []
-        self._eos_sets: dict[frozenset[int], frozenset[int]] = {}  # One copy of each stays in the processor's cache.
+        self._notes: list[Note] = []
+        self._released: list[int] = []
         self._ended: list[Ended] = []
         self._accepted = self._preemptions = self._steps = 0
 
@@ -42,15 +57,9 @@ class Scheduler:
         return not self._jobs and not self._sampling
 
     def submit(self, spec: Submit) -> None:
-        job = self._jobs[spec.job_id] = Job(spec)
-        prompt, max_length = array("i", spec.prompt), len(spec.prompt) + spec.max_tokens
-        eos = self._eos_sets.setdefault(spec.eos_token_ids, spec.eos_token_ids)
-        for index, output in spec.choices:
-            job.unfinished[index] = Sequence(job, index, prompt + array("i", output), max_length, spec.job_id, eos)
-        if spec.urgent:
-            self._waiting.extendleft(reversed(job.unfinished.values()))
-        else:
-            self._waiting += job.unfinished.values()
+        search = BeamSearch(spec, spec.beams) if spec.beams else None
+        job = self._jobs[spec.job_id] = Job(spec, search=search, unscored=None if spec.prompt_logprobs is None else 0)
+        self._enqueue(job, spec.choices[:1] if search else spec.choices, spec.urgent)
         self._accepted += len(spec.choices)
         if not spec.choices:
             self._end(job, "finished")
@@ -73,12 +82,15 @@ class Scheduler:
                 self._compute(admitted, draft)
         if not draft.size:
             return None
+        draft.released, self._released = self._released, []
         step = draft.freeze()
         self._sampling.append([self._running[slot] for slot in step.sample_slots] + carried)
         self._steps += 1
         return step
 
-    def apply(self, token_ids: list[int]) -> None:
+    def apply(self, token_ids: list[int], notes: Iterable[Note] = ()) -> None:
+        for note in notes:
+            self._take_note(note)
         news = self._tokens
         for sequence, token in zip(self._sampling.popleft(), token_ids, strict=True):
             if sequence.finished:
@@ -111,9 +123,29 @@ class Scheduler:
             self._steps,
             graph_steps,
         )
-        report = Report(tuple(self._tokens), tuple(self._ended), load)
-        self._tokens, self._ended = [], []
+        report = Report(tuple(self._tokens), tuple(self._ended), load, tuple(self._notes))
+        self._tokens, self._ended, self._notes = [], [], []
         return report
+
+    def _enqueue(self, job: Job, outputs: Iterable[tuple[int, tuple[int, ...]]], urgent: bool) -> None:
+        spec = job.spec
+        prompt, eos = array("i", spec.prompt), _one_copy(spec.eos_token_ids)
+        for index, output in outputs:
+            max_length = len(prompt) + (len(output) + 1 if job.search else spec.max_tokens)
+            job.unfinished[index] = Sequence(job, index, prompt + array("i", output), max_length, spec.job_id, eos)
+        if urgent:
+            self._waiting.extendleft(reversed(job.unfinished.values()))
+        else:
+            self._waiting += job.unfinished.values()
+
+    def _take_note(self, note: Note) -> None:
+        job = self._jobs.get(note.job_id)
+        if job and job.search and isinstance(note, Scores) and note.choice != PROMPT:
+            job.note_token(self._clock())
+            job.search.add(note)
+            self._finish(job.unfinished[note.choice])
+        elif job:
+            self._notes.append(note)
 
     def _continue_running(self, draft: StepDraft, carried: list[Sequence]) -> None:
         budget = self._step_tokens
@@ -135,10 +167,15 @@ class Scheduler:
 
     def _compute(self, sequence: Sequence, draft: StepDraft) -> None:
         """Add as many of the sequence's known tokens as fit, and sample if they are its last."""
-        start = sequence.computed
-        sequence.computed = min(len(sequence.tokens), start + self._step_tokens - draft.size)
+        start, job = sequence.computed, sequence.job
+        room = self._step_tokens - draft.size if self._paged else len(sequence.tokens)
+        sequence.computed = min(len(sequence.tokens), start + room)
         draft.add_tokens(sequence.slot, start, sequence.tokens[start : sequence.computed])
-        self._pool.publish(sequence)
+        if self._paged:
+            self._pool.publish(sequence)
+        if job.unscored is not None and job.unscored < sequence.computed:
+            draft.add_scores(job.spec, job.unscored, sequence.computed)
+            job.unscored = sequence.computed if sequence.computed < len(job.spec.prompt) else None
         if sequence.computed == len(sequence.tokens):
             draft.add_logits()
             for sampled in (sequence,) if sequence.has_output else (sequence, *self._fork(sequence, draft)):
@@ -165,11 +202,15 @@ class Scheduler:
         # A preempted sequence has lost its slot, and with it any token that has not reached the host.
         if not self._waiting or not self._free_slots or self._waiting[0].pending:
             return None
-        shared = self._pool.find_prefix(self._waiting[0])
-        if not self._has_room(self._pool.cost(shared, len(self._waiting[0].tokens))):
+        sequence, job = self._waiting[0], self._waiting[0].job
+        shared = self._pool.find_prefix(sequence) if self._paged else []
+        if not self._has_room(self._pool.cost(shared, len(sequence.tokens))):
             return None
-        sequence = self._seat(shared, draft)
-        job = sequence.job
+        tail = self._pool.find_tail(sequence, len(shared)) if self._paged and job.spec.keeps_tail else None
+        self._seat(shared, draft)
+        if tail:
+            source, sequence.computed = tail
+            draft.restores.append((source, sequence.blocks[len(shared)]))
         if job.cached_tokens is None:
             job.cached_tokens = min(sequence.computed, len(job.spec.prompt))
             if job.spec.timeout_s is not None:
@@ -205,7 +246,10 @@ class Scheduler:
         sequence.slot = slot = self._free_slots.pop()
         sequence.job.enter_batch(self._clock())
         self._running[slot] = sequence
-        draft.admitted.append((slot, sequence.job.spec.sampling, sequence.index))
+        spec = sequence.job.spec
+        draft.admitted.append((slot, spec.sampling, sequence.index))
+        if spec.steering:
+            draft.steered.append(Seat(slot, spec, spec.steering, sequence.index, tuple(sequence.tokens)))
         draft.new_blocks += chain.from_iterable(zip(repeat(slot), count(), sequence.blocks))
         return sequence
 
@@ -213,11 +257,14 @@ class Scheduler:
         self._pool.release(sequence.blocks)
         del self._running[sequence.slot]
         self._free_slots.append(sequence.slot)
+        self._released.append(sequence.slot)
         sequence.job.leave_batch(self._clock())
         sequence.slot, sequence.blocks, sequence.computed = -1, [], 0
 
     def _remove(self, sequence: Sequence) -> None:
         if sequence.slot >= 0:
+            if sequence.job.spec.keeps_tail:
+                self._pool.publish_tail(sequence)
             self._evict(sequence)
         else:
             self._waiting.remove(sequence)
@@ -226,12 +273,19 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         self._remove(sequence)
-        if not sequence.job.unfinished:
-            self._end(sequence.job, "finished")
+        job = sequence.job
+        if job.unfinished:
+            return
+        if job.search and (beams := job.search.advance()):
+            self._enqueue(job, beams, urgent=True)
+        else:
+            self._end(job, "finished")
 
     def _end(self, job: Job, cause: Literal["finished", "timeout", "aborted"]) -> None:
         for sequence in list(job.unfinished.values()):
             self._remove(sequence)
+        if job.search:
+            self._tokens += job.search.flat_tokens(complete=cause == "finished")
         job_id = job.spec.job_id
         del self._jobs[job_id]
         self._timed.pop(job_id, None)

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
+from engine.core.beams import BeamSearch
 from engine.core.messages import Submit
 
 
@@ -12,6 +13,9 @@ class Job:
 
     spec: Submit
     unfinished: dict[int, "Sequence"] = field(default_factory=dict)
+    search: BeamSearch | None = None
+    unscored: int | None = None
+    """While the prompt is being scored, the first position whose logits are still needed."""
     cached_tokens: int | None = None
     time_to_first_token_s: float | None = None
     _running: int = 0
@@ -60,6 +64,11 @@ class Sequence:
     """Leading blocks that were offered for sharing."""
     answered: bool = False
     finished: bool = False
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache. The others must yield logits."""
+        return len(self.tokens) - 1 if self.job.unscored is None else self.job.unscored
 
     @property
     def has_output(self) -> bool:

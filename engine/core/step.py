@@ -3,7 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from engine.core.messages import Sampling
+from engine.core.messages import Sampling, Steering, Submit
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """A steered sequence as it takes a slot."""
+
+    slot: int
+    spec: Submit
+    steering: Steering
+    choice: int
+    tokens: tuple[int, ...]
+    """The prompt, and any output from before."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """Prompt tokens from `position` on, to be scored by the logit rows from `first_row` on."""
+
+    job_id: int
+    first_row: int
+    position: int
+    tokens: tuple[int, ...]
+    top: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +50,14 @@ class Step:
     sample_slots: tuple[int, ...]
     # (slot, sampling, choice index) for each slot with a new owner.
     admitted: tuple[tuple[int, Sampling, int], ...]
+    steered: tuple[Seat, ...]
+    # The slots that have lost their owner since the last step. Some may have a new one.
+    released: tuple[int, ...]
+    scored: tuple[Scored, ...]
     # Slot, place in its block table, and block, for each new block in turn.
     new_blocks: tuple[int, ...]
-    # (source, target) blocks, copied after the pass.
+    # (source, target) blocks, copied before the pass, and after it.
+    restores: tuple[tuple[int, int], ...]
     copies: tuple[tuple[int, int], ...]
 
 
@@ -47,6 +75,10 @@ class StepDraft:
     sample_rows: list[int] = field(default_factory=list)
     sample_slots: list[int] = field(default_factory=list)
     admitted: list[tuple[int, Sampling, int]] = field(default_factory=list)
+    steered: list[Seat] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+    scored: list[Scored] = field(default_factory=list)
+    restores: list[tuple[int, int]] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
 
@@ -63,6 +95,13 @@ class StepDraft:
     def add_logits(self) -> None:
         """Ask for the logits of the token that was added last."""
         self.logit_rows.append(len(self.token_ids) - 1)
+
+    def add_scores(self, spec: Submit, first: int, end: int) -> None:
+        """Score the prompt's tokens that follow its positions from `first` on, among those that were added last."""
+        rows = range(len(self.token_ids) - (end - first), len(self.token_ids))
+        if tokens := spec.prompt[first + 1 : end + 1]:
+            self.scored.append(Scored(spec.job_id, len(self.logit_rows), first + 1, tokens, spec.prompt_logprobs or 0))
+            self.logit_rows += rows[: len(tokens)]
 
     def add_sample(self, slot: int) -> None:
         """Sample for `slot` from the logits that were asked for last."""

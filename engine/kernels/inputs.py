@@ -75,4 +75,5 @@ class SamplingBatch:
     temperature: Tensor  # [R] float32, 0 for greedy
     top_k: Tensor  # [R] int64, 0 for off
     top_p: Tensor  # [R] float32
+    min_p: Tensor  # [R] float32
     keys: Tensor  # [R, 2] int64, from `noise.step_keys`

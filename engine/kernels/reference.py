@@ -68,13 +68,14 @@ class Kernels:
         return functional.silu(gate) * up
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        """[R] tokens. Temperature, top-k and top-p apply in that order, and ties at a cut are kept."""
+        """[R] tokens. Temperature, top-k, top-p and min-p apply in that order, and ties at a cut are kept."""
         tokens = logits.argmax(-1)[batch.rows]
         drawn = batch.temperature.nonzero()[:, 0]
         for rows in drawn.split(_SAMPLED_AT_ONCE) if len(drawn) else ():
             scores = logits[batch.rows[rows]].float()
             weights = ((scores - scores.amax(-1, keepdim=True)) / batch.temperature[rows, None]).exp()
             weights = _truncate(weights, batch.top_k[rows, None], batch.top_p[rows, None])
+            weights *= weights >= batch.min_p[rows, None]
             tokens[rows] = (weights / exponentials(batch.keys[rows], logits.shape[-1])).argmax(-1)
         return tokens
 

@@ -7,60 +7,108 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.utils.hub import cached_file
 
+from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
+from engine.model.support import cannot_run
 from engine.options import UNSUPPORTED, Options, parse_options
 
-_DEFAULTS = ("do_sample", "max_new_tokens", "temperature", "top_k", "top_p")
+_DEFAULTS = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "max_new_tokens", "min_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "length_penalty", "early_stopping"),
+)
+_NOT_DEFAULTS = UNSUPPORTED | {"num_beams": (1,)}
+_WIDENED = ("mxfp4", "fp8")  # quantisations that transformers can undo at load
 _SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 4096
 
 
 class Checkpoint:
-    def __init__(self, name: str, random_weights: bool) -> None:
-        self.name, self._random_weights = name, random_weights
+    def __init__(self, settings: EngineConfig) -> None:
+        self.name, self._random_weights = settings.model, settings.random_weights
+        self._trusted = settings.trust_remote_code
+        if Path(self.name).is_dir() and settings.revision:
+            raise cannot_run(self.name, "a folder has no revisions, so leave the revision out")
         try:
-            config_file = Path(cached_file(name, "config.json") or "")
-            self.config: Any = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config_file = Path(cached_file(self.name, "config.json", revision=settings.revision) or "")
+            self.config: Any = AutoConfig.from_pretrained(
+                self.name, revision=settings.revision, trust_remote_code=self._trusted
+            )
         except (OSError, ValueError) as error:
-            raise ModelError(
-                f"Cannot find a model called {name!r}: it is no folder with a usable config.json, and the"
-                " Hugging Face Hub did not give it. Check the spelling, the network and, for a gated model,"
+            raise self._explain(error) or ModelError(
+                f"Cannot find a model called {self.name!r}: it is no folder with a usable config.json, and the Hugging"
+                " Face Hub did not give it. Check the spelling, the revision, the network and, for a gated model,"
                 f" HF_TOKEN. ({str(error).strip().splitlines()[0]})"
             ) from error
+        self._wanted_revision = settings.revision
+        self._quantisation = self._check_kind()
         # The Hub's cache keeps a snapshot in a folder named after its commit.
-        self.revision = _fingerprint(Path(name)) if Path(name).is_dir() else config_file.parent.name
-        if random_weights:
+        self.revision = _fingerprint(Path(self.name)) if Path(self.name).is_dir() else config_file.parent.name
+        if self._random_weights:
             self.revision = "random"
-        file = cached_file(name, "generation_config.json", _raise_exceptions_for_missing_entries=False)
+        file = cached_file(
+            self.name, "generation_config.json", revision=settings.revision, _raise_exceptions_for_missing_entries=False
+        )
         self._generation: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
 
-    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
-        model = self._invent(dtype, device) if self._random_weights else self._read(dtype, device)
+    def _check_kind(self) -> str | None:
+        """Refuse what cannot run, and return the name of any quantisation."""
+        if self.config.is_encoder_decoder:
+            raise cannot_run(self.name, "it is an encoder-decoder. Choose a decoder model")
+        own_code = "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
+            raise cannot_run(self.name, f"transformers has no causal language model of type {self.config.model_type}")
+        if not (quantisation := getattr(self.config, "quantization_config", None)):
+            return None
+        method = str(quantisation.get("quant_method", "bitsandbytes"))
+        if method not in _WIDENED:
+            raise cannot_run(self.name, f"it is quantised with {method}. Choose the checkpoint that it was made from")
+        return method
+
+    def _explain(self, error: Exception) -> ModelError | None:
+        if "trust_remote_code" in str(error):
+            return cannot_run(
+                self.name, "it needs its own code. If you trust that, give the worker --trust-remote-code"
+            )
+        if "does not recognize this architecture" in str(error):
+            return cannot_run(self.name, "this version of transformers does not know its model_type")
+        return None
+
+    def uses_attention_interface(self) -> bool:
+        known = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)] if known else None
+        return not known or kind._can_set_attn_implementation()
+
+    def load(self, dtype: torch.dtype, device: torch.device, attention: str | None = "eager") -> Any:
+        options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": self._trusted}
+        model = self._invent(device, options) if self._random_weights else self._read(device, options)
         return model.eval().requires_grad_(False)
 
-    def _invent(self, dtype: torch.dtype, device: torch.device) -> Any:
+    def _invent(self, device: torch.device, options: dict[str, Any]) -> Any:
         torch.manual_seed(0)
         with device:
-            return AutoModelForCausalLM.from_config(deepcopy(self.config), dtype=dtype, attn_implementation="eager")
+            return AutoModelForCausalLM.from_config(deepcopy(self.config), **options)
 
-    def _read(self, dtype: torch.dtype, device: torch.device) -> Any:
+    def _read(self, device: torch.device, options: dict[str, Any]) -> Any:
+        if self._quantisation:
+            options["config"] = deepcopy(self.config)
+            options["config"].quantization_config["dequantize"] = True
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
-                dtype=dtype,
+                revision=self._wanted_revision,
                 device_map=None if device.type == "cpu" else device,  # Each tensor goes straight there.
-                attn_implementation="eager",
-                trust_remote_code=False,
                 output_loading_info=True,
+                **options,
             )
         except (OSError, ValueError, ImportError) as error:
-            raise ModelError(f"Cannot load {self.name!r}: {str(error).strip().splitlines()[0]}") from error
+            cause = str(error).strip().splitlines()[0]
+            raise self._explain(error) or ModelError(f"Cannot load {self.name!r}: {cause}") from error
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{self.name!r} is no whole language model: it has no weights for {missing[0]}.")
-        return model
+        return model.to(options["dtype"]) if self._quantisation else model
 
     def eos_token_ids(self) -> frozenset[int]:
         ids = self._generation.get("eos_token_id")
@@ -76,9 +124,9 @@ class Checkpoint:
 
     def warnings(self) -> list[str]:
         return [
-            f"The generation_config.json of {self.name} sets {name}, which is not supported and has no effect."
+            f"The generation_config.json of {self.name} sets {name}, which has no effect here."
             for name, value in self._generation.items()
-            if name != "eos_token_id" and name in UNSUPPORTED and value not in (None, *UNSUPPORTED[name])
+            if name in _NOT_DEFAULTS and value not in (None, *_NOT_DEFAULTS[name])
         ]
 
 

@@ -1,8 +1,10 @@
-"""From settings to a checked, warm runner."""
+"""From settings to a checked, warm runner, on the fastest path that is right for the model."""
 
 import gc
 import time
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,21 +17,29 @@ from engine.model.cache import PAGED_ATTENTION, KvCache
 from engine.model.checkpoint import Checkpoint
 from engine.model.device import choose_device, choose_dtype, choose_limits, tuned_kernels
 from engine.model.fusion import fuse
-from engine.model.memory import cache_budget_bytes
+from engine.model.general import GeneralRunner, Mode
+from engine.model.memory import general_capacity, paged_blocks
 from engine.model.network import Network
-from engine.model.probe import PROBE_BLOCKS, Probe
+from engine.model.probe import PROBE_BLOCKS, GeneralProbe, Probe, fault_in
 from engine.model.runner import Runner
+from engine.model.steering.bias import Bias
+from engine.model.steering.grammar import Grammar
+from engine.model.steering.penalties import Penalties
+from engine.model.steering.piece import Piece
+from engine.model.steering.scores import BeamCandidates, Logprobs
+from engine.text.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class _Trial:
-    """A runner that passed the probe, with a tiny cache."""
+class _Path:
+    runner: Runner | GeneralRunner
+    blocks: int
+    reason: str
+    kernels: str = Kernels.name
+    graphs: bool = False
 
-    runner: Runner
-    graphs: bool
 
-
-def load_runner(config: EngineConfig) -> tuple[Runner, ModelInfo]:
+def load_runner(config: EngineConfig) -> tuple[Runner | GeneralRunner, ModelInfo]:
     try:
         return _Loader(config).load()
     except torch.OutOfMemoryError as error:
@@ -46,89 +56,113 @@ class _Loader:
         self._config = config
         self._device = choose_device(config)
         self._dtype = choose_dtype(config, self._device)
-        self._checkpoint = Checkpoint(config.model, config.random_weights)
-        support.check_supported(config.model, self._checkpoint.config)
+        self._checkpoint = Checkpoint(config)
         self._vocab_size: int = self._checkpoint.config.get_text_config().vocab_size
-        self._limits = choose_limits(config, self._device, support.context_tokens(self._checkpoint.config))
+        context = support.context_tokens(config.model, self._checkpoint.config, config.max_model_len)
+        self._limits = choose_limits(config, self._device, context)
         self._warnings = self._checkpoint.warnings()
         self._reading_s = 0.0
 
-    def load(self) -> tuple[Runner, ModelInfo]:
+    def load(self) -> tuple[Runner | GeneralRunner, ModelInfo]:
         started = time.monotonic()
-        trial = self._best_path()
-        network, probed, graphs = trial.runner.network, trial.runner.cache, trial.graphs
-        blocks = self._count_blocks(trial.runner)
-        del trial
-        _free_memory()
-        limits = replace(self._limits, context_tokens=min(self._limits.context_tokens, blocks * BLOCK_TOKENS))
-        if limits != self._limits:
-            self._warnings.append(f"The KV cache holds {limits.context_tokens} tokens, so no job can be longer.")
-        runner = Runner(network, probed.resized(blocks), limits, self._device, graphs)
-        return runner, ModelInfo(
+        found = support.why_not_paged(self._checkpoint.config, self._limits.context_tokens) or self._paged()
+        path = self._general(found) if isinstance(found, str) else found
+        return path.runner, ModelInfo(
             revision=self._checkpoint.revision,
             device=str(self._device),
             dtype=str(self._dtype).removeprefix("torch."),
-            kernels=probed.kernels.name,
-            graphs=graphs,
+            kernels=path.kernels,
+            graphs=path.graphs,
             vocab_size=self._vocab_size,
-            context_tokens=limits.context_tokens,
-            max_sequences=limits.sequences,
-            step_tokens=limits.step_tokens,
-            cache_blocks=blocks,
+            context_tokens=self._limits.context_tokens,
+            max_sequences=self._limits.sequences,
+            step_tokens=self._limits.step_tokens,
+            cache_blocks=path.blocks,
             warm_up_s=time.monotonic() - started - self._reading_s,
-            eos_token_ids=self._checkpoint.eos_token_ids(),
+            eos_token_ids=frozenset(t for t in self._checkpoint.eos_token_ids() if 0 <= t < self._vocab_size),
             defaults=self._checkpoint.defaults(),
             warnings=tuple(self._warnings),
+            path="general" if isinstance(found, str) else "paged",
+            path_reason=path.reason,
         )
 
-    def _best_path(self) -> _Trial:
-        if tuned := tuned_kernels(self._config, self._device, self._dtype):
-            found = self._try(tuned)
-            if isinstance(found, _Trial):
-                return found
-            self._warnings.append(f"THE TUNED PATH IS OFF for {self._config.model}: {found}. A far slower path runs.")
-            _free_memory()
-        found = self._try(None)
-        if isinstance(found, str):
-            raise support.unsupported(self._config.model, f"over a paged cache {found}")
-        return found
+    def _paged(self) -> _Path | str:
+        """A string says why the model cannot run on this path."""
+        if not self._checkpoint.uses_attention_interface():
+            return "it does not use transformers' attention interface"
+        tuned = tuned_kernels(self._config, self._device, self._dtype)
+        trial = self._try_paged(tuned)
+        if tuned and isinstance(fault := trial, str) and not isinstance(trial := self._try_paged(None), str):
+            self._warnings.append(f"THE TUNED PATH IS OFF for {self._config.model}: {fault}. A far slower path runs.")
+        if isinstance(trial, str):
+            return f"over a paged cache {trial}"
+        _free_memory()
+        network, probed, graphs = trial.network, trial.cache, trial.has_graphs
+        blocks = self._fit(paged_blocks(self._config, trial, self._limits, self._device))
+        del trial
+        _free_memory()
+        runner = Runner(network, probed.resized(blocks), self._limits, self._device, graphs, self._pieces())
+        return _Path(
+            runner, blocks, "all its layers attend, and there its logits match its own", probed.kernels.name, graphs
+        )
 
-    def _try(self, tuned: Kernels | None) -> _Trial | str:
-        """Load the model onto a path, with graphs if they are wanted and right. A string says what is wrong."""
-        kernels, started = tuned or Kernels(), time.monotonic()
-        model = self._checkpoint.load(self._dtype, self._device)
-        self._reading_s += time.monotonic() - started
+    def _try_paged(self, tuned: Kernels | None) -> Runner | str:
+        """A runner with a tiny cache, with graphs if they are wanted and right. A string says what is wrong."""
+        kernels, model = tuned or Kernels(), self._read("eager")
         probe = Probe(model, self._vocab_size, self._limits, kernels)
         model.set_attn_implementation(PAGED_ATTENTION)
         if tuned:
             fuse(model, tuned)
 
-        def attempt(graphs: bool) -> _Trial | str:
-            try:
-                runner = Runner(Network(model), KvCache(kernels, PROBE_BLOCKS), probe.limits, self._device, graphs)
-                return probe.find_fault(runner) or _Trial(runner, graphs)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # A model or a compiler that does not fit the path can fail in any way.
-                return f"it fails with {type(error).__name__}: {str(error).strip()[-400:]}"
+        def attempt(graphs: bool) -> Runner | str:
+            cache = KvCache(kernels, PROBE_BLOCKS)
+            return fault_in(lambda: Runner(Network(model), cache, probe.limits, self._device, graphs), probe.find_fault)
 
         wanted = self._device.type == "cuda" if self._config.graphs is None else self._config.graphs
         if not (tuned and wanted):
             return attempt(graphs=False)
-        if isinstance(with_graphs := attempt(graphs=True), _Trial):
+        if isinstance(with_graphs := attempt(graphs=True), Runner):
             return with_graphs
-        if isinstance(without := attempt(graphs=False), _Trial):
+        if isinstance(without := attempt(graphs=False), Runner):
             self._warnings.append(f"GRAPHS ARE OFF for {self._config.model}: with them {with_graphs}.")
         return without
 
-    def _count_blocks(self, trial: Runner) -> int:
+    def _general(self, reason: str) -> _Path:
+        config = self._checkpoint.config
+        # transformers' default attention leaves the softcap out.
+        model = self._read("eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None)
+        probe = GeneralProbe(model, self._vocab_size, self._limits)
+        if not probe.is_causal:
+            raise support.cannot_run(self._config.model, "it is no causal model, since a token sees those after it")
+        modes: list[Mode] = ["batched", "one at a time", "uncached"]
+        for mode in modes[bool(support.why_not_batched(config, self._limits.context_tokens)) :]:
+            trial = fault_in(partial(GeneralRunner, model, mode, probe.slots), probe.find_fault)
+            if isinstance(trial, GeneralRunner):
+                sequences, blocks = general_capacity(self._config, trial, self._limits, self._device)
+                self._limits = replace(self._limits, sequences=sequences)
+                runner = GeneralRunner(model, mode, sequences, self._pieces())
+                return _Path(runner, self._fit(blocks), f"{reason}; sequences run {mode}")
+        raise support.cannot_run(self._config.model, str(trial))
+
+    def _read(self, attention: str | None) -> Any:
         _free_memory()
-        budget, needed = cache_budget_bytes(self._config, trial, self._limits, self._device), trial.cache.block_bytes
-        if budget < needed:
-            raise ModelError(
-                f"The KV cache needs at least {needed} bytes. Give it more, raise gpu_memory_fraction, or free memory."
-            )
-        return min(budget // needed, (self._limits.sequences + 1) * blocks_for(self._limits.context_tokens))
+        started = time.monotonic()
+        model = self._checkpoint.load(self._dtype, self._device, attention)
+        self._reading_s += time.monotonic() - started
+        return model
+
+    def _fit(self, blocks: int) -> int:
+        """Hold the context to the cache, and the cache to what the batch can use."""
+        if blocks * BLOCK_TOKENS < self._limits.context_tokens:
+            self._limits = replace(self._limits, context_tokens=blocks * BLOCK_TOKENS)
+            self._warnings.append(f"The KV cache holds {self._limits.context_tokens} tokens, so no job can be longer.")
+        return min(blocks, (self._limits.sequences + 1) * blocks_for(self._limits.context_tokens))
+
+    def _pieces(self) -> list[Piece]:
+        """In the order in which they act."""
+        penalties = Penalties(self._limits.sequences, self._device)
+        grammar = Grammar(partial(load_tokenizer, self._config), self._vocab_size)
+        return [Logprobs(), BeamCandidates(), Bias(), penalties, grammar]
 
 
 def _free_memory() -> None:

@@ -5,6 +5,7 @@ so a step may be staged while earlier ones are still queued.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,15 +21,15 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def download(tokens: Tensor) -> Callable[[], list[int]]:
+def download(tensor: Tensor) -> Callable[[], list[Any]]:
     """Start the copy. The result waits for it alone, and not for steps that were launched after it."""
-    if not tokens.is_cuda:
-        return tokens.tolist
-    host = staging(len(tokens), tokens.dtype, tokens.device).copy_(tokens, non_blocking=True)
+    if not tensor.is_cuda:
+        return tensor.tolist
+    host = staging(tensor.numel(), tensor.dtype, tensor.device).view(tensor.shape).copy_(tensor, non_blocking=True)
     copied = torch.cuda.Event()
     copied.record()
 
-    def wait() -> list[int]:
+    def wait() -> list[Any]:
         copied.synchronize()
         return host.tolist()
 

@@ -23,6 +23,10 @@ class Vocabulary(dict[int, str]):
         self[token] = self.decode([token, token])[len(once) :] if known else ""
         return self[token]
 
+    def spell(self, token: int) -> str:
+        """The token alone, with U+FFFD for a part of a character."""
+        return self[token] or self.decode([token])
+
 
 class Detokenizer:
     """Looks most tokens up, and decodes a short window for the rest.

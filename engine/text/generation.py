@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.core.messages import Ended, Submit
+from engine.core.messages import Ended, Note, Scores
 from engine.errors import EngineError
-from engine.results import Delta, Result, Snapshot, Suspended, Usage
-from engine.text.detokenizer import Vocabulary
-from engine.text.output import Output
+from engine.results import Delta, FinishReason, Result, Snapshot, Suspended, Usage
+from engine.text.logprobs import Logprobs
+from engine.text.output import Output, OutputWithTokens
+from engine.text.request import Request
+from engine.text.tokenizer import Tokenizer
 
 Event = Delta | Result | Suspended | EngineError
 Listener = Callable[[Event], None]
@@ -15,17 +17,18 @@ Listener = Callable[[Event], None]
 
 
 class Generation:
-    def __init__(
-        self, spec: Submit, stops: tuple[str, ...], vocabulary: Vocabulary, listener: Listener, resume: Snapshot | None
-    ) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, listener: Listener, resume: Snapshot | None) -> None:
         self.listener = listener
         self.suspending = False
-        self._resume = resume
-        self._outputs = [Output(index, spec, stops, vocabulary) for index, _ in spec.choices]
+        self._request, self._resume, spec = request, resume, request.spec
+        self._error: str | None = None
+        kind = OutputWithTokens if request.options.return_token_ids else Output
+        self._outputs = [kind(index, request, tokenizer) for index, _ in spec.choices]
+        self._logprobs = Logprobs(spec.prompt, tokenizer.verbatim, resume.scores if resume else ())
         if resume:
-            # The text of these tokens was given out before the job was suspended.
+            # The text of these tokens was given out before the job was suspended. A beam search starts over.
             for output, tokens in zip(self._outputs, resume.token_ids, strict=True):
-                for token in tokens:
+                for token in () if spec.beams else tokens:
                     output.add(token)
             choices = tuple((o.index, tuple(o.token_ids)) for o in self._outputs if not o.finish_reason)
             spec = replace(spec, choices=choices, elapsed_s=resume.elapsed_s)
@@ -44,19 +47,48 @@ class Generation:
             self.listener(delta)
         return output.stops.stopped
 
+    def note(self, note: Note) -> bool:
+        """Return whether the job has failed, and must be taken out of the loop."""
+        if isinstance(note, Scores):
+            self._logprobs.add(note)
+        elif not self._outputs[note.choice].finish_reason:
+            self._error = note.message
+            self._finish("error")
+        return self._error is not None
+
     def end(self, ended: Ended, revision: str) -> None:
         first = self._resume if self._resume and self._resume.time_to_first_token_s is not None else ended
-        unfinished = [output for output in self._outputs if not output.finish_reason]
-        suspended = bool(unfinished) and self.suspending and ended.cause == "aborted"
-        for output in () if suspended else unfinished:
-            if delta := output.finish("timeout" if ended.cause == "timeout" else "cancelled"):
-                self.listener(delta)
-        prompt, completion = len(self.spec.prompt), self.completion_tokens
-        usage = Usage(prompt, completion, prompt + completion, first.cached_tokens, first.time_to_first_token_s)
-        result = Result(tuple(output.choice() for output in self._outputs), usage, self.spec.sampling.seed)
-        if suspended:
-            tokens = tuple(choice.token_ids for choice in result.choices)
-            snapshot = Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s)
-            self.listener(Suspended(snapshot, result))
-        else:
+        suspended = self.suspending and ended.cause == "aborted" and not all(o.finish_reason for o in self._outputs)
+        if not suspended:
+            self._finish("timeout" if ended.cause == "timeout" else "cancelled")
+        result = self._result(first.cached_tokens, first.time_to_first_token_s)
+        if not suspended:
             self.listener(result)
+            return
+        tokens = tuple(choice.token_ids for choice in result.choices)
+        scores = tuple(
+            self._logprobs.saved(c.index, len(c.token_ids)) for c in result.choices if c.logprobs is not None
+        )
+        snapshot = Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s, scores)
+        self.listener(Suspended(snapshot, result))
+
+    def _finish(self, reason: FinishReason) -> None:
+        for output in self._outputs:
+            if not output.finish_reason and (delta := output.finish(reason)):
+                self.listener(delta)
+
+    def _result(self, cached_tokens: int, time_to_first_token_s: float | None) -> Result:
+        options, prompt, completion = self._request.options, self.spec.prompt, self.completion_tokens
+        choices = tuple(
+            output.choice(self._logprobs.of_choice(output.index, output.token_ids) if options.wants_logprobs else None)
+            for output in self._outputs
+        )
+        return Result(
+            choices,
+            Usage(len(prompt), completion, len(prompt) + completion, cached_tokens, time_to_first_token_s),
+            self.spec.sampling.seed,
+            prompt_token_ids=prompt if options.return_token_ids else None,
+            prompt_logprobs=None if options.prompt_logprobs is None else self._logprobs.of_prompt(),
+            truncated_tokens=self._request.truncated_tokens,
+            error=self._error,
+        )

@@ -1,45 +1,128 @@
 """A request checked against the model, with every option given its value."""
 
 import secrets
+from dataclasses import dataclass
 
 from engine.config import ModelInfo
-from engine.core.messages import Sampling, Submit
+from engine.constraints import grammar_of
+from engine.core.messages import Beams, Constraint, Sampling, Steering, Submit
 from engine.errors import RequestError
-from engine.options import Options
+from engine.options import Options, check_together
+from engine.prompts import Chat, Prompt
+from engine.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 1024
+MOST_LOGPROBS = 2_000_000  # in one job's result, where each takes some 60 bytes
 _GREEDY_BELOW = 1e-5  # Dividing by a lower temperature could overflow float32.
+_UNSTEERED = Steering()
 
 
-def resolve(job_id: int, prompt: tuple[int, ...], options: Options, model: ModelInfo) -> Submit:
-    room = model.context_tokens - len(prompt)
-    if room < 1:
-        raise RequestError(
-            f"the prompt has {len(prompt)} tokens, but the context holds {model.context_tokens},"
-            " output included; shorten the prompt",
-            "context_length_exceeded",
-        )
-    for token in (min(prompt), max(prompt)):
+@dataclass(frozen=True, slots=True)
+class Request:
+    spec: Submit
+    """What the step loop does."""
+    options: Options
+    """With the model's defaults."""
+    truncated_tokens: int = 0
+
+
+def resolve(job_id: int, written: Prompt, given: Options, tokenizer: Tokenizer, model: ModelInfo) -> Request:
+    check_together(given, isinstance(written, Chat))
+    options = given.over(model.defaults)
+    whole = tokenizer.encode(written, options)
+    prompt = whole[-_tokens_to_keep(len(whole), options, model.context_tokens) :]
+    max_tokens = _max_tokens(len(prompt), options, model.context_tokens)
+    eos = model.eos_token_ids if options.eos_token_id is None else frozenset(options.eos_token_id)
+    for token in (min(prompt), max(prompt), *eos, *options.stop_token_ids, *(options.logit_bias or ())):
         if not 0 <= token < model.vocab_size:
             raise RequestError(
                 f"token id {token} is outside the model's vocabulary of {model.vocab_size}", "invalid_token"
             )
-    merged = options.over(model.defaults)
-    temperature = merged.temperature
-    if temperature is None or (options.do_sample and options.temperature is None and temperature == 0):
-        temperature = 1.0
-    sampling = Sampling(
-        temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
-        top_k=max(merged.top_k or 0, 0),
-        top_p=1.0 if merged.top_p is None else merged.top_p,
-        seed=secrets.randbits(53) if options.seed is None else options.seed,
+    _check_logprobs(len(prompt), max_tokens, options)
+    constraint = _constraint(prompt, eos, options, tokenizer)
+    ends = frozenset((*options.stop_token_ids, *(() if options.ignore_eos and not constraint else eos)))
+    beams = None
+    if (width := options.num_beams) > 1:
+        beams = Beams(width, max(2, 1 + len(ends)) * width, options.length_penalty, options.early_stopping)
+    steering = Steering(
+        logit_bias=tuple((options.logit_bias or {}).items()),
+        min_tokens=options.min_tokens,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        top_logprobs=options.top_logprobs if options.wants_logprobs else None,
+        constraint=constraint,
     )
-    return Submit(
+    spec = Submit(
         job_id,
         prompt,
         choices=tuple((index, ()) for index in range(options.n)),
-        sampling=sampling,
-        max_tokens=min(merged.max_tokens or DEFAULT_MAX_TOKENS, room),
-        eos_token_ids=frozenset() if options.ignore_eos else model.eos_token_ids,
+        sampling=_sampling(given, options),
+        max_tokens=max_tokens,
+        eos_token_ids=ends,
         timeout_s=options.timeout_s,
+        steering=steering if beams or steering != _UNSTEERED else None,
+        beams=beams,
+        prompt_logprobs=options.prompt_logprobs,
+        keeps_tail=beams is not None,
     )
+    return Request(spec, options, len(whole) - len(prompt))
+
+
+def _tokens_to_keep(length: int, options: Options, context: int) -> int:
+    most = options.truncate_prompt_tokens or length
+    length = length if most == -1 else min(length, most)
+    if (options.truncate_prompt or most == -1) and length + (options.max_tokens or 1) > context:
+        return min(length, max(context - (options.max_tokens or DEFAULT_MAX_TOKENS), context // 2))
+    return length
+
+
+def _max_tokens(length: int, options: Options, context: int) -> int:
+    if length >= context:
+        raise RequestError(
+            f"the prompt has {length} tokens, but the context holds {context}, output included;"
+            " shorten the prompt, or set truncate_prompt",
+            "context_length_exceeded",
+        )
+    if options.max_tokens or not options.max_length:
+        return min(options.max_tokens or max(DEFAULT_MAX_TOKENS, options.min_tokens), context - length)
+    if length >= options.max_length:
+        raise RequestError(
+            f"the prompt has {length} tokens, but max_length is {options.max_length}, prompt included; raise it",
+            "context_length_exceeded",
+        )
+    return min(options.max_length, context) - length
+
+
+def _check_logprobs(length: int, max_tokens: int, options: Options) -> None:
+    count = options.n * max_tokens * (1 + options.top_logprobs) * options.wants_logprobs
+    count += 0 if options.prompt_logprobs is None else length * (1 + options.prompt_logprobs)
+    if count > MOST_LOGPROBS:
+        raise RequestError(
+            f"the job could have {count:,} log-probabilities, and the limit is {MOST_LOGPROBS:,};"
+            " lower n, max_tokens or the number of alternatives"
+        )
+
+
+def _sampling(given: Options, options: Options) -> Sampling:
+    temperature = options.temperature
+    if temperature is None or (given.do_sample and given.temperature is None and temperature == 0):
+        temperature = 1.0
+    return Sampling(
+        temperature=temperature if temperature >= _GREEDY_BELOW and options.num_beams == 1 else 0.0,
+        top_k=max(options.top_k or 0, 0),
+        top_p=1.0 if options.top_p is None else options.top_p,
+        seed=secrets.randbits(53) if options.seed is None else options.seed,
+        min_p=options.min_p,
+    )
+
+
+def _constraint(
+    prompt: tuple[int, ...], eos: frozenset[int], options: Options, tokenizer: Tokenizer
+) -> Constraint | None:
+    if not options.structured_outputs:
+        return None
+    if not (eos and tokenizer.is_fast):
+        raise RequestError("a constraint needs a model with an EOS token and a tokenizer.json", "invalid_constraint")
+    thought = tokenizer.thought_markers(prompt) if options.split_reasoning else (None, ())
+    return Constraint(grammar_of(options.structured_outputs), tuple(sorted(eos)), *thought)

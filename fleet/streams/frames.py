@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine.results import Delta
+from engine.results import Delta, TokenDelta
 from fleet.outcomes import Outcome
 from fleet.store.runs import Progress
 
@@ -31,6 +31,8 @@ class Source:
     def delta(self, delta: Delta) -> Event:
         event = self._head("delta")
         event["index"], event["offset"], event["text"] = delta
+        if isinstance(delta, TokenDelta):
+            event["token_offset"], event["token_ids"] = delta.token_offset, delta.token_ids
         return event
 
     def done(self, outcome: Outcome) -> Event:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from redis import Redis, RedisError
 
-from engine.results import Delta
+from engine.results import Delta, TokenDelta
 from fleet.json_text import json_line
 from fleet.outcomes import Outcome
 from fleet.store.runs import Progress
@@ -70,6 +70,8 @@ class Publisher:
                 last["offset"] + len(last["text"]) == news.offset
             ):
                 last["text"] += news.text
+                if isinstance(news, TokenDelta):
+                    last["token_ids"] += news.token_ids
             else:
                 open_deltas[source, news.index] = event = source.delta(news)
                 yield source.run, source, event

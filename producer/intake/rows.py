@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from engine.errors import RequestError
-from engine.options import ALIASES, OPTION_NAMES, Options, parse_options
+from engine.options import OPTION_NAMES, USABLE_NAMES, Options, check_together, parse_options
 from engine.prompts import Chat, Prompt, parse_chat, parse_prompt
 from fleet.jobs import dump_options, dump_request
 from fleet.json_text import to_json
@@ -16,7 +16,7 @@ from fleet.json_text import to_json
 _MOST_ID_BYTES = 2000  # Postgres indexes no more than about 2,700.
 _BATCH_URLS = ("/v1/chat/completions", "/v1/completions")
 _OWN_NAMES = ("custom_id", "messages", "prompt", "model", "stream")
-_USABLE_NAMES = (*_OWN_NAMES, *Options.model_fields, *ALIASES)
+_USABLE_NAMES = (*_OWN_NAMES, *USABLE_NAMES)
 _PREFIX_CHARACTERS = 256
 _CHARACTERS_A_TOKEN, _USUAL_OUTPUT_TOKENS = 4, 256
 _MOST_COLUMNS_CHECKED = 200
@@ -62,24 +62,26 @@ class RowReader:
         if isinstance(model := fields.get("model"), str) and model and len(self.models) < 2:
             self.models.setdefault(model, line)
         prompt = _prompt_of(fields, self._recipe.chat)
-        options, stored = self._options(to_json({name: fields[name] for name in fields if name in OPTION_NAMES}))
+        written = to_json({name: fields[name] for name in fields if name in OPTION_NAMES})
+        options, stored = self._options(written, isinstance(prompt, Chat))
         if (stream := fields.get("stream")) is not None and not isinstance(stream, bool):
             raise RequestError(f"stream must be true or false; got {stream!r:.60}")
         if isinstance(prompt, str):
             self.notes.setdefault(
                 "raw", "Note: a text prompt is continued as it is. --chat sends it as a user's message."
             )
-        if options.n > 1 and options.temperature == 0:
+        if options.n > 1 and options.temperature == 0 and options.num_beams == 1:
             self.notes.setdefault(
                 "greedy", f"Warning: line {line}: with a temperature of 0, all n choices are the same."
             )
         content = "".join([m["content"] for m in prompt.messages]) if isinstance(prompt, Chat) else prompt
         tokens = len(content) // (_CHARACTERS_A_TOKEN if isinstance(content, str) else 1)
-        tokens += options.n * (options.max_tokens or _USUAL_OUTPUT_TOKENS)
+        tokens += max(options.n, options.num_beams) * (options.max_tokens or _USUAL_OUTPUT_TOKENS)
         return dump_request(prompt, stored, bool(stream)), options.seed, hash(content[:_PREFIX_CHARACTERS]), tokens
 
-    def _parse_options(self, written: str) -> tuple[Options, str]:
+    def _parse_options(self, written: str, is_chat: bool) -> tuple[Options, str]:
         options = parse_options(from_json(written)).over(self._recipe.defaults)
+        check_together(options, is_chat)
         return options, dump_options(options)
 
     def _look_for_slips(self, fields: dict[str, Any], line: int) -> None:

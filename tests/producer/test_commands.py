@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import os
 import pty
 import re
@@ -52,6 +53,30 @@ def test_any_text_comes_back_whole_and_is_shown_as_text(live):
         assert ids[1] in shown
         assert not {"\x1b", "\0"} & set(shown)
     assert "nul" not in live.run("producer", "show", run, "--job", ids[1]).stdout
+
+
+def test_what_a_job_asks_for_reaches_the_export_and_the_stream(live):
+    (live.folder / "schema.json").write_text('\ufeff{"const": {"a": "é"}}')
+    free = {"prompt": "a", "response_format": {"type": "text"}, "max_tokens": 30, "ignore_eos": True}
+    rows = [
+        {"prompt": "a", "return_token_ids": True, "logprobs": 2, "temperature": 1e-30},
+        free | {"prompt": "abcdef", "truncate_prompt_tokens": 3, "prompt_logprobs": 0, "split_reasoning": True},
+        free | {"num_beams": 3, "n": 2, "logit_bias": {"7": 1}},
+        {"prompt": "a", "guided_grammar": "start: <no_such_token>"},
+    ]
+    with live.subscribed("tokenmill:stream:asks:1") as read:
+        run, (ids, scored, beams, bad) = finished(live, rows, "--name=asks", "--json-schema=@schema.json", expect=1)
+        deltas = read(lambda event: event["type"] == "done")[:-1]
+    (choice,) = ids["choices"]
+    assert json.loads(ids["text"]) == {"a": "é"}
+    assert [entry["token_id"] for entry in choice["logprobs"]] == choice["token_ids"]
+    assert all(math.isfinite(entry["logprob"]) and len(entry["top_logprobs"]) == 2 for entry in choice["logprobs"])
+    late = json.loads(live.run("producer", "stream", run, "--job", "1", "--json").stdout.splitlines()[0])
+    assert [token for delta in deltas for token in delta["token_ids"]] == late["token_ids"] == choice["token_ids"]
+    assert [entry and entry["token"] for entry in scored["prompt_logprobs"]] == [None, "e", "f"]
+    assert (scored["truncated_tokens"], scored["choices"][0]["reasoning"]) == (4, "")
+    assert [list(choice) for choice in beams["choices"]] == [["index", "text", "finish_reason"]] * 2
+    assert (bad["status"], bad["error"]["code"]) == ("failed", "invalid_constraint")
 
 
 def test_a_job_that_the_model_cannot_take_fails_alone(live):
@@ -150,7 +175,8 @@ def test_a_run_that_no_worker_serves_says_so_and_exports_as_queued(live, tiny):
         (("status", "nothing"), "no run called 'nothing'"),
         (("enqueue", "absent.jsonl"), "Cannot read absent.jsonl"),
         (("enqueue", "in.jsonl", "--name", "a:b"), "no colon"),
-        (("enqueue", "in.jsonl", "--set", "min_p=0.1"), "min_p is not supported"),
+        (("enqueue", "in.jsonl", "--set", "typical_p=0.1"), "typical_p is not supported"),
+        (("enqueue", "in.jsonl", "--json-schema", '{"type": 1}'), "--json-schema is invalid"),
         (("run", "in.jsonl", "-o", "in.jsonl"), "its own input"),
         (("run", "in.jsonl", "-o", "no/folder.jsonl"), "Cannot write"),
         (("run", "in.jsonl", "-o", "out.parquet"), "is JSONL"),

@@ -88,7 +88,8 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         out = torch.empty_like(batch.rows)
-        inputs = (logits.contiguous(), batch.rows, batch.temperature, batch.top_k, batch.top_p, batch.keys, out)
+        options = (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
+        inputs = (logits.contiguous(), batch.rows, *options, batch.keys, out)
         sampling.sample(*(tensor.numpy() for tensor in inputs))
         return out
 

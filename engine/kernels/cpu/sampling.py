@@ -82,7 +82,7 @@ def _race(weights: Array, floor: float, keys: Array) -> int:
 
 
 @compiled
-def _draw(logits: Array, temperature: float, top_k: int, top_p: float, keys: Array) -> int:
+def _draw(logits: Array, temperature: float, top_k: int, top_p: float, min_p: float, keys: Array) -> int:
     peak = _peak(logits)
     if temperature == 0:
         for token in range(len(logits)):
@@ -97,11 +97,13 @@ def _draw(logits: Array, temperature: float, top_k: int, top_p: float, keys: Arr
     floor = _highest_floor(weights, top_k, True) if 0 < top_k < len(logits) else np.float32(0)
     if top_p < 1:
         floor = max(floor, _highest_floor(weights, top_p * _sum_from(weights, floor, False), False))
-    winner: int = _race(weights, floor, keys)
+    winner: int = _race(weights, max(floor, np.float32(min_p)), keys)
     return winner
 
 
-@kernel("void(f4[:,::1], i8[::1], f4[::1], i8[::1], f4[::1], i8[:,::1], i8[::1])")
-def sample(logits: Array, rows: Array, temperature: Array, top_k: Array, top_p: Array, keys: Array, out: Array) -> None:
+@kernel("void(f4[:,::1], i8[::1], f4[::1], i8[::1], f4[::1], f4[::1], i8[:,::1], i8[::1])")
+def sample(
+    logits: Array, rows: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, keys: Array, out: Array
+) -> None:
     for i in prange(len(rows)):
-        out[i] = _draw(logits[rows[i]], temperature[i], top_k[i], top_p[i], keys[i])
+        out[i] = _draw(logits[rows[i]], temperature[i], top_k[i], top_p[i], min_p[i], keys[i])

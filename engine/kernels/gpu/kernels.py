@@ -124,8 +124,8 @@ class TritonKernels(Kernels):
         launch(
             sampling.sample,
             (len(out),),
-            *(logits.contiguous(), batch.rows, batch.temperature, batch.top_k, batch.top_p, batch.keys, out),
-            *(vocab_size, min(_LANES, next_power_of_2(vocab_size))),
+            *(logits.contiguous(), batch.rows, batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.keys),
+            *(out, vocab_size, min(_LANES, next_power_of_2(vocab_size))),
             num_warps=8,
         )
         return out

@@ -99,6 +99,7 @@ def sample(
     temperatures: Pointer,
     top_ks: Pointer,
     top_ps: Pointer,
+    min_ps: Pointer,
     all_keys: Pointer,
     out: Pointer,
     VOCAB: tl.constexpr,
@@ -120,9 +121,10 @@ def sample(
         floor = tl.full([], 0, tl.int32)
         if (top_k > 0) & (top_k < VOCAB):
             floor = _top_k_floor(logits, peak, heat, top_k, VOCAB, LANES)
+        top_k_floor, floor = floor, tl.maximum(floor, tl.load(min_ps + index).to(tl.int32, bitcast=True))
         winner = _race(logits, peak, heat, floor, keys, VOCAB, LANES)
         if top_p < 1:
-            nucleus = top_p * _mass(logits, peak, heat, floor, VOCAB, LANES)
+            nucleus = top_p * _mass(logits, peak, heat, top_k_floor, VOCAB, LANES)
             outside = tl.full([], 1, tl.int1)
             while outside:
                 # The floor only rises, so this ends even if the logits are not numbers.

@@ -41,13 +41,15 @@ class Rig:
         self.cache = [[None] * BLOCK_TOKENS for _ in range(blocks)]
         self.tables, self.last, self.owner = defaultdict(dict), {}, {}
         self.in_flight, self.steps = deque(), []
-        self.outputs, self.ended = defaultdict(list), {}
+        self.outputs, self.scored, self.ended = defaultdict(list), defaultdict(list), {}
 
     def execute(self, step):
         assert 0 < size(step) <= self.budget
         self.owner |= {slot: (sampling.seed, index) for slot, sampling, index in step.admitted}
         for slot, place, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
             self.tables[slot][place] = block
+        for source, target in step.restores:
+            self.cache[target] = list(self.cache[source])
         rows = [
             (slot, start + offset)
             for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True)
@@ -61,6 +63,8 @@ class Rig:
             [self.block(slot, p)[p % BLOCK_TOKENS] for p in range(position + 1)]
             for slot, position in [rows[row] for row in step.logit_rows] + carried
         ]
+        for scored in step.scored:
+            self.scored[scored.job_id] += zip(histories[scored.first_row :], scored.tokens, strict=False)
         for source, target in step.copies:
             self.cache[target] = list(self.cache[source])
         slots = step.sample_slots + step.carried_slots
@@ -109,7 +113,9 @@ def test_any_mix_gives_each_choice_the_tokens_it_gets_alone(seed):
     specs, aborted = [], set()
     for job_id in range(20):
         prompt = rng.choice(stems)[: rng.choice([1, 15, 16, 32, 50])] + [job_id + 1] * rng.choice([0, 0, 1, 14])
-        specs.append(job(job_id, prompt, rng.randint(1, 64), rng.choice([1, 1, 2, 5]), rng.choice([(), (EOS,)])))
+        more = {"keeps_tail": rng.random() < 0.5, "prompt_logprobs": rng.choice([None, None, 0])}
+        n, eos = rng.choice([1, 1, 2, 5]), rng.choice([(), (EOS,)])
+        specs.append(job(job_id, prompt, rng.randint(1, 64), n, eos, **more))
         rig.scheduler.submit(specs[-1])
         for _ in range(rng.choice([0, 0, 1, 9])):
             rig.turn()
@@ -122,6 +128,8 @@ def test_any_mix_gives_each_choice_the_tokens_it_gets_alone(seed):
         for index, _ in spec.choices:
             output, expected = rig.outputs[spec.job_id, index], alone(spec, index)
             assert output == (expected[: len(output)] if spec.job_id in aborted else expected)
+        if spec.prompt_logprobs is not None and spec.job_id not in aborted:
+            assert rig.scored[spec.job_id] == [(list(spec.prompt[:i]), t) for i, t in enumerate(spec.prompt)][1:]
     assert len(rig.ended) == len(specs)
     assert (rig.load.used_blocks, rig.load.running, rig.load.waiting) == (0, 0, 0)
 
@@ -144,6 +152,12 @@ def test_a_prefix_is_computed_once_even_within_one_step():
 
 def test_choices_fork_from_one_computed_prompt():
     assert Rig().run(job(1, range(21), max_tokens=2, n=5)).computed == 21 + 5
+
+
+def test_a_kept_tail_is_not_computed_again():
+    first = job(1, range(21), max_tokens=4, keeps_tail=True)
+    rig = Rig().run(first).run(job(2, [*first.prompt, *alone(first, 0), 7], keeps_tail=True))
+    assert rig.ended[2].cached_tokens == 24
 
 
 def test_more_choices_than_slots_are_admitted_in_waves():

@@ -71,10 +71,10 @@ def check_rows(kernels, width, dtype=torch.float32, device="cpu"):
     close(kernels.gated_silu(wide), REFERENCE.gated_silu(wide))
 
 
-def sampling_batch(rows, temperature, top_k, top_p):
+def sampling_batch(rows, temperature, top_k, top_p, min_p=0.0):
     count = len(rows)
     keys = step_keys(np.array([choice_key(i % 50, 0) for i in range(count)]), np.arange(count) // 50)
-    options = (torch.as_tensor(value).expand(count).contiguous() for value in (temperature, top_k, top_p))
+    options = (torch.as_tensor(value).expand(count).contiguous() for value in (temperature, top_k, top_p, min_p))
     return SamplingBatch(*(column.to(rows.device) for column in (rows, *options, torch.from_numpy(keys))))
 
 
@@ -88,7 +88,8 @@ def check_sampling(kernels, draws, vocab_size, dtype=torch.float32, device="cpu"
         return torch.tensor(values)[torch.randint(len(values), (draws,))]
 
     rows = (torch.arange(draws) % 40).to(device)
-    mixed = sampling_batch(rows, any_of(0, 1e-5, 0.5, 1, 50), any_of(0, 1, 20, 10**6), any_of(0, 0.3, 0.95, 1))
+    cuts = any_of(0, 1, 20, 10**6), any_of(0, 0.3, 0.95, 1), any_of(0, 0, 0.2, 1)
+    mixed = sampling_batch(rows, any_of(0, 1e-5, 0.5, 1, 50), *cuts)
     tokens = kernels.sample(logits, mixed)
     assert tokens.equal(REFERENCE.sample(logits, mixed))
     assert logits[rows, tokens].isfinite().all()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.noise import choice_key
@@ -12,12 +12,14 @@ TUNED, REFERENCE = CpuKernels(torch.get_num_threads()), Kernels()
 
 @pytest.mark.parametrize("kernels", [TUNED, REFERENCE], ids=lambda kernels: kernels.name)
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.7, 5, 1.0), (1.5, 0, 0.8), (1.0, 9, 0.7)]
+    "options", [(1.0, 0, 1.0, 0.0), (0.7, 5, 1.0, 0.0), (1.5, 0, 0.8, 0.0), (1.0, 9, 0.7, 0.0), (1.3, 0, 0.9, 0.3)]
 )
-def test_draws_follow_transformers_distribution(kernels, temperature, top_k, top_p):
+def test_draws_follow_transformers_distribution(kernels, options):
+    temperature, top_k, top_p, min_p = options
     draws, logits = 20_000, torch.randn(1, 21, generator=torch.Generator().manual_seed(0))
-    exact = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 21)(None, logits / temperature))[0].softmax(-1)
-    tokens = kernels.sample(logits, sampling_batch(torch.zeros(draws, dtype=torch.int64), temperature, top_k, top_p))
+    exact = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 21)(None, logits / temperature))
+    exact = MinPLogitsWarper(min_p)(None, exact)[0].softmax(-1)
+    tokens = kernels.sample(logits, sampling_batch(torch.zeros(draws, dtype=torch.int64), *options))
     counts, kept = tokens.bincount(minlength=21), exact > 0
     assert not counts[~kept].any()
     chi_square = ((counts - exact * draws)[kept].square() / (exact * draws)[kept]).sum()

@@ -1,40 +1,14 @@
 import json
-import random
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import dynamic_module_utils
 
 from engine import Engine, ModelError
 from engine.kernels.cpu.kernels import CpuKernels
-from tests.models import VOCAB, Oracle, save_tiny
-
-WINDOW = {"sliding_window": 12}
-MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-FULL_HEADS = {"num_key_value_heads": ..., "head_dim": ..., "max_position_embeddings": 256}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": WINDOW,
-    "qwen2": {**MIXED, "use_sliding_window": True},
-    "qwen3": {},
-    "gemma2": {**MIXED, "attn_logit_softcapping": 2.0},
-    "phi3": WINDOW,
-    "gpt2": FULL_HEADS,
-    "gpt_neox": FULL_HEADS,
-    "gpt_oss": {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
-}
-
-
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_both_paths_give_the_tokens_of_transformers(kind, tmp_path):
-    model, rng = save_tiny(tmp_path, kind, **FAMILIES[kind]), random.Random(0)
-    prompts = [[rng.randrange(2, VOCAB) for _ in range(length)] for length in (1, 16, 45)]
-    oracle = Oracle(model)
-    for kernels, name in (("tuned", "cpu"), ("reference", "reference")):
-        with Engine(model, in_process=True, device="cpu", kernels=kernels, step_tokens=24) as engine:
-            assert engine.info.kernels == name, engine.info.warnings
-            handles = [engine.submit(prompt, max_tokens=24, temperature=0) for prompt in prompts]
-            for prompt, handle in zip(prompts, handles, strict=True):
-                oracle.check(prompt, handle.result().choices[0].token_ids, 24)
+from tests.models import Oracle, save_tiny
 
 
 def test_a_wrong_kernel_is_found_at_load_and_the_reference_runs(tiny, monkeypatch, caplog):
@@ -46,18 +20,74 @@ def test_a_wrong_kernel_is_found_at_load_and_the_reference_runs(tiny, monkeypatc
         Oracle(tiny).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
 
 
+def edit_config(model, **changes):
+    path = Path(model, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes", "cause"),
-    [("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"), ("bloom", {}, "paged cache")],
+    ("changes", "cause"),
+    [
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"model_type": "vit"}, "no causal language model of type vit"),
+        ({"model_type": "future"}, "does not know its model_type"),
+    ],
 )
-def test_a_model_that_would_be_wrong_is_refused(kind, changes, cause, tmp_path):
+def test_a_checkpoint_that_cannot_run_is_refused_by_name(changes, cause, tmp_path):
+    edit_config(model := save_tiny(tmp_path), **changes)
     with pytest.raises(ModelError, match=cause):
-        Engine(save_tiny(tmp_path, kind, **changes), in_process=True)
+        Engine(model, in_process=True)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="no causal model"):
+        Engine(save_tiny(tmp_path, "bert", max_position_embeddings=64), in_process=True)
+
+
+def test_an_fp8_checkpoint_is_widened(tmp_path):
+    plain, small = save_tiny(tmp_path / "plain"), save_tiny(tmp_path / "fp8")
+    weights = load_file(Path(plain, "model.safetensors"))
+    narrow = {name: (w * 8).to(torch.float8_e4m3fn) for name, w in weights.items() if "_proj" in name}
+    scales = {f"{name}_scale_inv": torch.full([-(-n // 8) for n in w.shape], 1 / 8) for name, w in narrow.items()}
+    save_file(weights | narrow | scales, Path(small, "model.safetensors"))
+    save_file(weights | {name: w.float() / 8 for name, w in narrow.items()}, Path(plain, "model.safetensors"))
+    edit_config(small, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    with Engine(small, in_process=True, device="cpu") as engine:
+        Oracle(plain).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
+
+
+def test_a_checkpoints_code_runs_only_if_the_operator_trusts_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, trace = save_tiny(tmp_path / "model"), tmp_path / "ran"
+    Path(model, "own.py").write_text(
+        f"from transformers import LlamaConfig, LlamaForCausalLM\nopen({str(trace)!r}, 'w').close()\n"
+        "class Config(LlamaConfig): model_type = 'own'\nclass Model(LlamaForCausalLM): config_class = Config\n"
+    )
+    edit_config(model, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    with pytest.raises(ModelError, match="--trust-remote-code"):
+        Engine(model, in_process=True)
+    assert not trace.exists()
+    with Engine(model, in_process=True, trust_remote_code=True) as engine:
+        assert engine.submit("Hi", max_tokens=3, ignore_eos=True).result().usage.completion_tokens == 3
+
+
+def test_the_operator_sets_the_context_and_the_template(tiny):
+    with Engine(tiny, in_process=True, max_model_len=20, chat_template="{{ messages[0].content }}!") as engine:
+        usage = engine.submit([{"role": "user", "content": "Hi"}], ignore_eos=True).result().usage
+        assert (usage.prompt_tokens, usage.total_tokens) == (3, 20)
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"device": "abacus"}, "abacus"), ({"dtype": "int3"}, "int3"), ({"kv_cache_bytes": 10}, "needs at least")],
+    [
+        ({"device": "abacus"}, "abacus"),
+        ({"dtype": "int3"}, "int3"),
+        ({"kv_cache_bytes": 10}, "needs at least"),
+        ({"max_model_len": 10**6}, "context is 32768"),
+        ({"revision": "v2"}, "no revisions"),
+        ({"chat_template": "{% if"}, "template is invalid"),
+    ],
 )
 def test_a_bad_setting_is_named(tiny, settings, cause):
     with pytest.raises(ModelError, match=cause):

@@ -89,7 +89,7 @@ def test_the_warm_ups_worst_step_fills_both_limits_and_runs(tiny):
     runner, _ = load_runner(EngineConfig(tiny, **SETTINGS))
     step = worst_step(Limits(8, 100, 40))
     assert (len(step.token_ids), max(step.lengths)) == (100, 40)
-    assert len(runner.sample(step, runner.forward(step))()) == 8
+    assert len(runner.sample(step, runner.forward(step))()[0]) == 8
 
 
 @pytest.mark.parametrize(("choices", "groups", "shared_blocks"), [(2, 1, 10), (8, 8, 14)])

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.faults import joined
-from engine.results import Delta
+from engine.results import Delta, TokenDelta
 from fleet.outcomes import Answer, Outcome, Record
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Source
@@ -35,3 +35,12 @@ def test_lost_repeated_and_stale_events_still_give_the_stored_text(seed):
     given += decoder.complete(Record(1, '"job"', 0, "{}", outcome.dumps()))
     assert [joined(given).get(("job", index), "") for index in (0, 1)] == texts
     assert [event["type"] for event in given].index("done") == len(given) - 1
+
+
+def test_a_lost_delta_without_text_still_gives_its_tokens():
+    outcome = Outcome("succeeded", (Answer(0, "ab", "stop", (5, 6, 1)),), attempt=1)
+    source, decoder = Source("run", "job", 1, 1), Decoder("run", 1)
+    assert decoder.accept_delta(source.delta(TokenDelta.of(Delta(0, 0, "ab"), 0, (5, 6))))
+    assert not decoder.accept_done(source.done(outcome))
+    rest, _ = decoder.complete(Record(1, '"job"', 0, "{}", outcome.dumps()))
+    assert (rest["offset"], rest["text"], rest["token_offset"], rest["token_ids"]) == (2, "", 2, (1,))

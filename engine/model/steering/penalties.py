@@ -1,0 +1,53 @@
+"""The repetition penalty, over prompt and output, and the presence and frequency penalties, over the output."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.core.step import Seat
+from engine.model.steering.piece import Piece, Rows
+from engine.model.transfer import upload
+
+
+class Penalties(Piece):
+    """The sequences' tokens stay on the device, so a step never waits for the last one's to reach the host."""
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self._device = device
+        self._history = torch.zeros(slots, 0, dtype=torch.int32, device=device)  # widened on demand
+
+    def admit(self, seat: Seat) -> bool:
+        if _amounts(seat) == (1, 0, 0):
+            return False
+        if (missing := len(seat.spec.prompt) + seat.spec.max_tokens - self._history.shape[1]) > 0:
+            self._history = functional.pad(self._history, (0, missing))
+        self._history[seat.slot, : len(seat.tokens)] = upload(np.array(seat.tokens, np.int32), self._device)
+        return True
+
+    def shape(self, logits: Tensor, rows: Rows) -> None:
+        counts = np.array([[(s.slot, len(s.spec.prompt), n)] for s, n in zip(rows.seats, rows.lengths, strict=True)])
+        amounts = np.array([[_amounts(seat)] for seat in rows.seats], np.float32)
+        slots, prompt_lengths, lengths = upload(counts, self._device).unbind(-1)  # each [R, 1]
+        repetition, presence, frequency = upload(amounts, self._device).unbind(-1)
+        columns = torch.arange(int(rows.lengths.max()), device=self._device)
+        row_starts = rows.index[:, None] * logits.shape[1]
+        flat = logits.view(-1)
+
+        def places(first: Tensor | int) -> Tensor:
+            """In `flat`, of the tokens from `first` on. The last pads a short row, and is only written again."""
+            return row_starts + self._history[slots, torch.minimum(first + columns, lengths - 1)]
+
+        seen = places(0)
+        flat[seen] = torch.where(flat[seen] < 0, flat[seen] * repetition, flat[seen] / repetition)
+        made = places(prompt_lengths)
+        flat[made] -= presence * (lengths > prompt_lengths)
+        flat.index_add_(0, made.flatten(), (-frequency * (prompt_lengths + columns < lengths)).flatten())
+
+    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
+        slots, lengths = upload(np.array([[seat.slot for seat in rows.seats], rows.lengths]), self._device).unbind()
+        self._history[slots, lengths] = tokens.int()
+
+
+def _amounts(seat: Seat) -> tuple[float, float, float]:
+    return seat.steering.repetition_penalty, seat.steering.presence_penalty, seat.steering.frequency_penalty

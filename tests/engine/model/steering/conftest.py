@@ -1,0 +1,21 @@
+import pytest
+
+from engine import Engine
+from tests.models import Oracle, save_tiny
+
+
+@pytest.fixture(scope="module", params=["paged", "general"])
+def model(request, tiny, tmp_path_factory):
+    hybrid = {"kind": "lfm2", "layer_types": ["conv", "full_attention"]}
+    return tiny if request.param == "paged" else save_tiny(tmp_path_factory.mktemp("hybrid"), **hybrid)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with Engine(model, in_process=True, max_sequences=32, step_tokens=40, dtype="float32") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def oracle(model):
+    return Oracle(model)
