@@ -22,7 +22,7 @@ _STEP_S = 0.01
 
 class NullEngine(Engine):
     def __init__(self) -> None:
-        self.info = ModelInfo("null", "cpu", "", "", False, 1, 1, 1024, 1, 1, 0, frozenset(), Options(), ())
+        self.info = ModelInfo("null", 1, 1, frozenset(), Options(), "cpu", max_sequences=1024)
         self.load, self.failure, self._jobs = Load(), None, {}
         self._listeners: SimpleQueue[Listener] = SimpleQueue()
         threading.Thread(target=self._answer, daemon=True).start()
@@ -31,7 +31,7 @@ class NullEngine(Engine):
     def backlog(self) -> int:
         return self._listeners.qsize()
 
-    def start(self, prompt: Any, options: Any, listener: Listener, resume: Any = None, urgent: bool = False) -> int:
+    def start(self, prompt: Any, options: Any, listener: Listener, *_: Any, **__: Any) -> int:
         self._listeners.put(listener)
         return 0
 

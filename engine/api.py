@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, Self
 
 from engine.config import EngineConfig
-from engine.core.messages import Abort, Load, Report
+from engine.core.messages import Abort, Load, Release, Report, Submit
 from engine.errors import EngineError
 from engine.handle import Handle
 from engine.link import LoopLink
 from engine.options import Options, parse_options
-from engine.prompts import Prompt, parse_prompt
+from engine.prompts import Chat, Prompt, Turns, parse_prompt
 from engine.results import Snapshot
+from engine.text.dialogue import Dialogue
 from engine.text.generation import Generation, Listener
 from engine.text.request import resolve
 from engine.text.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class Engine:
             except EngineError:
                 self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
                 raise
-            self.info = self._link.wait_until_loaded()
+            self.info = replace(self._link.wait_until_loaded(), template=self._tokenizer.template_digest)
         except BaseException:
             self._link.close()
             raise
@@ -78,37 +79,55 @@ class Engine:
         """Whether so few sequences wait that the batch could run short."""
         return self.backlog <= self.info.max_sequences // 8
 
-    def submit(self, prompt: str | list[int] | list[dict[str, Any]] | Prompt, **options: Any) -> Handle:
+    def submit(self, prompt: str | list[int] | list[dict[str, Any]] | tuple[int, ...] | Chat, **options: Any) -> Handle:
         """Start a job from text, token ids or chat messages. Raises RequestError if it cannot be served."""
         return Handle(partial(self.start, parse_prompt(prompt), parse_options(options)), self.cancel)
 
     def start(
-        self, prompt: Prompt, options: Options, listener: Listener, resume: Snapshot | None = None, urgent: bool = False
+        self,
+        prompt: Prompt,
+        options: Options,
+        listener: Listener,
+        resume: Snapshot | None = None,
+        urgent: bool = False,
+        choices: tuple[int, ...] | None = None,
     ) -> int:
-        """Start a job that reports to `listener`, and return its id. Other weights' snapshots are ignored."""
-        request = resolve(next(self._job_ids), prompt, options, self._tokenizer, self.info)
-        spec = request.spec
-        if resume and (resume.revision != self.info.revision or max(map(len, resume.token_ids)) > spec.max_tokens):
+        """Start a job that reports to `listener`, and return its id. Other weights' snapshots are ignored.
+
+        With `choices` it generates only those, as they would be among all `n`.
+        """
+        resolved = partial(resolve, next(self._job_ids), given=options, tokenizer=self._tokenizer, model=self.info)
+        if resume and resume.revision != self.info.revision:
             resume = None
-        job = Generation(request, self._tokenizer, listener, resume)
+        job: Generation
+        if isinstance(prompt, Turns):
+            job = Dialogue(prompt, resolved, self._tokenizer, listener, resume)
+        else:
+            request = resolved(prompt)
+            if choices:
+                request = replace(request, spec=replace(request.spec, choices=tuple((index, ()) for index in choices)))
+            job = Generation(request, self._tokenizer, listener, resume)
         with self._lock:
             if self.failure:
                 raise self.failure
-            self._jobs[spec.job_id] = job
-            self._submitted += len(job.spec.choices)
-            self._link.send(replace(job.spec, urgent=True) if urgent else job.spec)
-        return spec.job_id
+            self._jobs[job.spec.job_id] = job
+            self._send(replace(job.spec, urgent=True) if urgent else job.spec)
+        return job.spec.job_id
 
     def cancel(self, job_id: int) -> None:
         if job := self._jobs.get(job_id):
-            job.suspending = False
+            job.suspending, job.aborting = False, True
             self._link.send(Abort(job_id))
 
     def suspend(self, job_id: int, only_unstarted: bool = False) -> None:
         """End the job with a `Suspended` from which it can be resumed, unless it finishes first."""
         if job := self._jobs.get(job_id):
-            job.suspending = True
+            job.suspending, job.aborting = True, job.aborting or not only_unstarted
             self._link.send(Abort(job_id, only_unstarted=only_unstarted))
+
+    def release(self, session: str) -> None:
+        """Free the blocks that a session's last step left."""
+        self._link.send(Release(session))
 
     def completion_tokens(self, job_id: int) -> int:
         """The tokens so far of a job that has not ended; otherwise 0."""
@@ -150,4 +169,15 @@ class Engine:
             if self._jobs[job_id].add(index, token):
                 self._link.send(Abort(job_id, index))
         for ended in report.ended:
-            self._jobs.pop(ended.job_id).end(ended, self.info.revision)
+            job = self._jobs[ended.job_id]
+            if not (next_turn := job.end(ended, self.info.revision)):
+                del self._jobs[ended.job_id]
+                continue
+            with self._lock:
+                self._send(next_turn)
+            if job.aborting:  # The loop may have had the order between two turns, when it knew no such job.
+                self._link.send(Abort(ended.job_id))
+
+    def _send(self, spec: Submit) -> None:
+        self._submitted += len(spec.choices)
+        self._link.send(spec)

@@ -44,21 +44,25 @@ class EngineConfig:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """The first fields need no weights."""
+
     revision: str
-    device: str
-    dtype: str
-    kernels: str
-    graphs: bool
     vocab_size: int
     context_tokens: int
     """The longest sequence that both the model and the KV cache can hold."""
-    max_sequences: int
-    step_tokens: int
-    cache_blocks: int
-    warm_up_s: float
-    """Compiling, checking and recording: all of the start but reading the weights."""
     eos_token_ids: frozenset[int]
     defaults: Options
-    warnings: tuple[str, ...]
+    device: str = ""
+    dtype: str = ""
     path: Literal["paged", "general"] = "paged"
     path_reason: str = ""
+    kernels: str = ""
+    graphs: bool = False
+    max_sequences: int = 0
+    step_tokens: int = 0
+    cache_blocks: int = 0
+    warm_up_s: float = 0.0
+    """Compiling, checking and recording: all of the start but reading the weights."""
+    warnings: tuple[str, ...] = ()
+    template: str = ""
+    """A digest of the chat template."""

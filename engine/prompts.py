@@ -1,6 +1,6 @@
 """The kinds of prompt, and their validation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,37 @@ class Chat:
     messages: tuple[dict[str, Any], ...]
 
 
-Prompt = str | tuple[int, ...] | Chat
+@dataclass(frozen=True, slots=True)
+class Turns:
+    """A user's messages, which are answered one after another."""
+
+    opening: tuple[dict[str, Any], ...]
+    questions: tuple[str, ...]
+
+    def chat(self, answers: Sequence[str]) -> Chat:
+        """Up to the first question without an answer."""
+        messages = [*self.opening, {"role": "user", "content": self.questions[0]}]
+        for answer, question in zip(answers, self.questions[1:], strict=False):
+            messages += {"role": "assistant", "content": answer}, {"role": "user", "content": question}
+        return Chat(tuple(messages))
 
 
-def parse_prompt(value: object) -> Prompt:
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """A step of a session. The engine holds its blocks under the session's name, until `Engine.release`."""
+
+    session: str
+    history: tuple[int, ...]
+    addition: str | tuple[int, ...] | Chat | None
+    output_from: int | None = None
+    """Where the history's first output began. The presence and frequency penalties count from there."""
+    max_length: int | None = None
+
+
+Prompt = str | tuple[int, ...] | Chat | Turns | Continuation
+
+
+def parse_prompt(value: object) -> str | tuple[int, ...] | Chat:
     """Validate text, a list of token ids or a list of messages."""
     if isinstance(value, str | Chat):
         return value
@@ -49,7 +76,8 @@ def _message(number: int, message: object) -> dict[str, Any]:
         content = "\n".join(_text_of_part(number, part) for part in content)
     if not isinstance(content, str):
         raise RequestError(f'the "content" of message {number} must be text; got {content!r:.60}')
-    return {**message, "content": content}
+    # A table gives every message the keys that any has, and a template would take a null for a value.
+    return {key: value for key, value in message.items() if value is not None} | {"content": content}
 
 
 def _tool_call(number: int, call: object) -> object:

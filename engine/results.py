@@ -1,7 +1,9 @@
 """What generation gives back."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
+
+from engine.errors import RequestError
 
 FinishReason = Literal["stop", "length", "timeout", "cancelled", "error"]
 SavedScore = tuple[float, tuple[int, ...], tuple[float, ...]]
@@ -76,8 +78,10 @@ class Result:
     prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
     truncated_tokens: int = 0
     """Tokens that were cut from the prompt's beginning."""
-    error: str | None = None
+    error: RequestError | None = None
     """Why the choices ended with "error"."""
+    messages: tuple[dict[str, Any], ...] | None = None
+    """The whole conversation of a job with turns."""
 
     @property
     def text(self) -> str:
@@ -86,6 +90,13 @@ class Result:
     @property
     def finish_reason(self) -> FinishReason:
         return self.choices[0].finish_reason
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    text: str
+    finish_reason: FinishReason
+    usage: Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +110,8 @@ class Snapshot:
     time_to_first_token_s: float | None
     scores: tuple[tuple[SavedScore, ...], ...] = ()
     """For each choice and token, if the job asks for log-probabilities."""
+    turns: tuple[Turn, ...] = ()
+    """Those that were answered before the one that the tokens belong to."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,13 @@
 """Jobs, as they are stored."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from pydantic_core import from_json
 
 from engine.options import Options
-from engine.prompts import Chat, Prompt
-from engine.results import Snapshot
+from engine.prompts import Chat, Continuation, Prompt, Turns
+from engine.results import Snapshot, Turn, Usage
 from fleet.json_text import to_json
 
 CHUNK_JOBS = 64
@@ -21,13 +21,20 @@ class Request:
     prompt: Prompt
     options: Options
     stream: bool = False
+    choices: tuple[int, ...] | None = None
+    """The choices to generate, if a retry keeps the others."""
+    idle_s: float | None = None
+    """For a session's step: how long the worker holds the cache for the next."""
 
     @classmethod
     def loads(cls, text: str) -> Self:
         data = from_json(text)
-        prompt = Chat(tuple(data["messages"])) if "messages" in data else data["prompt"]
-        prompt = tuple(prompt) if isinstance(prompt, list) else prompt
-        return cls(prompt, Options.model_validate(data["options"]), data["stream"])
+        options, choices = Options.model_validate(data["options"]), _frozen(data.get("choices"))
+        return cls(load_prompt(data), options, data["stream"], choices, data.get("idle_s"))
+
+    def dumps(self) -> str:
+        rest = to_json({"choices": self.choices, "idle_s": self.idle_s})
+        return f"{dump_request(self.prompt, dump_options(self.options), self.stream)[:-1]},{rest[1:]}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +52,33 @@ def dump_options(options: Options) -> str:
 
 def dump_request(prompt: Prompt, options: str, stream: bool) -> str:
     """What `Request.loads` reads. The options come dumped, since most rows share theirs."""
-    head = f'"messages":{to_json(prompt.messages)}' if isinstance(prompt, Chat) else f'"prompt":{to_json(prompt)}'
+    if isinstance(prompt, Chat):
+        head = f'"messages":{to_json(prompt.messages)}'
+    else:
+        kind = (
+            "turns" if isinstance(prompt, Turns) else "continuation" if isinstance(prompt, Continuation) else "prompt"
+        )
+        head = f'"{kind}":{to_json(prompt)}'
     return f'{{{head},"options":{options},"stream":{"true" if stream else "false"}}}'
+
+
+def load_prompt(request: dict[str, Any]) -> Any:
+    """The `Prompt` of a parsed request."""
+    if "messages" in request:
+        return Chat(tuple(request["messages"]))
+    if turns := request.get("turns"):
+        return Turns(tuple(turns["opening"]), tuple(turns["questions"]))
+    if step := request.get("continuation"):
+        addition = load_prompt(step["addition"]) if isinstance(step["addition"], dict) else _frozen(step["addition"])
+        return Continuation(**step | {"history": tuple(step["history"]), "addition": addition})
+    return tuple(prompt) if isinstance(prompt := request["prompt"], list) else prompt
 
 
 def load_snapshot(text: str) -> Snapshot:
     data = from_json(text)
-    return Snapshot(**{**data, "token_ids": tuple(map(tuple, data["token_ids"]))})
+    turns = tuple(Turn(**turn | {"usage": Usage(**turn["usage"])}) for turn in data.get("turns", ()))
+    return Snapshot(**data | {name: _frozen(data.get(name, ())) for name in ("token_ids", "scores")} | {"turns": turns})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

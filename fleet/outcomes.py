@@ -10,7 +10,7 @@ from fleet.json_text import to_json
 
 Status = Literal["queued", "running", "succeeded", "failed", "timed_out", "cancelled", "expired"]
 STATUSES: tuple[Status, ...] = get_args(Status)
-ON_REQUEST = ("prompt_token_ids", "prompt_logprobs", "truncated_tokens")
+ON_REQUEST = ("prompt_token_ids", "prompt_logprobs", "truncated_tokens", "messages")
 """Fields of an outcome that are stored only if it has them."""
 
 
@@ -54,19 +54,33 @@ class Outcome:
     prompt_token_ids: tuple[int, ...] | None = None
     prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
     truncated_tokens: int | None = None
+    messages: tuple[dict[str, Any], ...] | None = None
+    choice_tokens: tuple[int, ...] | None = None
+    """If there are several choices, the tokens of each."""
 
     @classmethod
     def generated(cls, result: Result, revision: str, attempt: int) -> Self:
         reasons = {choice.finish_reason for choice in result.choices}
         status: Status = "timed_out" if "timeout" in reasons else "cancelled" if "cancelled" in reasons else "succeeded"
-        error = Failure("invalid_constraint", result.error) if result.error else None
+        error = Failure(result.error.code, str(result.error)) if result.error else None
         with_ids = result.prompt_token_ids is not None
         choices = tuple(
             Answer(c.index, c.text, c.finish_reason, c.token_ids if with_ids else None, c.logprobs, c.reasoning)
             for c in result.choices
         )
         of_prompt = (result.prompt_token_ids, result.prompt_logprobs, result.truncated_tokens or None)
-        return cls("failed" if error else status, choices, result.usage, revision, error, attempt, *of_prompt)
+        counts = tuple(len(choice.token_ids) for choice in result.choices) if len(choices) > 1 else None
+        return cls(
+            "failed" if error else status,
+            choices,
+            result.usage,
+            revision,
+            error,
+            attempt,
+            *of_prompt,
+            result.messages,
+            counts,
+        )
 
     @classmethod
     def failed(cls, error: Failure, revision: str | None = None, attempt: int = 0) -> Self:
@@ -85,18 +99,33 @@ class Outcome:
         choices = [replace(c, finish_reason="timeout") if c.finish_reason == "cancelled" else c for c in self.choices]
         return replace(self, status="expired", choices=tuple(choices), usage=usage)
 
+    def after(self, earlier: "Outcome") -> "Outcome":
+        """A retry's outcome with the choices that it keeps. One that generated nothing keeps them all."""
+        if not self.usage.completion_tokens and earlier.usage.completion_tokens:
+            return replace(earlier, status=self.status, error=self.error, attempt=max(self.attempt, earlier.attempt))
+        if not earlier.usage.completion_tokens or len(self.choices) >= len(earlier.choices):
+            return self
+        choices, counts = zip(*(earlier._by_index() | self._by_index()).values(), strict=True)
+        usage = replace(self.usage, completion_tokens=sum(counts), total_tokens=self.usage.prompt_tokens + sum(counts))
+        return replace(self, choices=choices, usage=usage, choice_tokens=counts)
+
+    def _by_index(self) -> dict[int, tuple[Answer, int]]:
+        """Where the tokens of each choice were not stored, they get equal parts."""
+        counts = self.choice_tokens or [self.usage.completion_tokens // len(self.choices)] * len(self.choices)
+        return {choice.index: (choice, count) for choice, count in zip(self.choices, counts, strict=True)}
+
     def dumps(self) -> str:
         choices = [choice.fields() for choice in self.choices]
         fields: dict[str, object] = {"status": self.status, "choices": choices, "usage": self.usage}
         fields |= {"revision": self.revision, "error": self.error, "attempt": self.attempt}
-        return to_json(fields | _present(**{name: getattr(self, name) for name in ON_REQUEST}))
+        return to_json(fields | _present(**{name: getattr(self, name) for name in (*ON_REQUEST, "choice_tokens")}))
 
     @classmethod
     def loads(cls, text: str) -> Self:
         data = json.loads(text)
         data["choices"], data["usage"] = tuple(map(Answer.of, data["choices"])), Usage(**data["usage"])
         data["error"] = Failure(**data["error"]) if data["error"] else None
-        data["prompt_token_ids"] = _tuple(data.get("prompt_token_ids"))
+        data |= {name: _tuple(data.get(name)) for name in ("prompt_token_ids", "messages", "choice_tokens")}
         data["prompt_logprobs"] = _logprobs(data.get("prompt_logprobs"))
         return cls(**data)
 
@@ -105,7 +134,7 @@ def _present(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _tuple(items: list[int] | None) -> tuple[int, ...] | None:
+def _tuple(items: list[Any] | None) -> tuple[Any, ...] | None:
     return None if items is None else tuple(items)
 
 
@@ -124,6 +153,8 @@ class Record(NamedTuple):
     seed: int
     input_json: str
     outcome_json: str
+    request_json: str | None = None
+    """Read only on demand. A row that was skipped as invalid has none."""
 
     @property
     def custom_id(self) -> str:

@@ -18,6 +18,10 @@ def queue_name(model: str) -> str:
     return f"tokenmill.{readable}.{blake2b(model.encode(), digest_size=4).hexdigest()}"
 
 
+def own_queue(worker: str) -> str:
+    return f"tokenmill.worker.{blake2b(worker.encode(), digest_size=8).hexdigest()}"
+
+
 def celery_app(redis_url: str) -> Celery:
     if redis_url.startswith("unix://"):  # kombu has its own spelling for a socket and its database.
         redis_url = redis_url.replace("unix", "redis+socket", 1).replace("?db=", "?virtual_host=")
@@ -66,7 +70,7 @@ class Queue:
                 self.app.send_task(
                     TASK_NAME,
                     args=(ticket.chunk, ticket.epoch),
-                    queue=self.name,
+                    queue=own_queue(ticket.worker) if ticket.worker else self.name,
                     priority=ticket.lane,
                     task_id=f"chunk-{ticket.chunk}-{ticket.epoch}",
                     argsrepr=f"{ticket.run}: {ticket.jobs} jobs",

@@ -10,7 +10,7 @@ from redis.client import PubSub
 
 from fleet.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
 from fleet.connection import Fleet
-from fleet.store.records import PAGE_JOBS, find_job, read_record, read_records
+from fleet.store.records import PAGE_JOBS, read_record, read_records
 from fleet.store.runs import Run, read_progress
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Event, channel, run_done
@@ -18,10 +18,16 @@ from fleet.streams.frames import Event, channel, run_done
 _CHECK_S = 1.0
 
 
-def follow(fleet: Fleet, run: Run, custom_id: str | None, on_check: Callable[[], object]) -> Iterator[Event]:
-    """Ends with the job's `done`, or for a whole run with `run_done`; or when the run pauses itself."""
+def follow(
+    fleet: Fleet,
+    run: Run,
+    job: tuple[int, str] | None,
+    on_check: Callable[[], object],
+    on_subscribed: Callable[[], None] = lambda: None,
+) -> Iterator[Event]:
+    """Ends with the `done` of `job`, a number and its id, or else with `run_done`; or when the run pauses itself."""
     db = fleet.db
-    only = None if custom_id is None else find_job(db, run, custom_id)
+    only, custom_id = job or (None, None)
     rows = range(only, only + 1) if only else range(1, run.total + 1)
     decoder = Decoder(run.name, run.total)
 
@@ -36,6 +42,7 @@ def follow(fleet: Fleet, run: Run, custom_id: str | None, on_check: Callable[[],
         with redis_errors(fleet.redis_url):
             subscription.subscribe(channel(run.name, custom_id))
             subscription.get_message(timeout=SOCKET_TIMEOUT_S)  # Once confirmed, nothing falls between the two.
+        on_subscribed()
         yield from from_store()
         while not ((progress := read_progress(db, run)).ended or progress.halted or (only and decoder.is_done(only))):
             on_check()

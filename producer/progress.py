@@ -1,11 +1,16 @@
-"""Waiting for a run, with a progress bar."""
+"""Waiting for a run: with a progress bar, or job by job."""
 
+import re
 import sys
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
+from fleet.errors import InputError
+from fleet.outcomes import Record
 from fleet.store.database import Database
+from fleet.store.records import ended_in, first_failure, read_records
 from fleet.store.runs import Progress, Run, read_progress
 from fleet.terminal import say
 from producer.bars import bar
@@ -55,3 +60,23 @@ def wait_for(db: Database, run: Run, supply: Supply) -> Progress:
                 say(words)
                 next_log = now + _LOG_EVERY_S
             time.sleep(_POLL_S)
+
+
+def as_finished(db: Database, run: Run, status: Callable[[], Progress], supply: Supply) -> Iterator[Record]:
+    given = bytearray(b"\1" + bytes(run.total))  # by number
+    with db.patiently():
+        while gaps := [range(*gap.span()) for gap in re.finditer(b"\0+", given)]:
+            progress = status()
+            if progress.ended:
+                yield from (record for gap in gaps for record in read_records(db, run, gap))
+                return
+            if numbers := ended_in(db, run, gaps):
+                for record in read_records(db, run, numbers):
+                    given[record.number] = True
+                    yield record
+            elif progress.halted and (failure := first_failure(db, run)):
+                cause = failure.outcome.error
+                raise InputError(f"{run.name} paused itself, since nearly all its first jobs failed: {cause}")
+            else:
+                supply.check()
+                time.sleep(_POLL_S / 2)

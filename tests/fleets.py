@@ -7,6 +7,7 @@ import pytest
 from engine.kernels.disk_cache import use_kernel_cache
 from fleet.connection import connect
 from fleet.settings import Settings
+from producer import Client
 from tests.harness import Site
 
 # Shared with the workers that the tests start, so that the kernels compile once.
@@ -26,6 +27,16 @@ def live(tmp_path_factory, tiny):
     with closing(Site(tmp_path_factory.mktemp("live"), MAX_SEQUENCES="48")) as site:
         site.run("fleet", "up", "-m", tiny)
         yield site
+
+
+@pytest.fixture
+def client(live, monkeypatch):
+    """Of the live home, and working in its folder."""
+    for name, value in live.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(live.folder)
+    with Client() as client:
+        yield client
 
 
 @pytest.fixture(scope="module")

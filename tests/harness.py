@@ -1,11 +1,14 @@
 """The installed commands, run as a user would against a home of the test's own."""
 
+import base64
 import json
 import sys
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.sandbox import Sandbox
+from fleet.local.flower import running_flower
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,3 +41,10 @@ class Site(Sandbox):
                         return events
 
             yield read
+
+    def ask_flower(self, path, password=None, post=False):
+        flower = running_flower(self.servers.home)
+        login = base64.b64encode(f"{flower.user}:{password or flower.password}".encode()).decode()
+        request = urllib.request.Request(flower.url + path, b"" if post else None, {"Authorization": f"Basic {login}"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
+            return json.load(response)

@@ -47,6 +47,10 @@ def lane_lengths(redis: Redis, queue: str) -> list[int]:
         return list(pipeline.execute())
 
 
+def has_urgent_tickets(redis: Redis, queues: tuple[str, ...]) -> bool:
+    return bool(redis.exists(*(_lists(queue)[0] for queue in queues)))
+
+
 def waiting_tickets(redis: Redis, queue: str) -> list[tuple[int, int]]:
     """The (chunk, epoch) of each ticket in the queue."""
     messages = [message for name in _lists(queue) for message in redis.lrange(name, 0, -1)]
@@ -59,7 +63,7 @@ def request_stop() -> None:
     state.should_stop = EX_OK  # type: ignore[assignment]
 
 
-def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunner) -> None:
+def consume(app: Celery, name: str, queues: list[str], threads: int, runner: ChunkRunner) -> None:
     """Run a Celery worker until it is asked to stop. Each task holds a thread until its chunk ends."""
     submitted: set[str] = set()
     terminated: set[str] = set()
@@ -131,5 +135,5 @@ def consume(app: Celery, name: str, queue: str, threads: int, runner: ChunkRunne
     setup_worker_optimizations(app, name)  # Without this, the pool's threads look for the task in another app.
     # Unlike `app.Worker`, the controller leaves signals and logging alone.
     app.WorkController(
-        hostname=name, pool_cls=Pool, concurrency=threads, queues=[queue], without_gossip=True, without_mingle=True
+        hostname=name, pool_cls=Pool, concurrency=threads, queues=queues, without_gossip=True, without_mingle=True
     ).start()

@@ -12,6 +12,7 @@ from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot, Suspended
 from engine.text.generation import Event
 from fleet.jobs import Job
+from fleet.json_text import to_json
 from fleet.outcomes import Failure, Outcome
 from fleet.store.leases import Entry, Lease, Orders
 from fleet.streams.frames import Source
@@ -42,6 +43,10 @@ class HeldChunk:
         self._crashed = False
         self._tally: Counter[str] = Counter()
         self._tokens = 0
+        self._seconds = 0.0
+        info = engine.info
+        setup = {"revision": info.revision, "dtype": info.dtype, "template": info.template}
+        self._setup = to_json(setup | {"defaults": info.defaults.given()})
 
     @property
     def has_news(self) -> bool:
@@ -51,6 +56,13 @@ class HeldChunk:
     def stopping(self) -> bool:
         return self._open.keys() <= self._stops.keys()
 
+    @property
+    def unstored(self) -> int:
+        return len(self._open) + len(self._outcomes) + len(self._returned)
+
+    def charge(self, seconds: float) -> None:
+        self._seconds += seconds
+
     def submit(self) -> None:
         for job in self._jobs:
             options = job.request.options
@@ -59,7 +71,9 @@ class HeldChunk:
             )
             listener = partial(self._listen, job.number)
             try:
-                job_id = self.engine.start(job.request.prompt, options, listener, job.snapshot, self.lease.recovered)
+                job_id = self.engine.start(
+                    job.request.prompt, options, listener, job.snapshot, self.lease.recovered, job.request.choices
+                )
             except EngineError:
                 self.abandon()
                 return
@@ -118,10 +132,13 @@ class HeldChunk:
                 snapshots={number: saved for number, saved in self._returned.items() if saved},
                 crashes=crashes,
                 open_tokens=sum(self.engine.completion_tokens(i) for i in self._open.values() if i is not None),
+                seconds=self._seconds,
+                setup=self._setup,
             )
 
     def stored(self, entry: Entry) -> None:
         with self._lock:
+            self._seconds -= entry.seconds
             for number, outcome in entry.outcomes.items():
                 del self._outcomes[number]
                 self._tally[outcome.status] += 1

@@ -1,5 +1,6 @@
 """The `worker` command."""
 
+import json
 import logging
 import os
 import signal
@@ -10,8 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
+from engine.errors import ModelError, RequestError
 from fleet.connection import connect
 from fleet.durations import parse_duration
+from fleet.errors import InputError
 from fleet.flag_groups import with_flags
 from fleet.settings import Settings, model_name
 from fleet.terminal import new_app, run_app
@@ -51,6 +54,27 @@ def start(
 def warm(engine_settings: dict[str, Any], model: Model) -> None:
     """Fetch the model and compile its kernels into TOKENMILL_CACHE, then exit. This needs no server."""
     load_engine(model_name(model), engine_settings).close()
+
+
+@app.command(hidden=True)
+@with_flags(read_engine_settings)
+def measure(engine_settings: dict[str, Any], model: Model) -> None:
+    """For `producer count`. Print the context, and for each request on stdin its tokens or its error, as JSON lines."""
+    from engine.config import EngineConfig
+    from engine.measure import Measure
+    from fleet.jobs import Request
+
+    try:
+        ruler = Measure(EngineConfig(model_name(model), **engine_settings))
+    except ModelError as error:
+        raise InputError(str(error)) from error
+    print(ruler.context_tokens)
+    for line in sys.stdin.buffer:
+        request = Request.loads(line.decode())
+        try:
+            print(json.dumps(ruler.tokens(request.prompt, request.options)))
+        except RequestError as error:
+            print(json.dumps({"code": error.code, "message": str(error)}))
 
 
 @app.command()

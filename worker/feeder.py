@@ -6,9 +6,9 @@ from redis import Redis
 
 from fleet.broker import redis_errors
 from fleet.connection import Fleet
-from fleet.queue import Queue
+from fleet.queue import Queue, own_queue
 from fleet.store.workers import Worker, live_workers
-from worker.celery_internals import lane_lengths, waiting_tickets
+from worker.celery_internals import has_urgent_tickets, lane_lengths, waiting_tickets
 from worker.ledger import Ledger
 
 _SWEEP_S = 0.5
@@ -28,7 +28,8 @@ class Feeder:
                 self._sweep()
             elif taken:
                 self._queue.top_up()
-                self._ledger.urgent = lane_lengths(self._redis, self._queue.name)[0] > 0
+            queues = (self._queue.name, own_queue(self._me.name))
+            self._ledger.urgent = has_urgent_tickets(self._redis, queues)
 
     def _sweep(self) -> None:
         # One worker at a time reads the whole window. If the key is lost, two do, which does no harm.
@@ -36,9 +37,8 @@ class Feeder:
         self._queue.top_up(waiting_tickets(self._redis, self._queue.name) if mine else None)
         if mine:
             self._ledger.close_runs()  # Those that ended while no worker held their jobs.
-        lengths = lane_lengths(self._redis, self._queue.name)
-        self._ledger.urgent = lengths[0] > 0
-        if not any(lengths) and self._ledger.has_waiting:
+        self._ledger.sessions.sweep()
+        if self._ledger.has_waiting and not any(lane_lengths(self._redis, self._queue.name)):
             peers = [w for w in live_workers(self._fleet.db) if w.model == self._me.model and w.name != self._me.name]
             if hungry := sum(peer.hungry for peer in peers):
                 self._ledger.share(hungry)

@@ -17,6 +17,7 @@ from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher
 from worker import blame
 from worker.chunk import HeldChunk
+from worker.sessions import Sessions
 from worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ class Ledger:
         self._failing_runs: set[int] = set()
         self._next_renewal = self._closed_until = 0.0
         self._give_up_at = math.inf
-        self._last_busy = time.monotonic()
+        self._last_busy = self._last_tick = time.monotonic()
+        self.sessions = Sessions(db, supervisor)
         self.tickets_taken = 0
         self.urgent = False
-        """A dead worker's chunks are waiting, for which even a full worker makes room."""
+        """A dead worker's chunks or a session's steps are waiting, for which even a full worker makes room."""
 
     @property
     def draining(self) -> bool:
@@ -90,6 +92,7 @@ class Ledger:
         held.submit()
         on_submitted()
         held.released.wait()
+        self.sessions.note(lease.run, jobs)
         return held.summary()
 
     def terminate(self, chunk: int) -> None:
@@ -119,6 +122,10 @@ class Ledger:
         now, chunks = time.monotonic(), list(self._held)
         if chunks or self._supervisor.engine.failure:
             self._last_busy = now
+        elapsed_s, self._last_tick = now - self._last_tick, now
+        jobs = max(1, sum(held.unstored for held in chunks))
+        for held in chunks:
+            held.charge(elapsed_s * held.unstored / jobs)
         if now >= self._give_up_at:
             for held in chunks:
                 self._release(held)

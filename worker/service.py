@@ -15,7 +15,7 @@ from fleet.broker import connect_redis
 from fleet.connection import Fleet
 from fleet.errors import UnavailableError
 from fleet.jobs import CHUNK_JOBS
-from fleet.queue import Queue
+from fleet.queue import Queue, own_queue
 from fleet.store.workers import Worker, beat, leave
 from fleet.streams.publisher import FRAME_S, Publisher
 from worker.celery_internals import consume, request_stop
@@ -86,4 +86,10 @@ class Service:
             ):
                 log.info("%s is ready.", self._me.name)
                 # At worst a chunk is one sequence, running or waiting.
-                consume(queue.app, self._me.name, queue.name, 2 * info.max_sequences + CHUNK_JOBS, ledger)
+                consume(
+                    queue.app,
+                    self._me.name,
+                    [queue.name, own_queue(self._me.name)],
+                    2 * info.max_sequences + CHUNK_JOBS,
+                    ledger,
+                )

@@ -20,6 +20,7 @@ class BlockPool:
         self._empty = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
+        self._holds: dict[str, list[int]] = {}  # oldest first
         self._names: dict[int, list[bytes]] = {}
 
     @property
@@ -58,8 +59,7 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            for digest in self._names.pop(block):
-                del self._block_of[digest]
+            self._forget(block)
         self._owners[block] = 1
         return block
 
@@ -82,6 +82,27 @@ class BlockPool:
             if length % BLOCK_TOKENS:
                 self._name(sequence.blocks[length // BLOCK_TOKENS], _tail_digest(sequence, length))
 
+    def hold(self, name: str, blocks: list[int]) -> None:
+        """Own blocks on a session's behalf, in place of its last. Holds take half the pool at most."""
+        self.share(blocks)
+        self.release(self._holds.pop(name, []))
+        self._holds[name] = list(blocks)
+        while sum(map(len, self._holds.values())) > self.size // 2:
+            self.drop_oldest_hold()
+
+    def drop_oldest_hold(self) -> bool:
+        if name := next(iter(self._holds), None):
+            self.release(self._holds.pop(name))
+        return name is not None
+
+    def end_hold(self, name: str) -> None:
+        """Nothing will go on from these blocks, so they are emptied instead of displacing useful ones."""
+        blocks = self._holds.pop(name, [])
+        for block in blocks:
+            if self._owners[block] == 1:
+                self._forget(block)
+        self.release(blocks)
+
     def release(self, blocks: list[int]) -> None:
         # Backwards, so that a prefix outlives the blocks that continue it.
         for block in reversed(blocks):
@@ -92,6 +113,10 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
+
+    def _forget(self, block: int) -> None:
+        for digest in self._names.pop(block, ()):
+            del self._block_of[digest]
 
     def _name(self, block: int, digest: bytes) -> None:
         if digest not in self._block_of:

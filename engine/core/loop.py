@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from engine.core.messages import Note, Submit
+from engine.core.messages import Abort, Note, Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
@@ -33,8 +33,10 @@ def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection
             for command in commands:
                 if isinstance(command, Submit):
                     scheduler.submit(command)
-                else:
+                elif isinstance(command, Abort):
                     scheduler.abort(command)
+                else:
+                    scheduler.release(command.hold)
             if scheduler.idle:
                 break
 

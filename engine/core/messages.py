@@ -35,6 +35,8 @@ class Steering:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    output_from: int | None = None
+    """Where those two begin to count, if that is within the prompt."""
     top_logprobs: int | None = None
     constraint: Constraint | None = None
 
@@ -66,6 +68,8 @@ class Submit:
     prompt_logprobs: int | None = None
     keeps_tail: bool = False
     """Whether its sequences look for a partly filled block to go on from, and leave theirs behind."""
+    hold: str | None = None
+    """A name under which the blocks that it leaves are kept from other jobs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +81,12 @@ class Abort:
     only_unstarted: bool = False
 
 
-Command = Submit | Abort
+@dataclass(frozen=True, slots=True)
+class Release:
+    hold: str
+
+
+Command = Submit | Abort | Release
 
 PROMPT = -1
 """In place of a choice's index."""

@@ -73,6 +73,9 @@ class Scheduler:
         elif command.index in job.unfinished:
             self._finish(job.unfinished[command.index])
 
+    def release(self, hold: str) -> None:
+        self._pool.end_hold(hold)
+
     def plan(self) -> Step | None:
         draft, preemptions = StepDraft(), self._preemptions
         carried: list[Sequence] = []
@@ -187,6 +190,8 @@ class Scheduler:
         if sequence.computed < len(sequence.blocks) * BLOCK_TOKENS:
             return True
         while not self._pool.free:
+            if self._pool.drop_oldest_hold():
+                continue
             newest = next(reversed(self._running.values()))
             self._pool.publish(newest)  # What is not overwritten meanwhile need not be computed again.
             self._evict(newest)
@@ -204,8 +209,9 @@ class Scheduler:
             return None
         sequence, job = self._waiting[0], self._waiting[0].job
         shared = self._pool.find_prefix(sequence) if self._paged else []
-        if not self._has_room(self._pool.cost(shared, len(sequence.tokens))):
-            return None
+        while not self._has_room(self._pool.cost(shared, len(sequence.tokens))):
+            if (self._running and not job.spec.urgent) or not self._pool.drop_oldest_hold():
+                return None
         tail = self._pool.find_tail(sequence, len(shared)) if self._paged and job.spec.keeps_tail else None
         self._seat(shared, draft)
         if tail:
@@ -265,6 +271,8 @@ class Scheduler:
         if sequence.slot >= 0:
             if sequence.job.spec.keeps_tail:
                 self._pool.publish_tail(sequence)
+            if sequence.job.spec.hold:
+                self._pool.hold(sequence.job.spec.hold, sequence.blocks)
             self._evict(sequence)
         else:
             self._waiting.remove(sequence)

@@ -41,6 +41,7 @@ class Checkpoint:
                 " Face Hub did not give it. Check the spelling, the revision, the network and, for a gated model,"
                 f" HF_TOKEN. ({str(error).strip().splitlines()[0]})"
             ) from error
+        self.vocab_size: int = getattr(self.config.get_text_config(), "vocab_size", 0)
         self._wanted_revision = settings.revision
         self._quantisation = self._check_kind()
         # The Hub's cache keeps a snapshot in a folder named after its commit.
@@ -114,7 +115,7 @@ class Checkpoint:
         ids = self._generation.get("eos_token_id")
         if ids is None:
             ids = getattr(self.config.get_text_config(), "eos_token_id", None)
-        return frozenset([ids] if isinstance(ids, int) else ids or ())
+        return frozenset(t for t in ([ids] if isinstance(ids, int) else ids or ()) if 0 <= t < self.vocab_size)
 
     def defaults(self) -> Options:
         try:

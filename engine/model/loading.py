@@ -57,7 +57,7 @@ class _Loader:
         self._device = choose_device(config)
         self._dtype = choose_dtype(config, self._device)
         self._checkpoint = Checkpoint(config)
-        self._vocab_size: int = self._checkpoint.config.get_text_config().vocab_size
+        self._vocab_size = self._checkpoint.vocab_size
         context = support.context_tokens(config.model, self._checkpoint.config, config.max_model_len)
         self._limits = choose_limits(config, self._device, context)
         self._warnings = self._checkpoint.warnings()
@@ -79,7 +79,7 @@ class _Loader:
             step_tokens=self._limits.step_tokens,
             cache_blocks=path.blocks,
             warm_up_s=time.monotonic() - started - self._reading_s,
-            eos_token_ids=frozenset(t for t in self._checkpoint.eos_token_ids() if 0 <= t < self._vocab_size),
+            eos_token_ids=self._checkpoint.eos_token_ids(),
             defaults=self._checkpoint.defaults(),
             warnings=tuple(self._warnings),
             path="general" if isinstance(found, str) else "paged",

@@ -37,7 +37,8 @@ class Detokenizer:
 
     __slots__ = ("_after_whole", "_context", "_decode", "_given", "_looked_up", "_vocabulary", "_window")
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], goes_on: bool = False) -> None:
+        """With `goes_on`, the prompt is earlier output, so a character that it ends inside is still to be given."""
         self._vocabulary, self._decode = vocabulary, vocabulary.decode
         for length in _CONTEXT_TOKENS:
             self._window = list(prompt[-length:])
@@ -45,7 +46,7 @@ class Detokenizer:
             if not text.startswith(_INCOMPLETE):
                 break
         self._context = len(self._window)  # tokens of the window that are wholly given out
-        self._given = len(text)  # characters of the window that are given out
+        self._given = len(text.rstrip(_INCOMPLETE) if goes_on else text)  # characters of the window that are given out
         self._after_whole = bool(text) and not text.endswith(_INCOMPLETE)
         self._looked_up: int | None = None
 

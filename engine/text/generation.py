@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.core.messages import Ended, Note, Scores
-from engine.errors import EngineError
+from engine.core.messages import Ended, Note, Scores, Submit
+from engine.errors import EngineError, RequestError
 from engine.results import Delta, FinishReason, Result, Snapshot, Suspended, Usage
 from engine.text.logprobs import Logprobs
 from engine.text.output import Output, OutputWithTokens
@@ -18,25 +18,32 @@ Listener = Callable[[Event], None]
 
 class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer, listener: Listener, resume: Snapshot | None) -> None:
-        self.listener = listener
-        self.suspending = False
+        self.listener, self._tokenizer = listener, tokenizer
+        self.suspending = self.aborting = False
+        self._begin(request, resume)
+        self.resumed_tokens = self.completion_tokens
+
+    def _begin(self, request: Request, resume: Snapshot | None) -> None:
+        if resume and max(map(len, resume.token_ids)) > request.spec.max_tokens:  # This engine's context is shorter.
+            resume = None
         self._request, self._resume, spec = request, resume, request.spec
-        self._error: str | None = None
+        self._error: RequestError | None = None
         kind = OutputWithTokens if request.options.return_token_ids else Output
-        self._outputs = [kind(index, request, tokenizer) for index, _ in spec.choices]
-        self._logprobs = Logprobs(spec.prompt, tokenizer.verbatim, resume.scores if resume else ())
+        self._outputs = {index: kind(index, request, self._tokenizer) for index, _ in spec.choices}
+        saved = zip(self._outputs, resume.scores if resume else (), strict=False)
+        self._logprobs = Logprobs(spec.prompt, self._tokenizer.verbatim, saved)
         if resume:
             # The text of these tokens was given out before the job was suspended. A beam search starts over.
-            for output, tokens in zip(self._outputs, resume.token_ids, strict=True):
+            for output, tokens in zip(self._outputs.values(), resume.token_ids, strict=True):
                 for token in () if spec.beams else tokens:
                     output.add(token)
-            choices = tuple((o.index, tuple(o.token_ids)) for o in self._outputs if not o.finish_reason)
+            choices = tuple((o.index, tuple(o.token_ids)) for o in self._unfinished())
             spec = replace(spec, choices=choices, elapsed_s=resume.elapsed_s)
-        self.spec, self.resumed_tokens = spec, self.completion_tokens
+        self.spec = spec
 
     @property
     def completion_tokens(self) -> int:
-        return sum(len(output.token_ids) for output in self._outputs)
+        return sum(len(output.token_ids) for output in self._outputs.values())
 
     def add(self, index: int, token: int) -> bool:
         """Return whether the token completed a stop string, which the loop cannot see."""
@@ -52,36 +59,41 @@ class Generation:
         if isinstance(note, Scores):
             self._logprobs.add(note)
         elif not self._outputs[note.choice].finish_reason:
-            self._error = note.message
+            self._error = RequestError(note.message, "invalid_constraint")
             self._finish("error")
         return self._error is not None
 
-    def end(self, ended: Ended, revision: str) -> None:
+    def end(self, ended: Ended, revision: str) -> Submit | None:
+        """Return what the loop is to do next for this job, if anything."""
         first = self._resume if self._resume and self._resume.time_to_first_token_s is not None else ended
-        suspended = self.suspending and ended.cause == "aborted" and not all(o.finish_reason for o in self._outputs)
+        suspended = self.suspending and ended.cause == "aborted" and self._unfinished()
         if not suspended:
             self._finish("timeout" if ended.cause == "timeout" else "cancelled")
         result = self._result(first.cached_tokens, first.time_to_first_token_s)
         if not suspended:
             self.listener(result)
-            return
+            return None
         tokens = tuple(choice.token_ids for choice in result.choices)
         scores = tuple(
             self._logprobs.saved(c.index, len(c.token_ids)) for c in result.choices if c.logprobs is not None
         )
         snapshot = Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s, scores)
         self.listener(Suspended(snapshot, result))
+        return None
+
+    def _unfinished(self) -> list[Output]:
+        return [output for output in self._outputs.values() if not output.finish_reason]
 
     def _finish(self, reason: FinishReason) -> None:
-        for output in self._outputs:
-            if not output.finish_reason and (delta := output.finish(reason)):
+        for output in self._unfinished():
+            if delta := output.finish(reason):
                 self.listener(delta)
 
     def _result(self, cached_tokens: int, time_to_first_token_s: float | None) -> Result:
         options, prompt, completion = self._request.options, self.spec.prompt, self.completion_tokens
         choices = tuple(
             output.choice(self._logprobs.of_choice(output.index, output.token_ids) if options.wants_logprobs else None)
-            for output in self._outputs
+            for output in self._outputs.values()
         )
         return Result(
             choices,

@@ -1,7 +1,7 @@
 """A job's log-probabilities, from the step loop's notes to its result."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from engine.core.messages import PROMPT, Scores
 from engine.results import Alternative, SavedScore, TokenLogprob
@@ -9,10 +9,12 @@ from engine.text.detokenizer import Vocabulary
 
 
 class Logprobs:
-    def __init__(self, prompt: Sequence[int], verbatim: Vocabulary, saved: Sequence[Sequence[SavedScore]]) -> None:
+    def __init__(
+        self, prompt: Sequence[int], verbatim: Vocabulary, saved: Iterable[tuple[int, Sequence[SavedScore]]]
+    ) -> None:
         self._prompt, self._spell = prompt, verbatim.spell
         self._scores: dict[int, dict[int, SavedScore]] = defaultdict(dict)  # by choice and position
-        for choice, scores in enumerate(saved):
+        for choice, scores in saved:
             self._scores[choice] = dict(enumerate(scores, len(prompt)))
 
     def add(self, note: Scores) -> None:

@@ -21,7 +21,8 @@ class Output:
         self.token_ids = array("i")
         self.finish_reason: FinishReason | None = None
         self._eos, self._most = spec.eos_token_ids, spec.max_tokens
-        answer = Detokenizer(tokenizer.vocabulary if options.skip_special_tokens else tokenizer.verbatim, spec.prompt)
+        vocabulary = tokenizer.vocabulary if options.skip_special_tokens else tokenizer.verbatim
+        answer = Detokenizer(vocabulary, spec.prompt, request.goes_on)
         self._detokenizer = Thinking(answer, tokenizer.verbatim, spec.prompt) if options.split_reasoning else answer
         stops = (options.stop, options.include_stop_str_in_output)
         self.stops = LateStopFilter(*stops, options.min_tokens) if options.min_tokens else StopFilter(*stops)

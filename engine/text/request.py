@@ -1,14 +1,14 @@
 """A request checked against the model, with every option given its value."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.config import ModelInfo
 from engine.constraints import grammar_of
 from engine.core.messages import Beams, Constraint, Sampling, Steering, Submit
 from engine.errors import RequestError
 from engine.options import Options, check_together
-from engine.prompts import Chat, Prompt
+from engine.prompts import Chat, Continuation
 from engine.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 1024
@@ -24,14 +24,24 @@ class Request:
     options: Options
     """With the model's defaults."""
     truncated_tokens: int = 0
+    goes_on: bool = False
+    """Whether the prompt ends with a session's last output."""
 
 
-def resolve(job_id: int, written: Prompt, given: Options, tokenizer: Tokenizer, model: ModelInfo) -> Request:
-    check_together(given, isinstance(written, Chat))
+def resolve(
+    job_id: int,
+    written: str | tuple[int, ...] | Chat | Continuation,
+    given: Options,
+    tokenizer: Tokenizer,
+    model: ModelInfo,
+) -> Request:
+    step = written if isinstance(written, Continuation) else None
+    check_together(given, isinstance(written, Chat | Continuation))
+    context = min(model.context_tokens, (step and step.max_length) or model.context_tokens)
     options = given.over(model.defaults)
     whole = tokenizer.encode(written, options)
-    prompt = whole[-_tokens_to_keep(len(whole), options, model.context_tokens) :]
-    max_tokens = _max_tokens(len(prompt), options, model.context_tokens)
+    prompt = whole[-_tokens_to_keep(len(whole), options, context) :]
+    max_tokens = _max_tokens(len(prompt), options, context)
     eos = model.eos_token_ids if options.eos_token_id is None else frozenset(options.eos_token_id)
     for token in (min(prompt), max(prompt), *eos, *options.stop_token_ids, *(options.logit_bias or ())):
         if not 0 <= token < model.vocab_size:
@@ -50,6 +60,7 @@ def resolve(job_id: int, written: Prompt, given: Options, tokenizer: Tokenizer, 
         repetition_penalty=options.repetition_penalty,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
+        output_from=step.output_from if step and len(prompt) == len(whole) else None,
         top_logprobs=options.top_logprobs if options.wants_logprobs else None,
         constraint=constraint,
     )
@@ -61,12 +72,13 @@ def resolve(job_id: int, written: Prompt, given: Options, tokenizer: Tokenizer, 
         max_tokens=max_tokens,
         eos_token_ids=ends,
         timeout_s=options.timeout_s,
-        steering=steering if beams or steering != _UNSTEERED else None,
+        steering=steering if beams or replace(steering, output_from=None) != _UNSTEERED else None,
         beams=beams,
         prompt_logprobs=options.prompt_logprobs,
-        keeps_tail=beams is not None,
+        keeps_tail=bool(beams or step),
+        hold=step.session if step and model.path == "paged" else None,
     )
-    return Request(spec, options, len(whole) - len(prompt))
+    return Request(spec, options, len(whole) - len(prompt), goes_on=bool(step and not step.addition))
 
 
 def _tokens_to_keep(length: int, options: Options, context: int) -> int:

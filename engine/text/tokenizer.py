@@ -2,16 +2,18 @@
 
 import inspect
 from functools import partial
+from hashlib import blake2b
 from typing import Any
 
 from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
 from engine.options import Options
-from engine.prompts import Chat, Prompt
+from engine.prompts import Chat, Continuation
 from engine.text.detokenizer import Vocabulary
 from engine.text.thinking import MARKERS, opened_by
 
 _INDEPENDENT_DECODERS = ("ByteLevel", "Metaspace", "Sequence")
+_EARLIER_ANSWER = "AnAnswerThatTheHistoryHolds"
 
 
 def load_tokenizer(config: EngineConfig) -> Any:
@@ -30,6 +32,7 @@ class Tokenizer:
         self._tokenizer, self._model = load_tokenizer(config), config.model
         if config.chat_template:
             self._tokenizer.chat_template = _checked_template(config.chat_template)
+        self.template_digest = blake2b(repr(self._tokenizer.chat_template).encode(), digest_size=4).hexdigest()
         self.is_fast = hasattr(self._tokenizer, "backend_tokenizer")
         # The Rust tokenizer, where there is one, decodes several times as fast as its wrapper.
         decoder: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
@@ -39,7 +42,11 @@ class Tokenizer:
         # A job's variables must not reach transformers' own parameters, one of which is the template's code.
         self._reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
 
-    def encode(self, prompt: Prompt, options: Options) -> tuple[int, ...]:
+    def encode(self, prompt: str | tuple[int, ...] | Chat | Continuation, options: Options) -> tuple[int, ...]:
+        if isinstance(prompt, Continuation):
+            if prompt.history:
+                return prompt.history + self._encode_addition(prompt, options)
+            prompt = prompt.addition or ()
         if isinstance(prompt, Chat):
             # The template writes its own BOS.
             return self._encode(self._render(prompt, options), add_special_tokens=False) or self._start_token()
@@ -55,6 +62,20 @@ class Tokenizer:
             if first in self._tokenizer.added_tokens_decoder and opening.startswith(self.verbatim.spell(first)):
                 return first, self._encode(closing, add_special_tokens=False)
         return None, ()
+
+    def _encode_addition(self, step: Continuation, options: Options) -> tuple[int, ...]:
+        """The history's tokens stay as they are, even where the template would rewrite an earlier answer."""
+        if isinstance(step.addition, str):
+            return self._encode(step.addition, add_special_tokens=False)
+        if not isinstance(step.addition, Chat):
+            return step.addition or ()
+        earlier = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _EARLIER_ANSWER}
+        _, found, text = self._render(Chat(earlier + step.addition.messages), options).partition(_EARLIER_ANSWER)
+        if not found:
+            raise RequestError("the chat template leaves out earlier answers, so it cannot go on", "chat_template")
+        tokens, last = self._encode(text, add_special_tokens=False), step.history[-1]
+        is_closed = tokens[:1] == (last,) and last in self._tokenizer.added_tokens_decoder
+        return tokens[is_closed:]
 
     def _encode(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
         try:

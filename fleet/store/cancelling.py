@@ -5,11 +5,11 @@ from sqlalchemy import text
 from fleet.outcomes import Outcome
 from fleet.store.closing import close_runs
 from fleet.store.database import Database
-from fleet.store.results import insert_results
+from fleet.store.results import Ending, insert_results
 from fleet.store.runs import LIVE_LEASE, Run
 
 _CHUNK_OF_JOB = text(f"""
-    SELECT id, {LIVE_LEASE} AS owned FROM chunks WHERE run_id = :run AND :number = ANY(numbers) FOR UPDATE
+    SELECT id, round, {LIVE_LEASE} AS owned FROM chunks WHERE run_id = :run AND :number = ANY(numbers) FOR UPDATE
 """)
 _TELL_OWNER = text("UPDATE chunks SET cancelled = array_append(cancelled, :number) WHERE id = :chunk")
 # A lapsed lease ends here, or its owner might wake and put the job back.
@@ -35,7 +35,7 @@ def cancel_job(db: Database, run: Run, number: int) -> bool:
         else:
             partial = connection.scalar(_PARTIAL, job)
             outcome = Outcome.loads(partial) if partial else Outcome("cancelled")
-            insert_results(connection, "", [(run.id, number, outcome)])
+            insert_results(connection, "", [Ending(run.id, number, chunk.round, outcome)])
             connection.execute(_TAKE_OUT, job)
             connection.execute(_DROP_IF_EMPTY, job)
     close_runs(db, run.model)

@@ -17,7 +17,7 @@ from fleet.terminal import say
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
 
-SCHEMA_VERSION = "0001"
+SCHEMA_VERSION = "0002"
 """The newest migration. It is stated here because importing Alembic would slow every command."""
 
 _DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30000, "client_encoding": "utf8"}
@@ -29,8 +29,7 @@ class Database:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.patient = False
-        """Whether `rows` waits for a server that has gone away."""
+        self._patient = 0
         try:
             self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(
                 re.sub(r"^postgresql\+\w+", "postgresql", url)
@@ -49,6 +48,15 @@ class Database:
         if self._pool:
             self._pool.dispose()
 
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """Within this, `rows` waits for a server that has gone away."""
+        self._patient += 1
+        try:
+            yield
+        finally:
+            self._patient -= 1
+
     def rows(self, statement: str, **parameters: object) -> list[Any]:
         """Run one statement that is safe to repeat. Its parameters are written %(name)s."""
         warned = False
@@ -60,7 +68,7 @@ class Database:
                     cursor = self._single.execute(statement.encode(), parameters)
                     return cursor.fetchall() if cursor.description else []
             except psycopg.OperationalError as error:
-                if not self.patient:
+                if not self._patient:
                     raise self._unavailable(error) from error
                 if not warned:
                     say("Postgres has gone away. Waiting for it; if it is the local one, `fleet up` starts it.")
@@ -100,7 +108,7 @@ class Database:
         if self.schema_version() != SCHEMA_VERSION:
             raise UnavailableError("The database lacks this version's tables. Run `fleet migrate`.")
 
-    def migrate(self) -> None:
+    def migrate(self, version: str = SCHEMA_VERSION) -> None:
         from importlib import resources
 
         from alembic import command
@@ -112,7 +120,7 @@ class Database:
             lock(connection, "migrate")
             self.schema_version()
             config.attributes["connection"] = connection
-            command.upgrade(config, "head")
+            command.upgrade(config, version)
 
     def _unavailable(self, error: object) -> UnavailableError:
         cause = str(error).strip().partition("\n")[0]

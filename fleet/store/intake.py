@@ -1,6 +1,6 @@
 """Storing a new run: all of it in one transaction, or none."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from sqlalchemy import Connection, text
 from fleet.errors import InputError
 from fleet.outcomes import Outcome
 from fleet.store.database import Database, lock
-from fleet.store.results import insert_results
+from fleet.store.results import Ending, insert_results
 from fleet.store.runs import RUN_COLUMNS, RUN_STATE, Run
 
 JobRow = tuple[int, int, str, int, str, str | None]
@@ -66,7 +66,7 @@ class Batch:
     skipped: list[tuple[int, Outcome]]
 
 
-def store_run(db: Database, new: NewRun, batches: Iterable[Batch]) -> tuple[Run, bool]:
+def store_run(db: Database, new: NewRun, batches: Iterable[Batch], name_lines: Callable[..., str]) -> tuple[Run, bool]:
     """Return the run, and whether it is new. Of a run that exists, only the timeout, priority and deadline change."""
     with db.transaction() as connection:
         lock(connection, f"work:{new.work}")
@@ -83,11 +83,10 @@ def store_run(db: Database, new: NewRun, batches: Iterable[Batch]) -> tuple[Run,
             _copy(connection, "jobs (number, line, custom_id, seed, input, request, run_id)", run, batch.jobs)
             chunks = "".join(f"{{{str(numbers)[1:-1]}}}\n" for numbers in batch.chunks)
             _copy(connection, "chunks (numbers, run_id)", run, chunks)
-            insert_results(connection, "", [(run.id, number, outcome) for number, outcome in batch.skipped])
+            insert_results(connection, "", [Ending(run.id, number, 0, outcome) for number, outcome in batch.skipped])
         if repeated := connection.execute(_REPEATED_IDS, {"run": run.id}).all():
             places = "".join(
-                f"\n  lines {' and '.join(map(str, lines))} have the custom_id {custom_id}"
-                for custom_id, lines in repeated
+                f"\n  {name_lines(*lines)} have the custom_id {custom_id}" for custom_id, lines in repeated
             )
             raise InputError(f"Nothing was enqueued. Give each row a custom_id of its own:{places}")
         return run, True
@@ -100,6 +99,12 @@ def encode_jobs(rows: Iterable[JobRow]) -> str:
         for number, line, custom_id, seed, row, request in rows
     )
     return "".join([f"{line}\n" for line in lines]).replace("\\", "\\\\")
+
+
+def decode_jobs(encoded: str) -> Iterator[JobRow]:
+    for row in encoded.replace("\\\\", "\\").split("\n")[:-1]:
+        number, line, custom_id, seed, input_json, request = row.split("\t")
+        yield int(number), int(line), custom_id, int(seed), input_json, request or None
 
 
 def _copy(connection: Connection, target: str, run: Run, lines: str) -> None:

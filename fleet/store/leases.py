@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqlalchemy import Connection, text
 
@@ -10,7 +11,7 @@ from fleet.jobs import Job, Request, load_snapshot
 from fleet.json_text import to_json
 from fleet.outcomes import Outcome
 from fleet.store.database import Database
-from fleet.store.results import insert_results
+from fleet.store.results import Ending, insert_results
 from fleet.store.runs import RUN_STATE, RunState
 from fleet.store.workers import LEASE_S
 
@@ -21,7 +22,7 @@ _CLAIM = text(f"""
                       expires_at = now() + interval '{LEASE_S}s'
     FROM runs WHERE chunks.id = :chunk AND epoch = :epoch AND chunks.state = 'queued'
         AND runs.id = run_id AND model = :model AND {RUN_STATE} = 'active'
-    RETURNING attempt, run_id, name, timeout_s, crashes, recovered, numbers, cancelled
+    RETURNING attempt, run_id, name, timeout_s, crashes, recovered, chunks.round, numbers, cancelled
 """)
 
 _JOBS = text("""
@@ -39,8 +40,8 @@ _STILL_HELD = text(f"""
 
 # If this is a repeat, the jobs have left the chunk already.
 _SPLIT_OFF = text("""
-    INSERT INTO chunks (run_id, numbers, attempt, crashes, cancelled)
-    SELECT run_id, :numbers, attempt, :crashes, cancelled FROM chunks
+    INSERT INTO chunks (run_id, numbers, attempt, crashes, cancelled, round)
+    SELECT run_id, :numbers, attempt, :crashes, cancelled, round FROM chunks
     WHERE id = :chunk AND numbers @> CAST(:numbers AS int[])
 """)
 
@@ -54,6 +55,13 @@ _HAND_BACK = text("""
     UPDATE chunks SET numbers = :numbers, crashes = :crashes, open_tokens = 0, state = 'pending', worker = NULL,
                       recovered = false
     WHERE id = :chunk
+""")
+
+_ADD_TIME = text("""
+    INSERT INTO stints (run_id, worker, day, setup, seconds, has_results)
+    VALUES (:run, :worker, (now() AT TIME ZONE 'UTC')::date, :setup, :seconds, :has_results)
+    ON CONFLICT (run_id, worker, day, setup) DO UPDATE SET
+        seconds = stints.seconds + excluded.seconds, has_results = stints.has_results OR excluded.has_results
 """)
 
 _DELETE = text("DELETE FROM chunks WHERE id = ANY(:chunks)")
@@ -74,6 +82,7 @@ class Lease:
     timeout_s: float | None
     crashes: int
     recovered: bool
+    round: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +106,9 @@ class Entry:
     """For returned jobs: how to go on, and the result if they never do."""
     crashes: int = 0
     open_tokens: int = 0
+    seconds: float = 0.0
+    """Its share of the worker's time since its last entry."""
+    setup: str = "{}"
 
 
 def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tuple[Lease, list[Job], Orders] | None:
@@ -120,8 +132,11 @@ def settle(db: Database, worker: str, entries: list[Entry]) -> dict[Lease, Order
         rows = connection.execute(_STILL_HELD, leases)
         held = {(chunk, epoch): Orders(state, tuple(cancelled)) for chunk, epoch, state, cancelled in rows}
         entries = [e for e in entries if (e.lease.chunk, e.lease.epoch) in held]
-        results = [(e.lease.run_id, number, outcome) for e in entries for number, outcome in e.outcomes.items()]
+        results = [
+            Ending(e.lease.run_id, n, e.lease.round, outcome) for e in entries for n, outcome in e.outcomes.items()
+        ]
         insert_results(connection, worker, results)
+        _add_time(connection, worker, entries)
         for entry in entries:
             if entry.returned:
                 _give_back(connection, entry)
@@ -133,6 +148,17 @@ def settle(db: Database, worker: str, entries: list[Entry]) -> dict[Lease, Order
         if finished := [e.lease.chunk for e in entries if not (e.kept or e.returned)]:
             connection.execute(_DELETE, {"chunks": finished})
     return {e.lease: held[e.lease.chunk, e.lease.epoch] for e in entries}
+
+
+def _add_time(connection: Connection, worker: str, entries: list[Entry]) -> None:
+    stints: dict[tuple[int, str], dict[str, Any]] = {}
+    for entry in entries:
+        empty = {"run": entry.lease.run_id, "worker": worker, "setup": entry.setup, "seconds": 0, "has_results": False}
+        stint = stints.setdefault((entry.lease.run_id, entry.setup), empty)
+        stint["seconds"] += entry.seconds
+        stint["has_results"] |= any(outcome.usage.completion_tokens for outcome in entry.outcomes.values())
+    if stints:
+        connection.execute(_ADD_TIME, list(stints.values()))
 
 
 def _give_back(connection: Connection, entry: Entry) -> None:

@@ -1,6 +1,6 @@
 """Reading jobs back, with their outcomes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,54 +11,82 @@ from fleet.store.database import Database
 from fleet.store.runs import LIVE_LEASE, RUN_STATE, Run, unstarted_status
 
 PAGE_JOBS = 1000
-
 _PAGE_BYTES = 8 << 20
 
 # A page also ends once it is large, as it soon is with log-probabilities.
 _PAGE = f"""
-    SELECT number, custom_id, seed, input, outcome,
+    SELECT number, custom_id, seed, input, outcome, request, current,
            CASE WHEN number IN (SELECT unnest(numbers) FROM chunks WHERE run_id = %(run)s AND {LIVE_LEASE})
                 THEN 'running' ELSE (SELECT {RUN_STATE} FROM runs WHERE id = %(run)s) END
     FROM (
-        SELECT number, custom_id, seed, input, outcome, sum(size) OVER (ORDER BY number) - size AS before
+        SELECT number, custom_id, seed, input, outcome, CASE WHEN %(requests)s THEN request END AS request,
+               latest.round = j.round AS current, sum(size) OVER (ORDER BY number) - size AS before
         FROM jobs j LEFT JOIN LATERAL (
-            SELECT outcome FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number) ORDER BY round DESC LIMIT 1
+            SELECT outcome, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
+            ORDER BY round DESC LIMIT 1
         ) latest ON true, LATERAL (SELECT octet_length(input) + coalesce(octet_length(outcome), 0) AS size) sizes
-        WHERE run_id = %(run)s AND number BETWEEN %(first)s AND %(last)s
+        WHERE run_id = %(run)s AND {{which}}
     ) page WHERE before < {_PAGE_BYTES} ORDER BY number
 """
+_RANGE, _LISTED = (
+    _PAGE.format(which="number BETWEEN %(first)s AND %(last)s"),
+    _PAGE.format(which="number = ANY(%(numbers)s)"),
+)
 
-_FIRST_FAILED = "SELECT number FROM results WHERE run_id = %(run)s AND status = 'failed' ORDER BY number LIMIT 1"
+_ENDED_IN = f"""
+    SELECT number FROM unnest(%(firsts)s::int[], %(lasts)s::int[]) AS gap (first, last), LATERAL (
+        SELECT number FROM results r WHERE run_id = %(run)s AND number BETWEEN first AND last
+            AND round = (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (r.run_id, r.number))
+        ORDER BY number LIMIT {PAGE_JOBS}) AS ended
+    LIMIT {PAGE_JOBS}
+"""
+
+_FIRST_FAILED = """
+    SELECT number FROM results JOIN jobs USING (run_id, number, round)
+    WHERE run_id = %(run)s AND status = 'failed' ORDER BY number LIMIT 1
+"""
 _FIND_JOB = "SELECT number FROM jobs WHERE run_id = %(run)s AND custom_id = %(custom_id)s"
-_REQUEST = "SELECT request FROM jobs WHERE run_id = %(run)s AND number = %(number)s"
 
 
-def read_pages(db: Database, run: Run, numbers: range | None = None) -> Iterator[list[Record]]:
-    """Jobs in input order. No transaction stays open while the caller works, however slow it is."""
+def read_pages(
+    db: Database, run: Run, numbers: Sequence[int] | None = None, requests: bool = False
+) -> Iterator[list[Record]]:
+    """Jobs in input order, as `numbers` must be. No transaction stays open while the caller works."""
     numbers = range(1, run.total + 1) if numbers is None else numbers
-    while numbers:
-        rows = db.rows(_PAGE, run=run.id, first=numbers[0], last=numbers[:PAGE_JOBS][-1])
+    while page := numbers[:PAGE_JOBS]:
+        if isinstance(page, range):
+            rows = db.rows(_RANGE, run=run.id, requests=requests, first=page[0], last=page[-1])
+        else:
+            rows = db.rows(_LISTED, run=run.id, requests=requests, numbers=list(page))
         if not rows or rows[0][-1] == "deleted":
             raise InputError(f"The run {run.name} has been deleted.")
-        yield [Record._make((*job, outcome or _without_result(state))) for *job, outcome, state in rows]
+        yield [Record._make(row[:6]) if row[6] else _without_result(row) for row in rows]
         numbers = numbers[len(rows) :]
 
 
-def _without_result(state: Any) -> str:
-    return Outcome.without_text("running" if state == "running" else unstarted_status(state))
+def _without_result(row: tuple[Any, ...]) -> Record:
+    """A job whose retry was stopped before it ran keeps its earlier text."""
+    record, state = Record._make(row[:6]), row[-1]
+    status = "running" if state == "running" else unstarted_status(state)
+    if record.outcome_json and status in ("cancelled", "expired"):
+        return record._replace(outcome_json=Outcome(status).after(record.outcome).dumps())
+    return record._replace(outcome_json=Outcome.without_text(status))
 
 
-def read_records(db: Database, run: Run, numbers: range | None = None) -> Iterator[Record]:
-    return chain.from_iterable(read_pages(db, run, numbers))
+def read_records(
+    db: Database, run: Run, numbers: Sequence[int] | None = None, requests: bool = False
+) -> Iterator[Record]:
+    return chain.from_iterable(read_pages(db, run, numbers, requests))
 
 
 def read_record(db: Database, run: Run, number: int) -> Record:
-    return next(read_records(db, run, range(number, number + 1)))
+    return next(read_records(db, run, [number]))
 
 
-def read_request(db: Database, run: Run, number: int) -> str | None:
-    request: str | None = db.rows(_REQUEST, run=run.id, number=number)[0][0]
-    return request
+def ended_in(db: Database, run: Run, gaps: list[range]) -> list[int]:
+    """Some of the jobs in these ranges that have a result. Commits land out of order, so no cursor would do."""
+    firsts, lasts = [gap[0] for gap in gaps], [gap[-1] for gap in gaps]
+    return sorted(number for (number,) in db.rows(_ENDED_IN, run=run.id, firsts=firsts, lasts=lasts))
 
 
 def find_job(db: Database, run: Run, custom_id: str) -> int:

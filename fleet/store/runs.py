@@ -19,7 +19,7 @@ LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
 
 _TALLY = f"""
     SELECT {RUN_STATE}, tally.* FROM runs, (
-        SELECT status, sum(jobs)::bigint, sum(prompt_tokens)::bigint, sum(completion_tokens)::bigint,
+        SELECT status, sum(jobs - replaced)::bigint, sum(prompt_tokens)::bigint, sum(completion_tokens)::bigint,
                sum(cached_tokens)::bigint
         FROM usage WHERE run_id = %(run)s GROUP BY status
         UNION ALL
@@ -101,7 +101,8 @@ def find_run(db: Database, name: str) -> Run:
 
 
 def list_runs(db: Database) -> list[Run]:
-    return [Run(*row) for row in db.rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' ORDER BY id")]
+    query = f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' AND session IS NULL ORDER BY id"
+    return [Run(*row) for row in db.rows(query)]
 
 
 def read_progress(db: Database, run: Run) -> Progress:

@@ -38,6 +38,9 @@ Table(
     Column("watch_failures", Boolean, nullable=False, server_default="true"),
     Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
     Column("finished_at", DateTime(timezone=True)),
+    Column("round", Integer, nullable=False, server_default="0"),  # rises with each retry
+    Column("retry_options", Text),  # of the last retry
+    Column("session", Text),  # open or closed; null for a run of a file
 )
 
 # The tables with a row per job have no foreign key, which would cost a trigger for every row.
@@ -51,6 +54,7 @@ Table(
     Column("seed", BigInteger, nullable=False),
     Column("input", Text, nullable=False),
     Column("request", Text),  # null for a row that was skipped as invalid
+    Column("round", Integer, nullable=False, server_default="0"),  # the one that its seed and request are for
     Index("ix_jobs_custom_id", "run_id", "custom_id"),
 )
 
@@ -90,6 +94,31 @@ Table(
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
+    Column("replaced", BigInteger, nullable=False, server_default="0"),  # jobs that a retry took out of this status
+)
+
+# How the choices and jobs that a run shows have ended. A retry takes away with a negative count.
+Table(
+    "tallies",
+    metadata,
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    Column("worker", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),  # finish_reason or error
+    Column("label", Text, primary_key=True),
+    Column("count", BigInteger, nullable=False),
+    Column("example", Text),  # an error's message
+)
+
+# A worker's time on a run, and what it generated with.
+Table(
+    "stints",
+    metadata,
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    Column("worker", Text, primary_key=True),
+    Column("day", Date, primary_key=True),
+    Column("setup", Text, primary_key=True),  # revision, dtype, template and the model's defaults
+    Column("seconds", Float, nullable=False),
+    Column("has_results", Boolean, nullable=False),
 )
 
 # Every job without a result is in exactly one chunk. A chunk is deleted with its last job.
@@ -108,6 +137,8 @@ Table(
     Column("crashes", Integer, nullable=False, server_default="0"),  # of engines that held it
     Column("cancelled", ARRAY(Integer), nullable=False, server_default="{}"),  # jobs that its owner must end
     Column("recovered", Boolean, nullable=False, server_default="false"),  # from a dead worker
+    Column("round", Integer, nullable=False, server_default="0"),
+    Column("prefers", Text),  # the worker with a session's cache
     Index("ix_chunks_recovered", "run_id", postgresql_where=text("recovered")),
     Index("ix_chunks_state", "run_id", "state", "id"),
 )

@@ -10,8 +10,8 @@ from fleet.store.runs import PRIORITIES, RUN_STATE
 from fleet.store.workers import LEASE_S, LIVE_WORKER
 
 LANES = 1 + 2 * len(PRIORITIES)
-"""Workers empty the lowest lane first. Lane 0 has a dead worker's chunks. Each priority has two more:
-one for the first ticket of a run that has nothing under way, and one for the rest."""
+"""Workers empty the lowest lane first. Lane 0 has a dead worker's chunks and sessions' steps. Each priority has
+two more: one for the first ticket of a run that has nothing under way, and one for the rest."""
 
 _TICKETS_A_WORKER = 16
 _RUNS_AT_ONCE = 64
@@ -52,7 +52,8 @@ _ISSUE = text(f"""
     WHERE state = 'pending' AND id = ANY(ARRAY(
         (SELECT id FROM chunks WHERE run_id = :run AND state = 'pending' ORDER BY id LIMIT :room)
         UNION SELECT id FROM chunks WHERE run_id = :run AND recovered))
-    RETURNING id, epoch, cardinality(numbers), recovered
+    RETURNING id, epoch, cardinality(numbers), recovered,
+              (SELECT name FROM workers WHERE name = prefers AND model = :model AND ready AND {LIVE_WORKER})
 """)
 
 
@@ -63,6 +64,8 @@ class Ticket:
     run: str
     jobs: int
     lane: int
+    worker: str | None
+    """Whose own queue it is for, if anyone's."""
 
 
 def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | None = None) -> list[Ticket]:
@@ -85,8 +88,10 @@ def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | Non
             share = max(2, _TICKETS_A_WORKER * max(1, run.workers) // peers[run.priority])
             if run.queued >= share and waiting is None:
                 continue
-            issued = connection.execute(_ISSUE, {"run": run.id, "room": max(0, share - run.queued)}).all()
-            for turn, (chunk, epoch, jobs, recovered) in enumerate(sorted(map(tuple, issued)), run.under_way):
+            issued = connection.execute(
+                _ISSUE, {"run": run.id, "model": model, "room": max(0, share - run.queued)}
+            ).all()
+            for turn, (chunk, epoch, jobs, recovered, worker) in enumerate(sorted(map(tuple, issued)), run.under_way):
                 lane = 0 if recovered else 1 + 2 * run.priority + (turn > 0)
-                turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, jobs, lane)))
+                turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, jobs, lane, worker)))
     return [ticket for _, ticket in sorted(turns, key=lambda item: (item[1].lane, item[0]))]

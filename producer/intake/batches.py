@@ -22,7 +22,10 @@ def make_batches(spool: Spool, workers: int) -> Iterator[Batch]:
     def prepare() -> tuple[Batch, int] | None:
         if (page := next(pages, None)) is None:
             return None
-        skipped = [(number, Outcome.failed(Failure("invalid_row", problem))) for number, problem in page.problems]
+        skipped = [
+            (number, Outcome.failed(Failure("invalid_row", f"{spool.name_lines(line)}: {cause}")))
+            for number, line, cause in page.problems
+        ]
         return Batch(page.jobs, _cut(page.sketches, chunk_jobs), skipped), page.last
 
     # The next batch is prepared while Postgres takes this one.

@@ -12,7 +12,8 @@ from engine.errors import RequestError
 from fleet.json_text import to_json
 from fleet.store.intake import JobRow, encode_jobs
 from producer.intake.lines import Line, parse_line
-from producer.intake.rows import Recipe, RowReader, custom_id_of
+from producer.intake.order import Recipe
+from producer.intake.rows import RowReader
 
 _PAGE_ROWS, _PAGE_CHARACTERS = 4096, 2 << 20
 _PROCESSES = 2  # Storing the rows takes longer than two need to check them.
@@ -28,9 +29,15 @@ class Page:
     """What the run's digest covers."""
     sketches: list[tuple[int, int, int]] = field(default_factory=list)
     """Of each valid row: its number, a hash of its prompt's beginning, and an estimate of its tokens."""
-    problems: list[tuple[int, str]] = field(default_factory=list)
-    notes: dict[str, str] = field(default_factory=dict)
+    problems: list[tuple[int, int, str]] = field(default_factory=list)
+    """Of each other row: its number, its line, and the cause."""
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)
     models: dict[str, int] = field(default_factory=dict)
+
+
+def job_seed(seed: int, number: int) -> int:
+    """53 bits, so that a reader with only floats gets it back whole."""
+    return int.from_bytes(blake2b(b"%d,%d" % (seed, number), digest_size=8).digest()) >> 11
 
 
 def check_page(recipe: Recipe, run_seed: int, before: int, lines: list[Line]) -> Page:
@@ -39,17 +46,15 @@ def check_page(recipe: Recipe, run_seed: int, before: int, lines: list[Line]) ->
     rows: list[JobRow] = []
     for number, (place, line) in enumerate(lines, before + 1):
         custom_id, request = f'"{number}"', None
-        # 53 bits, so that a reader with only floats gets it back whole.
-        seed = int.from_bytes(blake2b(b"%d,%d" % (run_seed, number), digest_size=8).digest()) >> 11
-        text = None
+        seed, text = job_seed(run_seed, number), None
         try:
             value, text = parse_line(line), line
-            custom_id = custom_id_of(value) or custom_id
+            custom_id = reader.custom_id(value) or custom_id
             request, own_seed, prefix, tokens = reader.read(value, place)
             seed = seed if own_seed is None else own_seed
             page.sketches.append((number, prefix, tokens))
         except RequestError as error:
-            page.problems.append((number, f"line {place}: {error}"))
+            page.problems.append((number, place, str(error)))
         rows.append((number, place, custom_id, seed, text or to_json(line.encode(errors="replace")), request))
     page.jobs, page.inputs = encode_jobs(rows), "".join([f"{row[4]}\n" for row in rows]).encode()
     return page

@@ -1,66 +1,85 @@
-"""A file's rows, checked and set aside on disk, so that a bad or a repeated file never touches the store."""
+"""An order's rows, checked and set aside on disk, so that a bad or a repeated file never touches the store."""
 
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from hashlib import blake2b
+from itertools import groupby, islice
+from operator import itemgetter
 
 from fleet.errors import InputError
+from fleet.store.intake import JobRow, decode_jobs
 from fleet.terminal import say
 from producer.bars import Update
-from producer.intake.lines import Line
+from producer.intake.order import Order
 from producer.intake.pages import Page, check_page, check_pages
-from producer.intake.rows import Recipe
 
 _PROBLEMS_SHOWN = 20
 
 
 class Spool:
-    def __init__(self, recipe: Recipe, seed: int, skip_invalid: bool) -> None:
-        self.seed, self._recipe, self._skip_invalid = seed, recipe, skip_invalid
+    def __init__(self, order: Order, seed: int) -> None:
+        self.seed, self._order, self.name_lines = seed, order, order.source.name_lines
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  `close` closes it.
         self._pages = 0
-        self._shown: list[str] = []
+        self._problems: list[tuple[int, int, str]] = []
         self._noted: set[str] = set()
+        self._models: dict[str, int] = {}
         self.digest = blake2b(digest_size=16)
         self.total = self.invalid = 0
-        self.models: dict[str, int] = {}
-        """The first models that rows name, each with its first line."""
 
     def close(self) -> None:
         self._file.close()
 
-    def fill(self, lines: Iterable[Line], show: Update) -> None:
-        for page in check_pages(lines, partial(check_page, self._recipe, self.seed)):
+    def fill(self, show: Update) -> None:
+        order = self._order
+        for page in check_pages(
+            islice(order.source.lines(), order.limit), partial(check_page, order.recipe, self.seed)
+        ):
             self._note(page)
-            if self.invalid > _PROBLEMS_SHOWN and not self._skip_invalid:
+            if self.invalid > _PROBLEMS_SHOWN and not order.skip_invalid:
                 break
             self._write(page)
             show(0, f"checking row {self.total:,}")
-        shown = self._shown + ["and more"] * (self.invalid > _PROBLEMS_SHOWN)
-        problems = "".join(f"\n  {problem}" for problem in shown)
         if not self.total:
-            raise InputError("The file has no rows.")
-        if problems and not self._skip_invalid:
-            raise InputError(f"Nothing was enqueued. Mend these rows, or pass --skip-invalid:{problems}")
-        if problems:
-            say(f"Warning: {self.invalid:,} invalid rows will be exported as failed:{problems}")
+            raise InputError("The input has no rows.")
+        if self.invalid and not order.skip_invalid:
+            raise InputError(f"Nothing was enqueued. Mend these rows, or pass --skip-invalid:{self._list_problems()}")
+        if self.invalid:
+            say(f"Warning: {self.invalid:,} invalid rows will be exported as failed:{self._list_problems()}")
 
     def pages(self) -> Iterator[Page]:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self._pages))
 
+    def jobs(self) -> Iterator[JobRow]:
+        return (job for page in self.pages() for job in decode_jobs(page.jobs))
+
+    def model(self) -> str | None:
+        """The one that the rows name."""
+        if len(self._models) > 1:
+            places = " and ".join(f"{self.name_lines(line)} names {model!r}" for model, line in self._models.items())
+            raise InputError(f"A run has one model, but {places}. Choose one with -m, or split the file.")
+        return next(iter(self._models), None)
+
+    def _list_problems(self) -> str:
+        shown = []
+        for cause, alike in groupby(self._problems, itemgetter(2)):
+            first, *others = (self.name_lines(line) for _, line, _ in alike)
+            shown += [f"{first}: {cause}", *([f"{', '.join(others)}: the same"] if others else [])]
+        return "".join(f"\n  {line}" for line in shown + ["and more"] * (self.invalid > _PROBLEMS_SHOWN))
+
     def _note(self, page: Page) -> None:
         self.total, self.invalid = page.last, self.invalid + len(page.problems)
-        self._shown += [problem for _, problem in page.problems[: _PROBLEMS_SHOWN - len(self._shown)]]
-        for topic, message in page.notes.items():
+        self._problems += page.problems[: _PROBLEMS_SHOWN - len(self._problems)]
+        for topic, (line, message) in page.notes.items():
             if topic not in self._noted:
                 self._noted.add(topic)
-                say(message)
+                say(f"Warning: {self.name_lines(line)}: {message}" if line else f"Note: {message}")
         for model, line in page.models.items():
-            if len(self.models) < 2:
-                self.models.setdefault(model, line)
+            if len(self._models) < 2:
+                self._models.setdefault(model, line)
 
     def _write(self, page: Page) -> None:
         self.digest.update(page.inputs)

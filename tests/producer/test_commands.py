@@ -1,6 +1,5 @@
 """The commands against a running fleet."""
 
-import base64
 import json
 import math
 import os
@@ -9,13 +8,11 @@ import re
 import urllib.error
 import urllib.request
 from contextlib import suppress
-from functools import partial
 
 import pytest
 
 from benchmarks.faults import joined, stored
 from benchmarks.sandbox import until
-from fleet.local.flower import running_flower
 
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 
@@ -143,19 +140,11 @@ def test_a_terminal_shows_a_bar_with_jobs_speed_and_time_left(live):
     assert re.search(r"━.*[1-3]/4.*jobs, [\d,]+ tokens/s, 0:00:\d\d left", screen.decode())
 
 
-def ask_flower(live, path, password=None, post=False):
-    flower = running_flower(live.servers.home)
-    login = base64.b64encode(f"{flower.user}:{password or flower.password}".encode()).decode()
-    request = urllib.request.Request(flower.url + path, b"" if post else None, {"Authorization": f"Basic {login}"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
-        return json.load(response)
-
-
 def test_flower_lists_the_worker_and_its_tasks_behind_a_password(live):
     run, _ = finished(live, [{"prompt": "flower", "max_tokens": 3, "ignore_eos": True}])
     report = json.loads(live.run("fleet", "status", "--json").stdout)
     (worker,) = report["workers"]
-    get = partial(ask_flower, live)
+    get = live.ask_flower
     assert until(lambda: get("/api/workers"))[worker["name"]]["stats"]["pool"]["model"] == worker["model"]
     task = until(lambda: [t for t in get("/api/tasks").values() if run in t["args"] and t["state"] == "SUCCESS"])[0]
     assert "1 succeeded; 3 tokens" in task["result"]
@@ -176,10 +165,10 @@ def test_a_run_that_no_worker_serves_says_so_and_exports_as_queued(live, tiny):
         (("enqueue", "absent.jsonl"), "Cannot read absent.jsonl"),
         (("enqueue", "in.jsonl", "--name", "a:b"), "no colon"),
         (("enqueue", "in.jsonl", "--set", "typical_p=0.1"), "typical_p is not supported"),
-        (("enqueue", "in.jsonl", "--json-schema", '{"type": 1}'), "--json-schema is invalid"),
+        (("enqueue", "in.jsonl", "--json-schema", '{"type": 1}'), "guided_json is invalid"),
         (("run", "in.jsonl", "-o", "in.jsonl"), "its own input"),
         (("run", "in.jsonl", "-o", "no/folder.jsonl"), "Cannot write"),
-        (("run", "in.jsonl", "-o", "out.parquet"), "is JSONL"),
+        (("run", "in.jsonl", "-o", "out.csv"), "no export as .csv"),
     ],
 )
 def test_bad_usage_gets_a_sentence(live, arguments, cause):
@@ -244,14 +233,14 @@ def test_a_run_that_only_fails_pauses_itself_and_says_why(live):
 def test_flowers_terminate_cancels_a_tasks_jobs_and_its_shut_down_hands_back(live):
     run = live.enqueue([{"prompt": "terminate", **ENDLESS}])
     until(lambda: generating(live, run))
-    tasks = until(lambda: [t for t in ask_flower(live, "/api/tasks").values() if run in t["args"]])
-    ask_flower(live, f"/api/task/revoke/{tasks[0]['uuid']}?terminate=true", post=True)
+    tasks = until(lambda: [t for t in live.ask_flower("/api/tasks").values() if run in t["args"]])
+    live.ask_flower(f"/api/task/revoke/{tasks[0]['uuid']}?terminate=true", post=True)
     live.run("producer", "wait", run, expect=1)
     assert all(row["status"] == "cancelled" and row["text"] for row in live.export(run))
-    assert ask_flower(live, f"/api/task/info/{tasks[0]['uuid']}")["state"] == "REVOKED"
+    assert live.ask_flower(f"/api/task/info/{tasks[0]['uuid']}")["state"] == "REVOKED"
 
     run = live.enqueue([{"prompt": "shut down", **ENDLESS}])
     until(lambda: generating(live, run))
-    ask_flower(live, f"/api/worker/shutdown/{tasks[0]['worker']}", post=True)
+    live.ask_flower(f"/api/worker/shutdown/{tasks[0]['worker']}", post=True)
     until(lambda: not live.sql("SELECT 1 FROM workers"))
     assert live.sql("SELECT count(*) FROM snapshots") == [(1,)]

@@ -12,8 +12,9 @@ from fleet.jobs import Request
 from fleet.store.records import read_records
 from producer.intake import lines
 from producer.intake.batches import make_batches
-from producer.intake.enqueue import Order, checked, enqueue
-from producer.intake.rows import Recipe
+from producer.intake.enqueue import checked, enqueue
+from producer.intake.order import Order, Recipe
+from producer.intake.source import Source
 
 
 @pytest.fixture
@@ -22,7 +23,9 @@ def order(tmp_path):
         if isinstance(content, list):
             content = "".join(f"{json.dumps(row)}\n" for row in content)
         (tmp_path / "in.jsonl").write_bytes(content.encode() if isinstance(content, str) else content)
-        return Order(tmp_path / "in.jsonl", Recipe(parse_options(defaults or {}), chat), **{"model": "m"} | more)
+        return Order(
+            Source(tmp_path / "in.jsonl"), Recipe(parse_options(defaults or {}), chat), **{"model": "m"} | more
+        )
 
     return make
 
@@ -30,9 +33,7 @@ def order(tmp_path):
 def rows_of(order):
     """The rows as they would be stored."""
     with checked(order) as spool:
-        lines = [line for page in spool.pages() for line in page.jobs.replace("\\\\", "\\").split("\n") if line]
-    fields = [line.split("\t") for line in lines]
-    return [SimpleNamespace(custom_id=json.loads(f[2]), input=f[4], request=f[5]) for f in fields]
+        return [SimpleNamespace(custom_id=json.loads(f[2]), input=f[4], request=f[5]) for f in spool.jobs()]
 
 
 def put(fleet, order):
@@ -76,13 +77,15 @@ def test_a_file_as_editors_save_it_gives_the_clean_files_rows(order, seed):
     ("line", "cause"),
     [
         (b'{"prompt": "cut', "not valid JSON"),
-        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "lone surrogate"),
         (b'{"prompt": "a", "score": NaN}', "no NaN"),
         (b'{"prompt": "a", "top_p": 1e999}', "top_p"),
         (b"[" * 5000, "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'"text"', "not a JSON object"),
-        (b'{"question": "a"}', "its columns are 'question'"),
+        (b'{"question": "a"}', "its columns are 'question'.*--template '{{ question }}'"),
+        (b'{"turns": "a"}', "turns must be a list"),
+        (b'{"turns": ["a"], "n": 2}', "one choice"),
         (b'{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', "both"),
         (b'{"prompt": ["a", "b"]}', "text or a list of token ids"),
         (b'{"messages": [{"role": "user"}]}', "must be text"),
@@ -120,7 +123,7 @@ def test_a_file_of_many_pages_keeps_its_order_its_lines_and_single_warnings(orde
     assert [json.loads(row.input) for row in rows_of(order(rows, chat=True))] == rows
     assert capsys.readouterr().err.count("Warning: line 1:") == 1
     with pytest.raises(InputError, match=r"line 15001: .*\n  line 20002: "):
-        rows_of(order([*rows[:15_000], {}, *rows[15_000:], {}]))
+        rows_of(order([*rows[:15_000], {}, *rows[15_000:], {"a": 1}]))
 
 
 def test_chunks_keep_a_prefix_together_and_are_sized_by_their_work(order):

@@ -41,7 +41,7 @@ def test_tickets_are_taken_only_on_demand_and_a_stop_drains(fleet, idle, monkeyp
     queue, runner = Queue(fleet.db, fleet.redis_url, "m"), Runner()
     tickets = sorted(waiting_tickets(idle.redis(), queue.name))
     assert tickets == idle.sql("SELECT id, epoch FROM chunks ORDER BY id")
-    worker = threading.Thread(target=consume, args=(queue.app, "test@here", queue.name, 8, runner), daemon=True)
+    worker = threading.Thread(target=consume, args=(queue.app, "test@here", [queue.name], 8, runner), daemon=True)
     worker.start()
     try:
         for runner.demand in (0, 2, 3):

@@ -26,9 +26,14 @@ class Penalties(Piece):
         return True
 
     def shape(self, logits: Tensor, rows: Rows) -> None:
-        counts = np.array([[(s.slot, len(s.spec.prompt), n)] for s, n in zip(rows.seats, rows.lengths, strict=True)])
+        counts = np.array(
+            [
+                [(s.slot, s.steering.output_from or len(s.spec.prompt), n)]
+                for s, n in zip(rows.seats, rows.lengths, strict=True)
+            ]
+        )
         amounts = np.array([[_amounts(seat)] for seat in rows.seats], np.float32)
-        slots, prompt_lengths, lengths = upload(counts, self._device).unbind(-1)  # each [R, 1]
+        slots, outputs_from, lengths = upload(counts, self._device).unbind(-1)  # each [R, 1]
         repetition, presence, frequency = upload(amounts, self._device).unbind(-1)
         columns = torch.arange(int(rows.lengths.max()), device=self._device)
         row_starts = rows.index[:, None] * logits.shape[1]
@@ -40,9 +45,9 @@ class Penalties(Piece):
 
         seen = places(0)
         flat[seen] = torch.where(flat[seen] < 0, flat[seen] * repetition, flat[seen] / repetition)
-        made = places(prompt_lengths)
-        flat[made] -= presence * (lengths > prompt_lengths)
-        flat.index_add_(0, made.flatten(), (-frequency * (prompt_lengths + columns < lengths)).flatten())
+        made = places(outputs_from)
+        flat[made] -= presence * (lengths > outputs_from)
+        flat.index_add_(0, made.flatten(), (-frequency * (outputs_from + columns < lengths)).flatten())
 
     def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
         slots, lengths = upload(np.array([[seat.slot for seat in rows.seats], rows.lengths]), self._device).unbind()

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import closing
 from importlib import resources
 
 import pytest
@@ -8,8 +9,10 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from fleet.errors import UnavailableError
-from fleet.store.database import SCHEMA_VERSION
+from fleet.store.database import SCHEMA_VERSION, Database
+from fleet.store.leases import claim
 from fleet.store.schema import metadata
+from fleet.store.tickets import issue_tickets
 
 
 def test_the_migrations_produce_the_declared_schema(fleet):
@@ -35,3 +38,32 @@ def test_the_producer_starts_without_its_slow_imports():
     script = "import sys, producer.cli; print(*{'alembic', 'celery', 'pydantic', 'redis', 'torch'} & set(sys.modules))"
     script += "; print(*{'sqlalchemy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_a_store_of_the_first_release_opens_whole(site):
+    failed = '{"status":"failed","choices":[{"index":0,"text":"","finish_reason":"error"}],"usage":{},"revision":null,'
+    failed += r'"error":{"code":"invalid_token","message":"a \"b\"\u0000"},"attempt":1}'
+    cut = r'{"status":"succeeded","choices":[{"index":0,"text":"\u0000\"finish_reason\":\"stop\"",'
+    cut += '"finish_reason":"length"}],"usage":{"completion_tokens":5},"revision":"r","error":null,"attempt":1}'
+    with site.servers.in_use(with_redis=True), closing(Database(site.servers.postgres.url)) as db:
+        db.migrate("0001")
+        site.sql(
+            "INSERT INTO runs (name, work, model, options, seed, total, priority)"
+            " VALUES ('old', '', 'm', '{}', 0, 3, 1)"
+        )
+        request = '{"prompt":"a","options":{"max_tokens":5},"stream":false}'
+        site.sql("INSERT INTO jobs SELECT 1, n, n, to_json(n::text), n, '{}', %s FROM generate_series(1, 3) n", request)
+        for number, status, outcome in ((1, "failed", failed), (2, "succeeded", cut)):
+            site.sql("INSERT INTO results VALUES (1, %s, 0, %s, %s, 0, 0, 0, 'w')", number, status, outcome)
+            site.sql("INSERT INTO usage VALUES (1, 'w', now(), %s, 1, 0, 0, 0)", status)
+        site.sql("INSERT INTO chunks (run_id, numbers) VALUES (1, '{3}')")
+        saved = '{"revision":"r","token_ids":[[4]],"elapsed_s":1,"cached_tokens":0,"time_to_first_token_s":1}'
+        site.sql("INSERT INTO snapshots VALUES (1, 3, %s, %s)", saved, cut)
+        report = site.status("old")
+        assert report["finish_reasons"] == {"error": 1, "length": 1}
+        assert report["errors"] == [{"code": "invalid_token", "count": 1, "example": 'a "b"\0'}]
+        assert [row["text"] for row in site.export("old")] == ["", '\0"finish_reason":"stop"', None]
+        (ticket,) = issue_tickets(db, "m")
+        assert claim(db, "w", "m", ticket.chunk, ticket.epoch)[1][0].snapshot.token_ids == ((4,),)
+        site.run("producer", "retry", "old")
+        assert site.status("old")["counts"]["failed"] == 0

@@ -21,7 +21,7 @@ def new_run(db, name="run", chunks=1, model="m", **more):
     """Chunks of two jobs."""
     jobs = [(n, n, f'"{n}"', n, "{}", dump_request("Hi", "{}", False)) for n in range(1, 2 * chunks + 1)]
     batch = Batch(encode_jobs(jobs), [[n, n + 1] for n in range(1, 2 * chunks, 2)], [])
-    return store_run(db, NewRun(name, True, name, model, "{}", 0, None, len(jobs), **more), [batch])[0]
+    return store_run(db, NewRun(name, True, name, model, "{}", 0, None, len(jobs), **more), [batch], str)[0]
 
 
 def take(db, worker="a"):

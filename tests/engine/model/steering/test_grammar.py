@@ -63,7 +63,7 @@ def test_a_hand_back_keeps_the_place_in_the_grammar(engine):
 def test_a_constraint_that_the_vocabulary_cannot_meet_fails_its_job_alone(engine):
     bad, good = engine.submit("a", guided_grammar="start: <no_such_token>"), engine.submit("a", choice=["b"])
     assert (bad.result().finish_reason, good.result().text) == ("error", "b")
-    assert "no_such_token" in bad.result().error
+    assert "no_such_token" in str(bad.result().error)
 
 
 def test_the_grammar_waits_while_the_model_thinks(engine):

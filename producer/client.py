@@ -1,0 +1,162 @@
+"""The fleet from Python. Heavy libraries are imported only where needed, so that `producer status` is quick."""
+
+import time
+import weakref
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from fleet.durations import Duration, parse_duration
+from fleet.errors import InputError
+from fleet.settings import model_name
+from fleet.store import runs
+from fleet.store.reports import Grouping, Spent, read_usage
+from producer.link import Link
+from producer.run import Run
+from producer.session import Session, SessionState
+
+if TYPE_CHECKING:
+    from fleet.jobs import Request
+    from producer.counting import Count
+    from producer.intake.order import Order
+    from producer.intake.source import Rows
+
+_PREVIEW_ROWS = 3
+
+
+class Client:
+    """It finds the servers as the commands do. `close`, or the end of Python, stops what it started."""
+
+    def __init__(self) -> None:
+        self._link = Link()
+        self._model: str | None = None
+        weakref.finalize(self, self._link.close)
+
+    @classmethod
+    def local(cls, model: str) -> Self:
+        """Start the local servers and a worker for each device, and return once `model` is loaded."""
+        client = cls()
+        try:
+            client._model = model_name(str(model))
+            if not client._link.provide(client._model):
+                raise InputError("TOKENMILL_DATABASE_URL names a fleet that is not local. Use Client(), or unset it.")
+            supply = client._link.supply(client._model)
+            while supply.check():
+                time.sleep(0.1)
+        except BaseException:
+            client.close()
+            raise
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._link.close()
+
+    def enqueue(
+        self,
+        rows: "Rows",
+        model: str | None = None,
+        *,
+        name: str | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        id_field: str | None = None,
+        chat: bool = False,
+        limit: int | None = None,
+        skip_invalid: bool = False,
+        seed: int | None = None,
+        priority: Literal["high", "normal", "low"] | None = None,
+        timeout: Duration = None,
+        deadline: Duration = None,
+        **options: Any,
+    ) -> Run:
+        """Queue a path, glob or URL, or any iterable of dicts. `options` are defaults, which a row overrides."""
+        from producer.intake.order import Order, Recipe, read_options
+        from producer.intake.source import Source
+
+        recipe = Recipe(read_options(options), chat, template, system, id_field)
+        timeout_s, deadline_s = parse_duration(timeout), parse_duration(deadline)
+        model = str(model) if model else self._model
+        return self.submit(
+            Order(Source(rows), recipe, model, name, seed, timeout_s, limit, skip_invalid, priority, deadline_s)
+        )
+
+    def submit(self, order: "Order") -> Run:
+        from producer.intake.enqueue import checked, enqueue
+
+        with checked(order) as spool:
+            return Run(self, self._link, *enqueue(self._link.fleet, order, spool))
+
+    def preview(self, rows: "Rows | Order", **recipe: Any) -> list[tuple[str, "Request"]]:
+        """The ids and requests of the first jobs that `enqueue` would make. This needs no server."""
+        import json
+
+        from fleet.jobs import Request
+        from producer.intake.enqueue import checked
+
+        order = _order(rows, **recipe)
+        with checked(replace(order, limit=order.limit or _PREVIEW_ROWS)) as spool:
+            return [(json.loads(job[2]), Request.loads(job[5])) for job in spool.jobs() if job[5]]
+
+    def count(self, rows: "Rows | Order", model: str | None = None, **recipe: Any) -> "Count":
+        """The tokens of the jobs that `enqueue` would make. This loads no weights."""
+        from producer.counting import count_tokens
+        from producer.intake.enqueue import checked, model_of_workers
+
+        order = _order(rows, **recipe)
+        with checked(order) as spool:
+            named = model or order.model or self._model or spool.model() or model_of_workers(self._link.db)
+            return count_tokens(spool, model_name(str(named)))
+
+    def run(self, name: str) -> Run:
+        return Run(self, self._link, runs.find_run(self._link.db, name))
+
+    def runs(self) -> list[Run]:
+        return [Run(self, self._link, run) for run in runs.list_runs(self._link.db)]
+
+    def usage(self, run: str | None = None, by: Grouping = "run") -> list[Spent]:
+        return read_usage(self._link.db, by, None if run is None else runs.find_run(self._link.db, run))
+
+    def session(
+        self,
+        model: str | None = None,
+        *,
+        max_length: int | None = None,
+        idle_timeout: Duration = "5m",
+        seed: int | None = None,
+        state: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Session:
+        """A generation in several steps, or with `state` one that `Session.save` gave. `options` are its defaults."""
+        from producer.intake.enqueue import model_of_workers
+
+        if state is None:
+            named = model_name(str(model or self._model or model_of_workers(self._link.db)))
+            begun = SessionState.new(named, seed)
+        else:
+            begun = SessionState.load(state, model and model_name(str(model)))
+        begun = replace(begun, max_length=max_length or begun.max_length, options=begun.options | options)
+        return Session(self, self._link, begun, parse_duration(idle_timeout) or 0)
+
+
+def _order(
+    rows: "Rows | Order",
+    template: str | None = None,
+    system: str | None = None,
+    id_field: str | None = None,
+    chat: bool = False,
+    limit: int | None = None,
+    skip_invalid: bool = False,
+    **options: Any,
+) -> "Order":
+    from producer.intake.order import Order, Recipe, read_options
+    from producer.intake.source import Source
+
+    if isinstance(rows, Order):
+        return rows
+    recipe = Recipe(read_options(options), chat, template, system, id_field)
+    return Order(Source(rows), recipe, limit=limit, skip_invalid=skip_invalid)

@@ -1,0 +1,1 @@
+"""The commands of `producer`: flags in, a call of `Client`, words out."""
