@@ -90,11 +90,12 @@ class Generation:
                 self.listener(delta)
 
     def _result(self, cached_tokens: int, time_to_first_token_s: float | None) -> Result:
-        options, prompt, completion = self._request.options, self.spec.prompt, self.completion_tokens
+        options, prompt = self._request.options, self.spec.prompt
         choices = tuple(
             output.choice(self._logprobs.of_choice(output.index, output.token_ids) if options.wants_logprobs else None)
             for output in self._outputs.values()
         )
+        completion = sum(len(choice.token_ids) for choice in choices)
         return Result(
             choices,
             Usage(len(prompt), completion, len(prompt) + completion, cached_tokens, time_to_first_token_s),

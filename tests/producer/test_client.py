@@ -64,6 +64,7 @@ def test_turns_are_answered_one_after_another_from_the_cache(client):
     alone = list(turns.read())
     assert [each.text for each in alone] == [message["content"] for message in result.messages[2::2]]
     assert result.usage.prompt_tokens == sum(each.usage.prompt_tokens for each in alone)
+    assert result.usage.completion_tokens == sum(each.usage.completion_tokens for each in alone)
     assert result.usage.cached_tokens >= alone[0].usage.prompt_tokens + alone[1].usage.prompt_tokens
 
 

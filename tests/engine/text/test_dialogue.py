@@ -1,0 +1,48 @@
+from queue import SimpleQueue
+
+import pytest
+
+from benchmarks.sandbox import until
+from engine import Delta, Engine
+from engine.options import parse_options
+from engine.prompts import Turns
+from fleet.jobs import load_snapshot
+from fleet.json_text import to_json
+
+TURNS = Turns((), ("a", "b", "c"))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with Engine(tiny, in_process=True, device="cpu", max_model_len=1000) as engine:
+        yield engine
+
+
+def talk(engine, letters, resume=None, interrupt=None):
+    """The deltas' text, and the last event. `interrupt` is called during the second turn."""
+    events, text = SimpleQueue(), ""
+    job_id = engine.start(TURNS, parse_options({"regex": f"[a-z]{{{letters}}}", "seed": 1}), events.put, resume)
+    if interrupt:
+        until(lambda: engine.completion_tokens(job_id) > letters + 2)
+        interrupt(job_id)
+    while isinstance(event := events.get(), Delta):
+        text += event.text
+    return text, event
+
+
+def test_a_dialogue_that_is_handed_back_goes_on_within_its_turn(engine):
+    (streamed, whole), (_, suspended) = talk(engine, 300), talk(engine, 300, interrupt=engine.suspend)
+    assert len(suspended.snapshot.turns) == 1
+    text, pieced = talk(engine, 300, load_snapshot(to_json(suspended.snapshot)))
+    assert (text, pieced.messages, pieced.usage.completion_tokens) == (whole.text, whole.messages, 3 * 301)
+    assert streamed == whole.text
+
+
+def test_a_cancelled_dialogue_keeps_its_turns_so_far(engine):
+    text, result = talk(engine, 300, interrupt=engine.cancel)
+    assert (result.finish_reason, len(result.messages), text) == ("cancelled", 4, result.messages[-1]["content"])
+
+
+def test_a_turn_that_no_longer_fits_fails_the_job_and_keeps_the_earlier_ones(engine):
+    _, result = talk(engine, 475)
+    assert (result.finish_reason, result.error.code, len(result.messages)) == ("error", "context_length_exceeded", 4)
