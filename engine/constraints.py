@@ -9,6 +9,8 @@ from pydantic_core import from_json
 from engine.errors import RequestError
 
 MOST_CHARACTERS = 256 << 10
+_MOST_PATTERN_CHARACTERS = 4096  # A mask's time can grow with the square of this, and every job waits for it.
+_MOST_SCHEMA_DEPTH = 1000  # llguidance follows references by recursion, and would overflow its stack.
 
 _KINDS = ("json", "regex", "choice", "grammar")
 CONSTRAINT_SPELLINGS = ("structured_outputs", "response_format", "regex", "choice", *(f"guided_{k}" for k in _KINDS))
@@ -89,8 +91,25 @@ def _check_grammar(kind: str, definition: str) -> None:
 
     if len(definition) > MOST_CHARACTERS:
         raise ValueError(f"it is longer than {MOST_CHARACTERS:,} characters")
+    value = json.loads(definition)
+    if kind in ("json", "regex"):
+        _check_size({"pattern": value} if kind == "regex" else value)
     if problem := LLMatcher.validate_grammar(_grammar(kind, definition)):
         raise ValueError(problem)
+
+
+def _check_size(schema: dict[str, Any]) -> None:
+    references, depth, level = set(), 0, list[Any]([schema])
+    while level:
+        for node in level:
+            if isinstance(node, dict) and len(str(node.get("pattern", ""))) > _MOST_PATTERN_CHARACTERS:
+                raise ValueError(f"a regular expression is longer than {_MOST_PATTERN_CHARACTERS:,} characters")
+            if isinstance(node, dict) and isinstance(node.get("$ref"), str):
+                references.add(node["$ref"])
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
+    if (1 + len(references)) * depth > _MOST_SCHEMA_DEPTH:
+        raise ValueError(f"it may be too deep: {len(references)} references, each nested up to {depth} levels")
 
 
 @lru_cache(maxsize=64)

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from engine.constraints import CONSTRAINT_SPELLINGS, parse_constraint
 from engine.errors import RequestError
 
+_MOST_BEAMS = 256
+
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -36,7 +38,8 @@ class Options(BaseModel):
         None
     )
     structured_outputs: dict[str, Any] | None = None
-    num_beams: Annotated[int, Field(ge=1, le=256)] = 1
+    num_beams: Annotated[int, Field(ge=1, le=_MOST_BEAMS)] = 1
+    use_beam_search: bool = False
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
     early_stopping: bool | Literal["never"] = False
     # Ending
@@ -69,6 +72,11 @@ class Options(BaseModel):
     def wants_logprobs(self) -> bool:
         return self.top_logprobs > 0 if self.logprobs is None else self.logprobs
 
+    @property
+    def beam_width(self) -> int:
+        """vLLM's beams are as many as its choices."""
+        return self.n if self.use_beam_search and self.num_beams == 1 else self.num_beams
+
     def given(self) -> dict[str, Any]:
         """The options that were set explicitly."""
         return {name: value for name, value in vars(self).items() if name in self.model_fields_set}
@@ -77,7 +85,12 @@ class Options(BaseModel):
         """These options, with `defaults` for those that were not set."""
         if not defaults.model_fields_set:
             return self
-        return defaults.model_copy(update=({"max_tokens": None} if self.max_length else {}) | self.given())
+        inherited = defaults.given()
+        if self.max_length:
+            inherited.pop("max_tokens", None)
+        if self.do_sample and defaults.do_sample is False:
+            inherited.pop("temperature", None)
+        return Options.model_construct(**inherited | self.given())
 
 
 ALIASES = {
@@ -113,7 +126,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
 }
 
-USABLE_NAMES = (*Options.model_fields, *ALIASES, *CONSTRAINT_SPELLINGS, "use_beam_search")
+USABLE_NAMES = (*Options.model_fields, *ALIASES, *CONSTRAINT_SPELLINGS)
 OPTION_NAMES = frozenset({*USABLE_NAMES, *UNSUPPORTED})
 _SWITCHES = {name for name, field in Options.model_fields.items() if "bool" in str(field.annotation)}
 _CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tools", "continue_final_message")
@@ -123,7 +136,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
     """Validate options in any of their spellings. A None is an unset option."""
     given: dict[str, Any] = {}
     for spelling, written in values.items():
-        for name, value in _translate(spelling, written, values).items() if written is not None else ():
+        for name, value in _translate(spelling, written).items() if written is not None else ():
             if given.setdefault(name, value) != value:
                 raise RequestError(f"{name} is given under two names with different values; keep one")
     try:
@@ -135,7 +148,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
     return options.model_copy(update={"temperature": 0.0}) if options.do_sample is False else options
 
 
-def _translate(spelling: str, value: Any, others: Mapping[str, Any]) -> dict[str, Any]:
+def _translate(spelling: str, value: Any) -> dict[str, Any]:
     """The fields of `Options` that one written option sets."""
     name = ALIASES.get(spelling, spelling)
     if name in UNSUPPORTED:
@@ -144,8 +157,6 @@ def _translate(spelling: str, value: Any, others: Mapping[str, Any]) -> dict[str
         return {}
     if name in CONSTRAINT_SPELLINGS:
         return {"structured_outputs": parse_constraint(name, value)}
-    if name == "use_beam_search" and isinstance(value, bool):  # vLLM's beams are as many as its choices.
-        return {"num_beams": others.get("n") or 1} if value and not others.get("num_beams") else {}
     if name == "logprobs" and type(value) in (int, float):  # as for completions
         return {"logprobs": True, "top_logprobs": value}
     if name == "prompt_logprobs" and isinstance(value, bool):
@@ -160,9 +171,9 @@ def _translate(spelling: str, value: Any, others: Mapping[str, Any]) -> dict[str
 
 def check_together(options: Options, is_chat: bool) -> None:
     """Refuse options that are valid one by one. Call it once the defaults are applied."""
-    if options.num_beams > 1:
-        if options.n > options.num_beams:
-            raise RequestError(f"n is {options.n}, but num_beams keeps only {options.num_beams}; raise num_beams")
+    if options.beam_width > 1:
+        if not options.n <= options.beam_width <= _MOST_BEAMS:
+            raise RequestError(f"n is {options.n}, but num_beams must be from n to {_MOST_BEAMS}")
         for name in ("do_sample", "stop", "structured_outputs", "wants_logprobs"):
             if getattr(options, name):
                 raise RequestError(f"num_beams cannot be combined with {name.removeprefix('wants_')}; remove one")

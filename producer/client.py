@@ -1,5 +1,7 @@
 """The fleet from Python. Heavy libraries are imported only where needed, so that `producer status` is quick."""
 
+import json
+import sys
 import time
 import weakref
 from dataclasses import replace
@@ -10,6 +12,7 @@ from fleet.errors import InputError
 from fleet.settings import model_name
 from fleet.store import runs
 from fleet.store.reports import Grouping, Spent, read_usage
+from producer.export.plan import check_names
 from producer.link import Link
 from producer.run import Run
 from producer.session import Session, SessionState
@@ -37,8 +40,9 @@ class Client:
         client = cls()
         try:
             client._model = model_name(str(model))
-            if not client._link.provide(client._model):
+            if not client._link.fleet.home:
                 raise InputError("TOKENMILL_DATABASE_URL names a fleet that is not local. Use Client(), or unset it.")
+            client._link.keep_providing(client._model)
             supply = client._link.supply(client._model)
             while supply.check():
                 time.sleep(0.1)
@@ -93,8 +97,6 @@ class Client:
 
     def preview(self, rows: "Rows | Order", **recipe: Any) -> list[tuple[str, "Request"]]:
         """The ids and requests of the first jobs that `enqueue` would make. This needs no server."""
-        import json
-
         from fleet.jobs import Request
         from producer.intake.enqueue import checked
 
@@ -119,6 +121,7 @@ class Client:
         return [Run(self, self._link, run) for run in runs.list_runs(self._link.db)]
 
     def usage(self, run: str | None = None, by: Grouping = "run") -> list[Spent]:
+        check_names("grouping", by, Grouping)
         return read_usage(self._link.db, by, None if run is None else runs.find_run(self._link.db, run))
 
     def session(
@@ -140,7 +143,7 @@ class Client:
         else:
             begun = SessionState.load(state, model and model_name(str(model)))
         begun = replace(begun, max_length=max_length or begun.max_length, options=begun.options | options)
-        return Session(self, self._link, begun, parse_duration(idle_timeout) or 0)
+        return Session(self, self._link, begun, parse_duration(idle_timeout) or sys.float_info.max)
 
 
 def _order(

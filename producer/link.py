@@ -1,6 +1,7 @@
 """A client's hold on the servers, and on the workers that it started."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from fleet.connection import Fleet, connect
 from fleet.local.workers import LocalWorkers
@@ -21,7 +22,7 @@ class Link:
 
     def close(self) -> None:
         self._stack.close()
-        self._fleet, self._has_redis, self._own = None, False, {}
+        self._fleet, self._has_redis = None, False
 
     @property
     def db(self) -> Database:
@@ -36,16 +37,20 @@ class Link:
             self._fleet, self._has_redis = self._fleet or both, True
         return self._fleet
 
-    def provide(self, model: str) -> bool:
-        """From now on, start workers whenever the model has none. That is done only beside the local servers."""
-        if (home := self.fleet.home) and model not in self._own:
-            self._own[model] = LocalWorkers(home, model, temporary=True)
-            self._stack.callback(self._own[model].stop)
-        return model in self._own
+    @contextmanager
+    def providing(self, model: str) -> Iterator[None]:
+        """Within this, start workers whenever the model has none. That is done only beside the local servers."""
+        if not (home := self.fleet.home) or model in self._own:
+            yield
+            return
+        self._own[model] = LocalWorkers(home, model, temporary=True)
+        try:
+            yield
+        finally:
+            self._own.pop(model).stop()
 
-    def stop_workers(self) -> None:
-        for workers in self._own.values():
-            workers.stop()
+    def keep_providing(self, model: str) -> None:
+        self._stack.enter_context(self.providing(model))
 
     def supply(self, model: str) -> Supply:
         return Supply(self.db, model, self._own.get(model))

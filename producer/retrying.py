@@ -37,7 +37,7 @@ class Retry:
         except RequestError as error:
             raise InputError(f"Nothing was retried. For the job {custom_id!r}, {error}.") from None
         # Beams depend on each other, and choices are kept only if all are there.
-        some = 0 < len(choices) < len(job.outcome.choices) == options.n and options.num_beams == 1
+        some = 0 < len(choices) < len(job.outcome.choices) == options.n and options.beam_width == 1
         seed = job_seed(job.seed, -round_number) if self.reseed else job.seed
         return seed, replace(request, options=options, choices=choices if some else None).dumps()
 

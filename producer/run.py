@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from engine.results import FinishReason
@@ -54,14 +55,8 @@ class Run:
 
     def wait(self, *, start_workers: bool = False) -> Progress:
         """Show progress until the run ends or pauses itself. Workers that this starts are stopped after it."""
-        if start_workers:
-            self._link.provide(self.model)
-        try:
-            with self._link.db.patiently():
-                wait_for(self._link.db, self._stored, self._link.supply(self.model))
-        finally:
-            if start_workers:
-                self._link.stop_workers()
+        with self._link.providing(self.model) if start_workers else nullcontext(), self._link.db.patiently():
+            wait_for(self._link.db, self._stored, self._link.supply(self.model))
         return self.status()
 
     def results(self) -> Iterator[Result]:
@@ -127,7 +122,7 @@ class Run:
         self,
         *,
         finish_reason: FinishReason | Collection[FinishReason] = (),
-        ids: Collection[str | int] | None = None,
+        ids: str | int | Collection[str | int] | None = None,
         reseed: bool = False,
         timeout: Duration = None,
         deadline: Duration = None,
@@ -139,7 +134,7 @@ class Run:
         from producer.intake.order import read_options
         from producer.retrying import Retry
 
-        named = None if ids is None else frozenset(map(str, [ids] if isinstance(ids, str) else ids))
+        named = None if ids is None else frozenset(map(str, [ids] if isinstance(ids, str | int) else ids))
         changes = read_options({"timeout_s": parse_duration(timeout)} | options)
         retry = Retry(changes, check_names("finish reason", finish_reason, FinishReason), named, reseed)
         sieve, fleet = Sieve(None if named is None else tuple(named), tuple(retry.finish_reasons)), self._link.fleet

@@ -13,7 +13,7 @@ from fleet.errors import InputError, TokenmillError
 from fleet.json_text import to_json
 from fleet.store import sessions
 from fleet.store.records import read_record
-from fleet.store.runs import Run
+from fleet.store.runs import Run, find_run
 from producer.link import Link
 from producer.result import Result
 
@@ -97,12 +97,12 @@ class Session:
 
         if not self._run:
             raise InputError("The session is closed. Client.session(state=session.save()) goes on from it.")
-        fleet, state, run = self._link.fleet, self._state, replace(self._run, total=self._run.total + 1)
+        fleet, state, run = self._link.fleet, self._state, find_run(self._link.db, self.name)
+        run = replace(run, total=run.total + 1)
         request, seed = self._request(prompt, options)
 
         def send() -> None:
             sessions.add_step(fleet.db, run, seed, to_json({"prompt": prompt}), request, state.worker)
-            self._run = run
             self._queue.top_up()
 
         try:

@@ -22,24 +22,26 @@ class BeamSearch:
         self._spec, self._rules = spec, rules
         self._running: list[Beam] = [(0.0, ())]
         self._finished: list[Beam] = []
-        self._candidates: list[Beam] = []
+        self._candidates: list[tuple[float, int, int]] = []  # score, beam and token
 
     def add(self, scores: Scores) -> None:
-        score, output = self._running[scores.choice]
+        score = self._running[scores.choice][0]
         best = zip(scores.top_logprobs, scores.top_ids, strict=True)
-        self._candidates += [(score + logprob, (*output, token)) for logprob, token in best]
+        self._candidates += [(score + logprob, scores.choice, token) for logprob, token in best]
 
     def advance(self) -> list[tuple[int, tuple[int, ...]]]:
         """Once every beam has been added: the next beams' numbers and outputs, or none if the search is over."""
         rules, spec = self._rules, self._spec
-        candidates, self._candidates = nlargest(rules.candidates, self._candidates, _by_score), []
-        length, running = len(candidates[0][1]), []
-        for rank, (score, output) in enumerate(candidates):
-            if output[-1] not in spec.eos_token_ids and length < spec.max_tokens:
-                running.append((score, output))
+        candidates, self._candidates = sorted(self._candidates, key=_by_score, reverse=True), []
+        length, running = len(self._running[0][1]) + 1, list[Beam]()
+        for rank, (score, beam, token) in enumerate(candidates):
+            if token not in spec.eos_token_ids and length < spec.max_tokens:
+                running.append((score, (*self._running[beam][1], token)))
             elif rank < rules.width:
-                self._finished.append((score / length**rules.length_penalty, output))
-        self._running, self._finished = running[: rules.width], nlargest(rules.width, self._finished, _by_score)
+                self._finished.append((score / length**rules.length_penalty, (*self._running[beam][1], token)))
+            if len(running) == rules.width:
+                break
+        self._running, self._finished = running, nlargest(rules.width, self._finished, _by_score)
         if not self._running or not self._can_improve(length):
             return []
         return [(number, output) for number, (_, output) in enumerate(self._running)]

@@ -45,7 +45,7 @@ class Steering:
 class Beams:
     width: int
     candidates: int
-    """Continuations that are looked at: enough that `width` of them go on, however many end."""
+    """Continuations of each beam that are looked at: enough that `width` of them go on, however many end."""
     length_penalty: float
     early_stopping: bool | Literal["never"]
 

@@ -13,6 +13,7 @@ from engine.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 1024
 MOST_LOGPROBS = 2_000_000  # in one job's result, where each takes some 60 bytes
+_MOST_LOGITS_AT_ONCE = 2**29  # The general path scores a whole prompt in one pass.
 _GREEDY_BELOW = 1e-5  # Dividing by a lower temperature could overflow float32.
 _UNSTEERED = Steering()
 
@@ -48,12 +49,12 @@ def resolve(
             raise RequestError(
                 f"token id {token} is outside the model's vocabulary of {model.vocab_size}", "invalid_token"
             )
-    _check_logprobs(len(prompt), max_tokens, options)
+    _check_logprobs(len(prompt), max_tokens, options, model)
     constraint = _constraint(prompt, eos, options, tokenizer)
     ends = frozenset((*options.stop_token_ids, *(() if options.ignore_eos and not constraint else eos)))
     beams = None
-    if (width := options.num_beams) > 1:
-        beams = Beams(width, max(2, 1 + len(ends)) * width, options.length_penalty, options.early_stopping)
+    if (width := options.beam_width) > 1:
+        beams = Beams(width, width + len(ends), options.length_penalty, options.early_stopping)
     steering = Steering(
         logit_bias=tuple((options.logit_bias or {}).items()),
         min_tokens=options.min_tokens,
@@ -106,7 +107,10 @@ def _max_tokens(length: int, options: Options, context: int) -> int:
     return min(options.max_length, context) - length
 
 
-def _check_logprobs(length: int, max_tokens: int, options: Options) -> None:
+def _check_logprobs(length: int, max_tokens: int, options: Options, model: ModelInfo) -> None:
+    most = _MOST_LOGITS_AT_ONCE // model.vocab_size
+    if options.prompt_logprobs is not None and model.path == "general" and length > most:
+        raise RequestError(f"this model gives prompt_logprobs for {most} tokens at most, and the prompt has {length}")
     count = options.n * max_tokens * (1 + options.top_logprobs) * options.wants_logprobs
     count += 0 if options.prompt_logprobs is None else length * (1 + options.prompt_logprobs)
     if count > MOST_LOGPROBS:
@@ -121,7 +125,7 @@ def _sampling(given: Options, options: Options) -> Sampling:
     if temperature is None or (given.do_sample and given.temperature is None and temperature == 0):
         temperature = 1.0
     return Sampling(
-        temperature=temperature if temperature >= _GREEDY_BELOW and options.num_beams == 1 else 0.0,
+        temperature=temperature if temperature >= _GREEDY_BELOW and options.beam_width == 1 else 0.0,
         top_k=max(options.top_k or 0, 0),
         top_p=1.0 if options.top_p is None else options.top_p,
         seed=secrets.randbits(53) if options.seed is None else options.seed,
@@ -134,7 +138,9 @@ def _constraint(
 ) -> Constraint | None:
     if not options.structured_outputs:
         return None
-    if not (eos and tokenizer.is_fast):
-        raise RequestError("a constraint needs a model with an EOS token and a tokenizer.json", "invalid_constraint")
+    if not (eos and tokenizer.suits_grammars):
+        raise RequestError(
+            "a constraint needs an EOS token, and a tokenizer that llguidance can read", "invalid_constraint"
+        )
     thought = tokenizer.thought_markers(prompt) if options.split_reasoning else (None, ())
     return Constraint(grammar_of(options.structured_outputs), tuple(sorted(eos)), *thought)

@@ -1,7 +1,7 @@
 """Prompts to token ids, and token ids to text."""
 
 import inspect
-from functools import partial
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any
 
@@ -33,7 +33,6 @@ class Tokenizer:
         if config.chat_template:
             self._tokenizer.chat_template = _checked_template(config.chat_template)
         self.template_digest = blake2b(repr(self._tokenizer.chat_template).encode(), digest_size=4).hexdigest()
-        self.is_fast = hasattr(self._tokenizer, "backend_tokenizer")
         # The Rust tokenizer, where there is one, decodes several times as fast as its wrapper.
         decoder: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         independent = type(getattr(decoder, "decoder", None)).__name__ in _INDEPENDENT_DECODERS
@@ -41,6 +40,16 @@ class Tokenizer:
         self.verbatim = Vocabulary(partial(decoder.decode, skip_special_tokens=False), independent)
         # A job's variables must not reach transformers' own parameters, one of which is the template's code.
         self._reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+
+    @cached_property
+    def suits_grammars(self) -> bool:
+        from llguidance.hf import from_tokenizer
+
+        try:
+            from_tokenizer(self._tokenizer, eos_token=0, slices=[])
+        except ValueError:
+            return False
+        return True
 
     def encode(self, prompt: str | tuple[int, ...] | Chat | Continuation, options: Options) -> tuple[int, ...]:
         if isinstance(prompt, Continuation):

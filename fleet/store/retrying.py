@@ -29,10 +29,12 @@ _DROP_CHUNKS = text("""
 
 # A quick sieve. In a run that goes on, a job without a result is still in its chunk, and is left alone.
 _CANDIDATES = text("""
-    SELECT j.number, j.round, custom_id, seed, request, outcome
-    FROM jobs j LEFT JOIN results r USING (run_id, number, round)
+    SELECT number, j.round, custom_id, seed, request, outcome, latest.round = j.round AS has_result
+    FROM jobs j LEFT JOIN LATERAL (
+        SELECT outcome, status, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
+        ORDER BY round DESC LIMIT 1) AS latest ON true
     WHERE run_id = :run AND request IS NOT NULL AND CASE
-        WHEN outcome IS NULL THEN :stopped
+        WHEN latest.round IS DISTINCT FROM j.round THEN :stopped
         WHEN :named THEN custom_id = ANY(:ids)
         WHEN :by_reason THEN outcome LIKE ANY(:patterns)
         ELSE status <> 'succeeded' END
@@ -92,9 +94,9 @@ def open_round(db: Database, run: Run, sieve: Sieve, redo: Redo, options: str, d
             jobs = [_candidate(r, status) for r in rows]
             plans = [redo(job, round_number) for job in jobs]
             # The run will be active again, so jobs that took their status from it get a result of their own.
-            left = [(r, job) for r, job, plan in zip(rows, jobs, plans, strict=True) if not (plan or r.outcome)]
-            insert_results(connection, "", [Ending(run.id, r.number, r.round, job.outcome) for r, job in left])
-            replaced = [job.outcome for r, job, plan in zip(rows, jobs, plans, strict=True) if plan and r.outcome]
+            left = [r for r, plan in zip(rows, plans, strict=True) if not (plan or r.has_result)]
+            insert_results(connection, "", [Ending(run.id, r.number, r.round, Outcome(status)) for r in left])
+            replaced = [job.outcome for r, job, plan in zip(rows, jobs, plans, strict=True) if plan and r.has_result]
             mark_replaced(connection, run.id, replaced)
             if redone := {job.number: plan for job, plan in zip(jobs, plans, strict=True) if plan}:
                 attempt = max(1, attempt, *(job.outcome.attempt for job in jobs))
@@ -108,6 +110,7 @@ def open_round(db: Database, run: Run, sieve: Sieve, redo: Redo, options: str, d
 
 def _candidate(row: Any, status: Status) -> Candidate:
     outcome = Outcome.loads(row.outcome) if row.outcome else Outcome(status)
+    outcome = outcome if row.has_result else Outcome(status).after(outcome)
     return Candidate(row.number, row.custom_id, row.seed, row.request, outcome)
 
 

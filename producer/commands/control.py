@@ -55,6 +55,9 @@ def retry(
     deadline: Deadline = None,
 ) -> None:
     """Queue again what did not succeed, or what is named, and keep the rest. Options override the rows' own."""
+    from producer.intake.order import read_options  # Slow to import, and `producer status` must be quick.
+
+    read_options(options)
     named, reasons = None if ids is None else _read_ids(ids), list[Any](finish_reason or ())
     with Client() as client:
         run = client.run(name)

@@ -1,14 +1,18 @@
 """Checking rows a page at a time, for a long file in two processes."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice
 
 from engine.errors import RequestError
+from fleet.errors import InputError
 from fleet.json_text import to_json
 from fleet.store.intake import JobRow, encode_jobs
 from producer.intake.lines import Line, parse_line
@@ -68,13 +72,18 @@ def check_pages(lines: Iterable[Line], check: Callable[[int, list[Line]], Page])
         yield from (check(*piece) for piece in first)
         return
     # Forked, because starting Python would take longer than checking most files.
-    with multiprocessing.get_context("fork").Pool(_PROCESSES, _leave_signals_to_parent) as pool:
-        coming = deque([pool.apply_async(check, piece) for piece in first])
-        for piece in pieces:
-            coming.append(pool.apply_async(check, piece))
-            if len(coming) > _PROCESSES + 1:
-                yield coming.popleft().get()
-        yield from (page.get() for page in coming)
+    with ProcessPoolExecutor(_PROCESSES, multiprocessing.get_context("fork"), _follow_parent) as pool:
+        try:
+            coming = deque([pool.submit(check, *piece) for piece in first])
+            for piece in pieces:
+                coming.append(pool.submit(check, *piece))
+                if len(coming) > _PROCESSES + 1:
+                    yield coming.popleft().result()
+            yield from (page.result() for page in coming)
+        except BrokenExecutor:
+            raise InputError(
+                "Nothing was enqueued. A process that checks rows died, perhaps for lack of memory."
+            ) from None
 
 
 def _cut(lines: Iterable[Line]) -> Iterator[tuple[int, list[Line]]]:
@@ -90,7 +99,14 @@ def _cut(lines: Iterable[Line]) -> Iterator[tuple[int, list[Line]]]:
         yield before, page
 
 
-def _leave_signals_to_parent() -> None:
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end with it however it dies."""
+
+    def wait() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=wait, daemon=True).start()

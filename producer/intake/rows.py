@@ -70,9 +70,9 @@ class RowReader:
             self.notes.setdefault(
                 "raw", (0, "a text prompt is continued as it is. --chat sends it as a user's message.")
             )
-        if options.n > 1 and options.temperature == 0 and options.num_beams == 1:
+        if options.n > 1 and options.temperature == 0 and options.beam_width == 1:
             self.notes.setdefault("greedy", (line, "with a temperature of 0, all n choices are the same."))
-        answers, first = max(options.n, options.num_beams), prompt.chat(()) if isinstance(prompt, Turns) else prompt
+        answers, first = max(options.n, options.beam_width), prompt.chat(()) if isinstance(prompt, Turns) else prompt
         if isinstance(prompt, Turns):
             if options.n > 1:
                 raise RequestError("a row with turns has one choice; for more, repeat the row")

@@ -16,7 +16,6 @@ from engine.prompts import Chat, parse_prompt
         ({"typical_p": 1.0, "echo": False, "tool_choice": "auto"}, {}),
         ({"logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
         ({"logit_bias": {"7": -100}, "eos_token_id": 2}, {"logit_bias": {7: -100}, "eos_token_id": (2,)}),
-        ({"use_beam_search": True, "n": 3}, {"num_beams": 3, "n": 3}),
         ({"response_format": {"type": "text"}}, {"structured_outputs": None}),
         ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"json": {"type": "object"}}}),
         ({"guided_json": '{"type": "null"}'}, {"structured_outputs": {"json": {"type": "null"}}}),
@@ -45,6 +44,9 @@ def test_other_spellings_mean_the_same(written, meant):
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
         ({"regex": "a", "choice": ["b"]}, "two names"),
         ({"regex": "(a"}, "regex is invalid"),
+        ({"regex": "a?" * 5000}, "longer than 4,096"),
+        ({"guided_json": {"items": {"pattern": "a?" * 5000}}}, "longer than 4,096"),
+        ({"guided_json": {"$defs": {i: {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(1500)}}}, "too deep"),
         ({"choice": "A"}, "list of strings"),
         ({"choice": ["a" * 300_000]}, "longer than"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "guided_json is invalid"),
@@ -62,6 +64,14 @@ def test_a_bad_option_is_refused_by_name(written, named):
 def test_an_option_overrides_a_default_even_with_the_usual_value():
     merged = parse_options({"n": 1, "stop": []}).over(parse_options({"n": 4, "stop": "x", "top_k": 3}))
     assert merged.given() == {"n": 1, "stop": (), "top_k": 3}
+
+
+def test_options_mean_what_they_say_over_defaults_of_another_name():
+    merged = parse_options({"do_sample": True, "max_length": 9}).over(
+        parse_options({"do_sample": False, "max_tokens": 2})
+    )
+    assert merged.given() == {"do_sample": True, "max_length": 9}
+    assert parse_options({"use_beam_search": True}).over(parse_options({"n": 4})).beam_width == 4
 
 
 def test_text_parts_are_joined_and_an_image_is_refused():

@@ -181,6 +181,23 @@ def test_a_cancelled_run_is_retried_in_part_and_then_whole(client, live):
     assert live.sql(query, run.name) == [(run.status().completion_tokens,)]
 
 
+def test_a_retry_that_is_cancelled_before_it_runs_keeps_the_text_and_can_be_repeated(client, live):
+    run = finished(client, [{"prompt": "again", "n": 8, "seed": 3, "regex": "x|y[a-z]{20}"}], max_tokens=5)
+    (before,) = run.read()
+    worker = psutil.Process(live.sql("SELECT pid FROM workers")[0][0])
+    worker.suspend()
+    try:
+        run.retry(finish_reason="length", reseed=True, max_tokens=50)
+        run.cancel()
+    finally:
+        worker.resume()
+    assert [(result.status, result.choices) for result in run.read()] == [("cancelled", before.choices)]
+    assert run.retry() == 1
+    (after,) = run.results()
+    assert [c.finish_reason for c in after.choices] == ["stop"] * 8 and run.details().finish_reasons == {"stop": 8}
+    assert all(choice in after.choices for choice in before.choices if choice.finish_reason == "stop")
+
+
 def test_the_commands_show_options_reasons_errors_and_mixed_weights(client, live):
     run = finished(client, MIXED, top_k=7, name="report")
     assert not run.details().warnings

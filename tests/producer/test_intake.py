@@ -91,7 +91,7 @@ def test_a_file_as_editors_save_it_gives_the_clean_files_rows(order, seed):
         (b'{"messages": [{"role": "user"}]}', "must be text"),
         (b'{"prompt": "a", "temperature": "hot"}', "temperature"),
         (b'{"prompt": "a", "typical_p": 0.5}', "typical_p is not supported"),
-        (b'{"prompt": "a", "num_beams": 2, "n": 3}', "raise num_beams"),
+        (b'{"prompt": "a", "num_beams": 2, "n": 3}', "num_beams must be from n"),
         (b'{"prompt": "a", "tools": [{}]}', "tools is for the chat template"),
         (b'{"prompt": "a", "guided_json": {"type": "thing"}}', "guided_json is invalid.*thing"),
         (b'{"prompt": "a", "custom_id": [1]}', "custom_id"),

@@ -141,6 +141,11 @@ def test_with_a_template_columns_are_data_and_never_options():
     assert messages([row], **recipe) == [[("system", "Help Ada."), ("user", "Q: {{ 1 + 1 }}")]]
 
 
+def test_a_template_can_test_for_a_null():
+    template = "{% if hint %}no{% endif %}{{ hint or 'a' }}{{ hint|default('b') }}{{ hint is none }}"
+    assert messages([{"hint": None}], template=template) == [[("user", "abTrue")]]
+
+
 def test_a_system_message_joins_any_row_that_has_none():
     own = [{"role": "system", "content": "Mine"}, {"role": "user", "content": "b"}]
     assert messages([{"prompt": "a"}, {"messages": own}], system="Ours") == [
@@ -158,6 +163,7 @@ def test_a_system_message_joins_any_row_that_has_none():
         ({"template": "{{ question"}, "no valid Jinja"),
         ({"template": "{{ qestion }}"}, "row 1: .*'qestion' is undefined.*'question'"),
         ({"template": "{{ hint }}"}, "would print a null"),
+        ({"template": "{{ 'Hint: ' ~ hint|trim }}"}, "would print a null"),
         ({"template": "{{ question.__class__ }}"}, "unsafe"),
         ({"template": "{{ question }}", "id_field": "id"}, "no 'id'"),
     ],

@@ -1,11 +1,12 @@
 """The options that act on the prompt and on the text."""
 
 import pytest
+from tokenizers import decoders
 
 from engine import Engine, RequestError
 from engine.text.detokenizer import Detokenizer
 from engine.text.thinking import Thinking
-from tests.models import BOS, EOS, byte_tokenizer, handed_back
+from tests.models import BOS, EOS, byte_tokenizer, handed_back, save_tiny
 
 TOKENIZER = byte_tokenizer()
 HI = [{"role": "user", "content": "Hi"}]
@@ -132,3 +133,13 @@ def test_stop_strings_pass_over_reasoning_and_an_unfinished_marker_is_text(engin
     (choice,) = handed_back(engine, "a", options, so_far=tuple(ids("<think>a.b</think>c.d"))[:-1]).choices
     assert (choice.reasoning, choice.text) == ("a.b", "c")
     assert says(engine, "<thi", **options).text == "<thi"
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_fails_only_constrained_jobs(tmp_path):
+    model, odd = save_tiny(tmp_path), byte_tokenizer()
+    odd.backend_tokenizer.decoder = decoders.BPEDecoder()
+    odd.save_pretrained(model)
+    with Engine(model, in_process=True) as engine:
+        with pytest.raises(RequestError, match="llguidance can read"):
+            engine.submit("a", choice=["b"])
+        assert engine.submit("a", max_tokens=1).result().usage.completion_tokens == 1
