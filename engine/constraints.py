@@ -102,10 +102,11 @@ def _check_size(schema: dict[str, Any]) -> None:
     references, depth, level = set(), 0, list[Any]([schema])
     while level:
         for node in level:
-            if isinstance(node, dict) and len(str(node.get("pattern", ""))) > _MOST_PATTERN_CHARACTERS:
-                raise ValueError(f"a regular expression is longer than {_MOST_PATTERN_CHARACTERS:,} characters")
-            if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-                references.add(node["$ref"])
+            match node:
+                case {"pattern": str(pattern)} if len(pattern) > _MOST_PATTERN_CHARACTERS:
+                    raise ValueError(f"a regular expression is longer than {_MOST_PATTERN_CHARACTERS:,} characters")
+                case {"$ref": str(reference)}:
+                    references.add(reference)
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
     if (1 + len(references)) * depth > _MOST_SCHEMA_DEPTH:

@@ -68,18 +68,18 @@ class Outcome:
             Answer(c.index, c.text, c.finish_reason, c.token_ids if with_ids else None, c.logprobs, c.reasoning)
             for c in result.choices
         )
-        of_prompt = (result.prompt_token_ids, result.prompt_logprobs, result.truncated_tokens or None)
-        counts = tuple(len(choice.token_ids) for choice in result.choices) if len(choices) > 1 else None
         return cls(
-            "failed" if error else status,
-            choices,
-            result.usage,
-            revision,
-            error,
-            attempt,
-            *of_prompt,
-            result.messages,
-            counts,
+            status="failed" if error else status,
+            choices=choices,
+            usage=result.usage,
+            revision=revision,
+            error=error,
+            attempt=attempt,
+            prompt_token_ids=result.prompt_token_ids,
+            prompt_logprobs=result.prompt_logprobs,
+            truncated_tokens=result.truncated_tokens or None,
+            messages=result.messages,
+            choice_tokens=tuple(len(choice.token_ids) for choice in result.choices) if len(choices) > 1 else None,
         )
 
     @classmethod

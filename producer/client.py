@@ -1,5 +1,6 @@
 """The fleet from Python. Heavy libraries are imported only where needed, so that `producer status` is quick."""
 
+import inspect
 import json
 import sys
 import time
@@ -79,15 +80,11 @@ class Client:
         **options: Any,
     ) -> Run:
         """Queue a path, glob or URL, or any iterable of dicts. `options` are defaults, which a row overrides."""
-        from producer.intake.order import Order, Recipe, read_options
-        from producer.intake.source import Source
+        from producer.intake.order import make_order
 
-        recipe = Recipe(read_options(options), chat, template, system, id_field)
-        timeout_s, deadline_s = parse_duration(timeout), parse_duration(deadline)
-        model = str(model) if model else self._model
-        return self.submit(
-            Order(Source(rows), recipe, model, name, seed, timeout_s, limit, skip_invalid, priority, deadline_s)
-        )
+        of_run = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
+        recipe = (template, system, id_field, chat, timeout, deadline)
+        return self.submit(make_order(rows, options, *recipe, model=str(model) if model else self._model, **of_run))
 
     def submit(self, order: "Order") -> Run:
         from producer.intake.enqueue import checked, enqueue
@@ -95,21 +92,21 @@ class Client:
         with checked(order) as spool:
             return Run(self, self._link, *enqueue(self._link.fleet, order, spool))
 
-    def preview(self, rows: "Rows | Order", **recipe: Any) -> list[tuple[str, "Request"]]:
+    def preview(self, rows: "Rows | Order", **keywords: Any) -> list[tuple[str, "Request"]]:
         """The ids and requests of the first jobs that `enqueue` would make. This needs no server."""
         from fleet.jobs import Request
         from producer.intake.enqueue import checked
 
-        order = _order(rows, **recipe)
+        order = _order(rows, keywords)
         with checked(replace(order, limit=order.limit or _PREVIEW_ROWS)) as spool:
             return [(json.loads(job[2]), Request.loads(job[5])) for job in spool.jobs() if job[5]]
 
-    def count(self, rows: "Rows | Order", model: str | None = None, **recipe: Any) -> "Count":
+    def count(self, rows: "Rows | Order", model: str | None = None, **keywords: Any) -> "Count":
         """The tokens of the jobs that `enqueue` would make. This loads no weights."""
         from producer.counting import count_tokens
         from producer.intake.enqueue import checked, model_of_workers
 
-        order = _order(rows, **recipe)
+        order = _order(rows, keywords)
         with checked(order) as spool:
             named = model or order.model or self._model or spool.model() or model_of_workers(self._link.db)
             return count_tokens(spool, model_name(str(named)))
@@ -146,20 +143,11 @@ class Client:
         return Session(self, self._link, begun, parse_duration(idle_timeout) or sys.float_info.max)
 
 
-def _order(
-    rows: "Rows | Order",
-    template: str | None = None,
-    system: str | None = None,
-    id_field: str | None = None,
-    chat: bool = False,
-    limit: int | None = None,
-    skip_invalid: bool = False,
-    **options: Any,
-) -> "Order":
-    from producer.intake.order import Order, Recipe, read_options
-    from producer.intake.source import Source
+def _order(rows: "Rows | Order", keywords: dict[str, Any]) -> "Order":
+    from producer.intake.order import Order, make_order
 
     if isinstance(rows, Order):
         return rows
-    recipe = Recipe(read_options(options), chat, template, system, id_field)
-    return Order(Source(rows), recipe, limit=limit, skip_invalid=skip_invalid)
+    own = inspect.signature(Client.enqueue).parameters
+    options = {name: value for name, value in keywords.items() if name not in own}
+    return make_order(rows, options, **{name: value for name, value in keywords.items() if name in own})

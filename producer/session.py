@@ -133,8 +133,7 @@ class Session:
         try:
             addition = None if prompt is None else parse_prompt(prompt)
             step = Continuation(self.name, state.token_ids, addition, state.output_from, state.max_length)
-            return Request(
-                step, options, True, idle_s=self._idle_s
-            ).dumps(), state.seed if options.seed is None else options.seed
+            request = Request(step, options, stream=True, idle_s=self._idle_s).dumps()
         except (RequestError, ValueError) as error:
             raise InputError(f"The step is invalid: {error}.") from None
+        return request, state.seed if options.seed is None else options.seed

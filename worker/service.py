@@ -85,11 +85,5 @@ class Service:
                 Ticker("feeder", FRAME_S, Feeder(self._fleet, self._me, queue, redis, ledger).tick),
             ):
                 log.info("%s is ready.", self._me.name)
-                # At worst a chunk is one sequence, running or waiting.
-                consume(
-                    queue.app,
-                    self._me.name,
-                    [queue.name, own_queue(self._me.name)],
-                    2 * info.max_sequences + CHUNK_JOBS,
-                    ledger,
-                )
+                threads = 2 * info.max_sequences + CHUNK_JOBS  # At worst a chunk is one sequence, running or waiting.
+                consume(queue.app, self._me.name, [queue.name, own_queue(self._me.name)], threads, ledger)

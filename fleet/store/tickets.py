@@ -88,9 +88,8 @@ def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | Non
             share = max(2, _TICKETS_A_WORKER * max(1, run.workers) // peers[run.priority])
             if run.queued >= share and waiting is None:
                 continue
-            issued = connection.execute(
-                _ISSUE, {"run": run.id, "model": model, "room": max(0, share - run.queued)}
-            ).all()
+            room = max(0, share - run.queued)
+            issued = connection.execute(_ISSUE, {"run": run.id, "model": model, "room": room}).all()
             for turn, (chunk, epoch, jobs, recovered, worker) in enumerate(sorted(map(tuple, issued)), run.under_way):
                 lane = 0 if recovered else 1 + 2 * run.priority + (turn > 0)
                 turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, jobs, lane, worker)))

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from pydantic_core import from_json
 
-from fleet.durations import parse_duration
 from fleet.errors import InputError
 from fleet.flag_groups import with_flags
 from fleet.flag_text import flag_text
@@ -68,15 +67,13 @@ def read_order(
     deadline: Deadline = None,
     timeout: Timeout = None,
 ) -> "Order":
-    # These are slow to import, and `producer status` must be quick.
-    from producer.intake.order import Order, Recipe, read_options
-    from producer.intake.source import Source
+    from producer.intake.order import make_order  # Slow to import, and `producer status` must be quick.
 
     for flag, value in (("--template", template), ("--system", system)):
         _warn_of_backslash(flag, value or "")
-    recipe = Recipe(read_options(options), chat, _text("--template", template), _text("--system", system), id_field)
-    timeout_s, deadline_s = parse_duration(timeout), parse_duration(deadline)
-    return Order(Source(file), recipe, model, name, seed, timeout_s, limit, skip_invalid, priority, deadline_s)
+    of_run = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
+    recipe = (_text("--template", template), _text("--system", system), id_field, chat, timeout, deadline)
+    return make_order(file, options, *recipe, model=model, **of_run)
 
 
 def read_plan(

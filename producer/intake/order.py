@@ -6,9 +6,10 @@ from typing import Any
 
 from engine.errors import RequestError
 from engine.options import Options, parse_options
+from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.store.runs import PRIORITIES
-from producer.intake.source import Source
+from producer.intake.source import Rows, Source
 
 _MOST_NAME_CHARACTERS = 200
 
@@ -61,3 +62,19 @@ def read_options(given: Mapping[str, Any]) -> Options:
         return parse_options(given)
     except RequestError as error:
         raise InputError(f"An option is invalid: {error}.") from None
+
+
+def make_order(
+    rows: Rows,
+    options: Mapping[str, Any],
+    template: str | None = None,
+    system: str | None = None,
+    id_field: str | None = None,
+    chat: bool = False,
+    timeout: Duration = None,
+    deadline: Duration = None,
+    **others: Any,
+) -> Order:
+    """From what a user wrote. `others` are fields of `Order`."""
+    recipe = Recipe(read_options(options), chat, template, system, id_field)
+    return Order(Source(rows), recipe, timeout_s=parse_duration(timeout), deadline_s=parse_duration(deadline), **others)

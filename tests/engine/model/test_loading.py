@@ -57,6 +57,25 @@ def test_an_fp8_checkpoint_is_widened(tmp_path):
         Oracle(plain).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
 
 
+def test_an_mxfp4_checkpoint_is_widened(tmp_path):
+    shape = {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1}
+    plain, small = (save_tiny(tmp_path / name, "gpt_oss", **shape) for name in ("plain", "mxfp4"))
+    wide = load_file(Path(plain, "model.safetensors"))
+    narrow, values = dict(wide), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) / 16
+    for name in [name for name in wide if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = narrow.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs))
+        wide[name] = torch.cat([values, -values])[codes].mT.contiguous()
+        narrow[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).unflatten(-1, (-1, 16))
+        narrow[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 127 - 4, dtype=torch.uint8)
+    assert narrow.keys() != wide.keys()
+    save_file(wide, Path(plain, "model.safetensors"))
+    save_file(narrow, Path(small, "model.safetensors"))
+    edit_config(small, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    with Engine(small, in_process=True, device="cpu") as engine:
+        Oracle(plain).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
+
+
 def test_a_checkpoints_code_runs_only_if_the_operator_trusts_it(tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     model, trace = save_tiny(tmp_path / "model"), tmp_path / "ran"
