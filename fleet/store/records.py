@@ -66,11 +66,12 @@ def read_pages(
 
 def _without_result(row: tuple[Any, ...]) -> Record:
     """A job whose retry was stopped before it ran keeps its earlier text."""
-    record, state = Record._make(row[:6]), row[-1]
+    number, custom_id, seed, written, earlier, request, _, state = row
     status = "running" if state == "running" else unstarted_status(state)
-    if record.outcome_json and status in ("cancelled", "expired"):
-        return record._replace(outcome_json=Outcome(status).after(record.outcome).dumps())
-    return record._replace(outcome_json=Outcome.without_text(status))
+    outcome = Outcome.without_text(status)
+    if earlier and status in ("cancelled", "expired"):
+        outcome = Outcome(status).after(Outcome.loads(earlier)).dumps()
+    return Record(number, custom_id, seed, written, outcome, request)
 
 
 def read_records(

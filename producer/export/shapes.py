@@ -16,8 +16,8 @@ Row = dict[str, Any]
 def job_row(record: Record, outcome: Row, model: str) -> Row:
     """Its `input` is still JSON, so that it comes back exactly as it was written."""
     first = outcome["choices"][0] if outcome["choices"] else {}
-    return {
-        "custom_id": from_json(record.custom_id_json),
+    row = {
+        "custom_id": from_json(record.custom_id_json, cache_strings=False),
         "status": outcome["status"],
         "text": first.get("text"),
         "finish_reason": first.get("finish_reason"),
@@ -27,9 +27,12 @@ def job_row(record: Record, outcome: Row, model: str) -> Row:
         "revision": outcome["revision"],
         "seed": record.seed,
         "error": outcome["error"],
-        **{name: outcome[name] for name in ON_REQUEST if name in outcome},
         "input": record.input_json,
     }
+    for name in ON_REQUEST:
+        if name in outcome:
+            row[name] = outcome[name]
+    return row
 
 
 def choice_rows(record: Record, outcome: Row, model: str, flat: bool) -> Iterator[Row]:

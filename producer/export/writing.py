@@ -17,6 +17,8 @@ from producer.export.openai_batch import batch_row
 from producer.export.plan import Exported, Plan
 from producer.export.shapes import Row, choice_rows, job_row, sft_rows
 
+_JOBS_AT_ONCE = 100  # So that their parsed JSON stays in the processor's cache.
+
 
 def write_export(db: Database, run: Run, plan: Plan) -> Exported:
     shape, left_out = _shape(db, run, plan), 0
@@ -24,10 +26,12 @@ def write_export(db: Database, run: Run, plan: Plan) -> Exported:
     try:
         with Files(plan) as files, bar(run.total) as show:
             for page in read_pages(db, run, requests=plan.format in ("sft", "openai")):
-                jobs = [(record, outcome) for record in page if (outcome := _filtered(record, plan))]
-                rows = [row for job in jobs for row in shape(*job)]
-                left_out += sum(len(outcome["choices"]) or 1 for _, outcome in jobs) - len(rows) if by_choice else 0
-                files.write(rows)
+                for start in range(0, len(page), _JOBS_AT_ONCE):
+                    part = page[start : start + _JOBS_AT_ONCE]
+                    jobs = [(record, outcome) for record in part if (outcome := _filtered(record, plan))]
+                    rows = [row for job in jobs for row in shape(*job)]
+                    left_out += sum(len(outcome["choices"]) or 1 for _, outcome in jobs) - len(rows) if by_choice else 0
+                    files.write(rows)
                 show(page[-1].number, f"exporting row {page[-1].number:,} of {run.total:,}")
             return Exported(files.rows, files.finish(), left_out)
     except BrokenPipeError:
@@ -39,7 +43,7 @@ def write_export(db: Database, run: Run, plan: Plan) -> Exported:
 
 def _filtered(record: Record, plan: Plan) -> Row | None:
     """The job's outcome with the choices that are wanted, or None if nothing of it is."""
-    outcome: Row = from_json(record.outcome_json)
+    outcome: Row = from_json(record.outcome_json, cache_strings="keys")
     if plan.statuses and outcome["status"] not in plan.statuses:
         return None
     if plan.finish_reasons:
