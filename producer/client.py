@@ -82,7 +82,7 @@ class Client:
         """Queue a path, glob or URL, or any iterable of dicts. `options` are defaults, which a row overrides."""
         from producer.intake.order import make_order
 
-        of_run = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
+        of_run: Any = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
         recipe = (template, system, id_field, chat, timeout, deadline)
         return self.submit(make_order(rows, options, *recipe, model=str(model) if model else self._model, **of_run))
 

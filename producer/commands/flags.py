@@ -71,7 +71,7 @@ def read_order(
 
     for flag, value in (("--template", template), ("--system", system)):
         _warn_of_backslash(flag, value or "")
-    of_run = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
+    of_run: Any = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
     recipe = (_text("--template", template), _text("--system", system), id_field, chat, timeout, deadline)
     return make_order(file, options, *recipe, model=model, **of_run)
 
