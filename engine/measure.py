@@ -24,10 +24,9 @@ class Measure:
 
     def tokens(self, prompt: Prompt, options: Options) -> tuple[int, int]:
         """The prompt's, and the most that the job could generate. Raises RequestError as an engine would."""
+        answers = options.n
         if isinstance(prompt, Turns):  # The answers are not known yet, so they count as empty.
-            spec = resolve(
-                0, prompt.chat([""] * (len(prompt.questions) - 1)), options, self._tokenizer, self._model
-            ).spec
-            return len(spec.prompt), spec.max_tokens * len(prompt.questions)
+            answers = len(prompt.questions)
+            prompt = prompt.chat([""] * (answers - 1))
         spec = resolve(0, prompt, options, self._tokenizer, self._model).spec
-        return len(spec.prompt), spec.max_tokens * options.n
+        return len(spec.prompt), spec.max_tokens * answers

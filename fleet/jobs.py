@@ -13,6 +13,8 @@ from fleet.json_text import to_json
 CHUNK_JOBS = 64
 """The most jobs that travel as one task."""
 
+_KEYS: dict[type, str] = {Turns: "turns", Continuation: "continuation"}
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -55,10 +57,7 @@ def dump_request(prompt: Prompt, options: str, stream: bool) -> str:
     if isinstance(prompt, Chat):
         head = f'"messages":{to_json(prompt.messages)}'
     else:
-        kind = (
-            "turns" if isinstance(prompt, Turns) else "continuation" if isinstance(prompt, Continuation) else "prompt"
-        )
-        head = f'"{kind}":{to_json(prompt)}'
+        head = f'"{_KEYS.get(type(prompt), "prompt")}":{to_json(prompt)}'
     return f'{{{head},"options":{options},"stream":{"true" if stream else "false"}}}'
 
 

@@ -1,7 +1,7 @@
 """A request checked against the model, with every option given its value."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from engine.config import ModelInfo
 from engine.constraints import grammar_of
@@ -55,13 +55,14 @@ def resolve(
     beams = None
     if (width := options.beam_width) > 1:
         beams = Beams(width, width + len(ends), options.length_penalty, options.early_stopping)
+    counts_output = options.presence_penalty or options.frequency_penalty
     steering = Steering(
         logit_bias=tuple((options.logit_bias or {}).items()),
         min_tokens=options.min_tokens,
         repetition_penalty=options.repetition_penalty,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
-        output_from=step.output_from if step and len(prompt) == len(whole) else None,
+        output_from=step.output_from if step and counts_output and len(prompt) == len(whole) else None,
         top_logprobs=options.top_logprobs if options.wants_logprobs else None,
         constraint=constraint,
     )
@@ -73,7 +74,7 @@ def resolve(
         max_tokens=max_tokens,
         eos_token_ids=ends,
         timeout_s=options.timeout_s,
-        steering=steering if beams or replace(steering, output_from=None) != _UNSTEERED else None,
+        steering=steering if beams or steering != _UNSTEERED else None,
         beams=beams,
         prompt_logprobs=options.prompt_logprobs,
         keeps_tail=bool(beams or step),

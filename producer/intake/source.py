@@ -9,7 +9,7 @@ import sys
 import tempfile
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -91,24 +91,18 @@ class Source:
         for path in paths:
             name = "stdin" if path == STDIN else masked(path)
             with ExitStack() as stack:
-                try:
+                with _reading(name):
                     unit, lines = _read(_open(system, path, stack), name, stack)
-                except InputError:
-                    raise
-                except Exception as error:
-                    raise _unreadable(name, error) from error
                 yield name, unit, _guarded(lines, name)
 
     def _find(self) -> tuple[Any, list[str]]:
         location = str(self._location)
         if location == STDIN or "://" not in location:
             return None, [str(path) for path in self.local_files()] or [STDIN]
-        try:
+        with _reading(masked(location)):
             system, path = fsspec.url_to_fs(location)
             is_glob = re.search(r"[*\[]" if location.startswith("http") else r"[*?\[]", path)
             paths = sorted(system.glob(path)) if is_glob else [path]
-        except Exception as error:
-            raise _unreadable(masked(location), error) from error
         if not paths:
             raise InputError(f"No file matches {masked(location)}.")
         return system, paths
@@ -148,14 +142,19 @@ def _read(raw: Any, name: str, stack: ExitStack) -> tuple[str, Iterator[Line]]:
 
 
 def _guarded(lines: Iterator[Line], name: str) -> Iterator[Line]:
-    try:
+    with _reading(name):
         yield from lines
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except Exception as error:  # Each file system and each compression has errors of its own.
-        raise _unreadable(name, error) from error
-
-
-def _unreadable(name: str, error: Exception) -> InputError:
-    cause = "No such file" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", None) or str(error)
-    return InputError(f"Cannot read {name}: {(cause.strip() or type(error).__name__).splitlines()[0].rstrip('.')}.")
+        said = (
+            "No such file" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", None) or str(error)
+        )
+        cause = (said.strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise InputError(f"Cannot read {name}: {cause}.") from error
