@@ -6,12 +6,23 @@ from fleet.outcomes import Record
 from fleet.store.runs import Run
 from producer.export.shapes import Row
 
+_UNANSWERED = {"cancelled": "batch_cancelled", "expired": "batch_expired", "timed_out": "request_timeout"}
+_OWN_FAULTS = ("engine_crash", "internal_error")
+
 
 def batch_row(record: Record, outcome: Row, run: Run, created: int) -> Row:
     key = f"{run.id}-{record.number}"
     row: Row = {"id": f"batch_req_{key}", "custom_id": record.custom_id, "response": None, "error": None}
-    if (status := outcome["status"]) != "succeeded":
-        return row | {"error": outcome["error"] or {"code": status, "message": f"The job's status is {status}."}}
+
+    def answered(status_code: int, body: Row) -> Row:
+        return row | {"response": {"status_code": status_code, "request_id": f"req_{key}", "body": body}}
+
+    if (status := outcome["status"]) == "failed":
+        error = outcome["error"]
+        code, kind = (500, "server_error") if error["code"] in _OWN_FAULTS else (400, "invalid_request_error")
+        return answered(code, {"error": error | {"type": kind, "param": None}})
+    if status != "succeeded":
+        return row | {"error": {"code": _UNANSWERED.get(status, status), "message": f"The job's status is {status}."}}
     is_chat = (record.request_json or "").startswith(('{"messages"', '{"turns"'))
     usage = outcome["usage"]
     body = {
@@ -26,7 +37,7 @@ def batch_row(record: Record, outcome: Row, run: Run, created: int) -> Row:
         "usage": {name: usage[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
         | {"prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]}},
     }
-    return row | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
+    return answered(200, body)
 
 
 def _chat(choice: Row) -> Row:

@@ -9,7 +9,7 @@ from pathlib import Path
 import datasets
 import psutil
 import pytest
-from openai.types import Completion
+from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion
 from pyarrow import parquet
 
@@ -94,7 +94,8 @@ def test_sft_has_the_choices_that_stopped_and_datasets_loads_it(client):
 def test_openai_types_accept_the_batch_output(client):
     finished(client, MIXED).export("batch.jsonl", "openai")
     failed, *rows = lines("batch.jsonl")
-    assert (failed["response"], failed["error"]["code"]) == (None, "invalid_token")
+    assert (failed["error"], failed["response"]["status_code"]) == (None, 400)
+    assert ErrorObject.model_validate(failed["response"]["body"]["error"], strict=True).code == "invalid_token"
     kinds = (ChatCompletion, Completion, ChatCompletion, Completion)
     chat, text, *_ = [
         kind.model_validate(r["response"]["body"], strict=True) for kind, r in zip(kinds, rows, strict=True)
