@@ -11,7 +11,7 @@ import typer
 
 from benchmarks.gpu import stages
 from benchmarks.gpu.cases import cases
-from benchmarks.gpu.roofline import roofline_s
+from benchmarks.roofline import roofline_s
 
 _TOTAL_S = 450  # With the start and the end, eight minutes.
 _STAGE_S = 150

@@ -1,31 +1,10 @@
 """The models' shapes and their work. Every choice generates exactly `max_tokens` tokens."""
 
 import random
-from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.synthetic import shape
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    prompt: tuple[int, ...]
-    max_tokens: int
-    n: int = 1
-    temperature: float = 0.0
-    top_p: float = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    name: str
-    config: dict[str, Any]
-    jobs: list[Job]
-    target: str
-
-    @property
-    def output_tokens(self) -> int:
-        return sum(job.n * job.max_tokens for job in self.jobs)
+from benchmarks.workloads import Case, Job
 
 
 def cases(smoke: bool) -> list[Case]:

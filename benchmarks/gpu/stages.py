@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.gpu.cases import Case
-from benchmarks.gpu.roofline import Peaks, measure_peaks
+from benchmarks.roofline import Peaks, measure_peaks
 from benchmarks.synthetic import save_shape, shape
+from benchmarks.workloads import Case
 from engine.api import Engine
 
 _PEER_CHOICES = 256
@@ -84,17 +84,7 @@ def time_tokenmill(machine: Machine, case: Case) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         with machine.engine(save_shape(Path(folder), case.config), random_weights=True) as engine:
             started = time.perf_counter()
-            handles = [
-                engine.submit(
-                    job.prompt,
-                    max_tokens=job.max_tokens,
-                    n=job.n,
-                    temperature=job.temperature,
-                    top_p=job.top_p,
-                    ignore_eos=True,
-                )
-                for job in case.jobs
-            ]
+            handles = [engine.submit(job.prompt, **job.options) for job in case.jobs]
             tokens = sum(handle.result().usage.completion_tokens for handle in handles)
             seconds, load = time.perf_counter() - started, engine.load
         if tokens != case.output_tokens:

@@ -1,6 +1,7 @@
 """What kernels are given. T is a step's tokens, S its sequences, and R the rows to sample."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -67,6 +68,35 @@ class AttentionSpec:
 class Rotary:
     cos: Tensor  # [T, key width]
     sin: Tensor
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """A Llama-style layer, but for its matrices."""
+
+    heads: int
+    kv: KvShape
+    attention: AttentionSpec
+    attention_norm: Norm
+    mlp_norm: Norm
+    head_norms: tuple[Norm, Norm] | None  # of queries and keys
+
+
+class LayerMatrices(NamedTuple):
+    qkv: Linear
+    out: Linear
+    gate_up: Linear
+    down: Linear
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.inputs import PADDING, AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch
+from engine.kernels.inputs import (
+    PADDING,
+    AttentionSpec,
+    Batch,
+    KvShape,
+    LayerMatrices,
+    LayerSpec,
+    Pages,
+    Rotary,
+    SamplingBatch,
+)
 from engine.kernels.noise import exponentials
 
 Projection = Callable[[Tensor], Tensor]
+Layer = Callable[[Tensor, Rotary, Pages, Batch], None]
+"""Adds to the hidden states, [T, width], in place."""
 
 _QUERIES_AT_ONCE = 512  # each has a score for every head and key
 _SAMPLED_AT_ONCE = 32  # rows; each takes several int64 copies of the vocabulary
@@ -57,6 +69,25 @@ class Kernels:
     def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
         """Prepare `x @ weight.T + bias` once, for many calls."""
         return partial(functional.linear, weight=weight, bias=bias)
+
+    def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
+        """Prepare a Llama-style layer as four matrix products and five passes over memory."""
+        qkv, out, gate_up, down = (self.projection(*linear) for linear in matrices)
+        sizes = (spec.heads, spec.kv.heads, spec.kv.heads)
+
+        def run(hidden: Tensor, rotary: Rotary, pages: Pages, batch: Batch) -> None:
+            heads = qkv(self.rms_norm(hidden, *spec.attention_norm)).view(len(hidden), sum(sizes), -1)
+            query, key, value = heads.split_with_sizes(sizes, dim=1)
+            if spec.head_norms:
+                query, key = (
+                    self.rms_norm(x.flatten(0, 1).contiguous(), *norm).view(x.shape)
+                    for x, norm in zip((query, key), spec.head_norms, strict=True)
+                )
+            query = self.store(query, key, value, rotary, pages, batch)
+            attended = out(self.attend(query, pages, batch, spec.attention).flatten(1))
+            hidden += down(self.gated_silu(gate_up(self.rms_norm(hidden, *spec.mlp_norm, add=attended))))
+
+        return run
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         """Normalise the rows of `x`, after adding `add` to it in place."""

@@ -26,9 +26,9 @@ class KvCache:
     def block_bytes(self) -> int:
         return sum(store.nbytes for store in self._stores) // self.blocks
 
-    def pages(self, layer: int, key: Tensor, value: Tensor) -> Pages:
+    def pages(self, layer: int, shape: KvShape, like: Tensor) -> Pages:
         if layer not in self.layers:
-            self._allocate([layer], KvShape(key.shape[1], key.shape[2], value.shape[2]), key)
+            self._allocate([layer], shape, like)
         return self.layers[layer]
 
     def resized(self, blocks: int) -> "KvCache":
@@ -60,11 +60,14 @@ class PagedPass:
     batch: Batch
     _layer: int = 0
 
+    def next_pages(self, shape: KvShape, like: Tensor) -> Pages:
+        self._layer += 1
+        return self.cache.pages(self._layer - 1, shape, like)
+
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, rotary: Rotary | None = None
     ) -> Tensor:
-        pages = self.cache.pages(self._layer, key, value)
-        self._layer += 1
+        pages = self.next_pages(KvShape(key.shape[1], key.shape[2], value.shape[2]), key)
         query = self.cache.kernels.store(query, key, value, rotary, pages, self.batch)
         return self.cache.kernels.attend(query, pages, self.batch, spec)
 

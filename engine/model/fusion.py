@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from engine.kernels.inputs import AttentionSpec, Rotary
+from engine.kernels.inputs import AttentionSpec, KvShape, LayerMatrices, LayerSpec, Linear, Norm, Rotary
 from engine.kernels.reference import Kernels, Projection
 from engine.model.cache import PagedPass
 from engine.model.support import layer_window
@@ -39,47 +39,37 @@ class PackedLinear(nn.Module):
 
 
 class FusedLayer(nn.Module):
-    """A Llama-style layer in four matrix products and five passes over memory."""
+    """A Llama-style layer as one call of the kernels."""
 
     def __init__(self, layer: Any, kernels: Kernels) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        self._kernels = kernels
-        self._qkv = _merge(kernels, attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = _merge(kernels, attention.o_proj)
-        self._gate_up = _merge(kernels, mlp.gate_proj, mlp.up_proj)
-        self._down = _merge(kernels, mlp.down_proj)
-        self._attention_norm = _norm(layer.input_layernorm)
-        self._mlp_norm = _norm(layer.post_attention_layernorm)
-        self._head_norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
-        config = attention.config
-        self._heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
-        self._spec = AttentionSpec(attention.scaling, layer_window(config, attention.layer_idx))
+        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
+        self._kv = KvShape(config.num_key_value_heads, attention.head_dim, attention.head_dim)
+        spec = LayerSpec(
+            config.num_attention_heads,
+            self._kv,
+            AttentionSpec(attention.scaling, layer_window(config, attention.layer_idx)),
+            _norm(layer.input_layernorm),
+            _norm(layer.post_attention_layernorm),
+            (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+        )
+        qkv, gate_up = _merge(attention.q_proj, attention.k_proj, attention.v_proj), _merge(mlp.gate_proj, mlp.up_proj)
+        self._run = kernels.layer(spec, LayerMatrices(qkv, _merge(attention.o_proj), gate_up, _merge(mlp.down_proj)))
         self.attention_type = getattr(layer, "attention_type", None)  # Some models choose a mask by it.
 
     def forward(
         self, hidden_states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], paged: PagedPass, **_: Any
     ) -> Tensor:
         """Adds to `hidden_states`, [1, T, width], in place."""
-        kernels, hidden = self._kernels, hidden_states[0]
-        heads = self._qkv(kernels.rms_norm(hidden, *self._attention_norm)).view(len(hidden), sum(self._heads), -1)
-        query, key, value = heads.split_with_sizes(self._heads, dim=1)
-        if self._head_norms:
-            query, key = (
-                kernels.rms_norm(x.flatten(0, 1).contiguous(), *norm).view(x.shape)
-                for x, norm in zip((query, key), self._head_norms, strict=True)
-            )
-        cos, sin = position_embeddings
-        attended = self._out(paged.attend(query, key, value, self._spec, Rotary(cos[0], sin[0])).flatten(1))
-        normed = kernels.rms_norm(hidden, *self._mlp_norm, add=attended)
-        hidden += self._down(kernels.gated_silu(self._gate_up(normed)))
+        (cos, sin), pages = position_embeddings, paged.next_pages(self._kv, hidden_states)
+        self._run(hidden_states[0], Rotary(cos[0], sin[0]), pages, paged.batch)
         return hidden_states
 
 
-def _merge(kernels: Kernels, *linears: nn.Linear) -> Projection:
+def _merge(*linears: nn.Linear) -> Linear:
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return kernels.projection(torch.cat([linear.weight for linear in linears]), bias)
+    return Linear(torch.cat([linear.weight for linear in linears]), bias)
 
 
-def _norm(module: Any) -> tuple[Tensor, float]:
-    return module.weight.data, module.variance_epsilon
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight.data, module.variance_epsilon)

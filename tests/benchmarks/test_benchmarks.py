@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from benchmarks.gpu.cases import Case, Job
-from benchmarks.gpu.roofline import necessary
+from benchmarks.roofline import necessary
 from benchmarks.synthetic import shape
+from benchmarks.workloads import Case, Job
 from tests.harness import ROOT
 
 

@@ -1,8 +1,9 @@
 """Paged attention that reads the cache in place, for prompts and single tokens alike.
 
 Keys are [block, head, width, 16 tokens], so one vector holds a feature of a block's every key and
-a score needs no sum across lanes. Values are [block, head, 16 tokens, width padded to whole vectors].
-A tile is four (token, query head) rows that share a KV head, and so each key that is loaded.
+a score needs no sum across lanes. Values are [block, head, 16 tokens, width padded to whole rows].
+A tile's rows are (token, query head) pairs that share a KV head, and so each key that is loaded.
+Tiles are taken one KV head at a time, so a prefix that sequences share comes from memory once.
 """
 
 import numpy as np
@@ -11,10 +12,13 @@ from numba import prange
 from engine.kernels.cpu.lanes import (
     LANES,
     Array,
+    claim,
     compiled,
+    counters,
     exp,
-    fma,
+    inlined,
     kernel,
+    keep_lanes,
     largest,
     load,
     maximum,
@@ -23,38 +27,47 @@ from engine.kernels.cpu.lanes import (
     store,
     total,
 )
+from engine.kernels.cpu.tiles import ROWS, WIDE, Tile, add_products, for_any_height, join, load_row, zeros_like
 
-_ROWS = 4
-_HEADS, _PAGES, _OUT = "f4[:,:,:]", "f4[:,:,:,::1]", "f4[:,:,::1]"
+_PAGES_A_ROW = WIDE // LANES
+_HEADS, _PAGES, _ROWS = "f4[:,:,:]", "f4[:,:,:,::1]", "f4[:,:,::1]"
 
 
-@compiled
+@inlined
+def _fetch(memory: Array, pages: Array, page: int, line: int) -> None:
+    """A line of each page of a row. Blocks lie anywhere, so the processor cannot guess what is read next."""
+    for ahead in range(_PAGES_A_ROW):
+        prefetch(memory, pages[np.uint64(page + ahead)] * memory.shape[2] * memory.shape[3] + line * LANES)
+
+
+@for_any_height
 def _score(
-    queries: Array, keys: Array, values: Array, blocks: Array, head: int, first: int, end: int, scores: Array
+    zeros: Tile,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    pages: Array,
+    warm: int,
+    first: int,
+    end: int,
+    scores: Array,
 ) -> None:
-    width, stride = keys.shape[2], scores.shape[1]
-    last = (end - 1) // LANES
-    for page in range(first // LANES, last + 1):
-        base = (blocks[page] * keys.shape[1] + head) * width * LANES
-        # Blocks lie anywhere, so the processor cannot guess what is read next.
-        next_keys = (blocks[min(page + 1, last)] * keys.shape[1] + head) * width * LANES
-        these_values = (blocks[page] * keys.shape[1] + head) * values.shape[3] * LANES
-        a = b = c = d = splat(0)
+    """`pages` counts (block, head) pairs, and goes on a little past the last. Those before `warm` were just read."""
+    width = keys.shape[2]
+    for page in range(first // LANES, (end + LANES - 1) // LANES, _PAGES_A_ROW):
+        tile, one, other = zeros, pages[page] * width * LANES, pages[page + 1] * width * LANES
+        is_cold = page + 2 * _PAGES_A_ROW > warm
         for feature in range(width):
-            key = load(keys, base + feature * LANES)
-            prefetch(keys, next_keys + feature * LANES)
-            prefetch(values, these_values + feature * LANES)
-            a = fma(splat(queries[feature, 0]), key, a)
-            b = fma(splat(queries[feature, 1]), key, b)
-            c = fma(splat(queries[feature, 2]), key, c)
-            d = fma(splat(queries[feature, 3]), key, d)
-        store(scores, page * LANES, a)
-        store(scores, page * LANES + stride, b)
-        store(scores, page * LANES + 2 * stride, c)
-        store(scores, page * LANES + 3 * stride, d)
+            if is_cold:
+                _fetch(keys, pages, page + _PAGES_A_ROW, feature)
+                _fetch(values, pages, page, feature)
+            key = join(load(keys, one + feature * LANES), load(keys, other + feature * LANES))
+            tile = add_products(tile, queries, feature, width, key)
+        for row in range(len(tile)):
+            store(scores, row * scores.shape[1] + page * LANES, tile[row])
 
 
-@compiled
+@inlined
 def _softmax(row: Array, first: int, end: int, low: int, high: int, softcap: float, sink: float) -> float:
     """Turn scores into weights, zero outside [low, high), and return their sum with the sink's."""
     first, end = first // LANES * LANES, (end + LANES - 1) // LANES * LANES
@@ -62,8 +75,9 @@ def _softmax(row: Array, first: int, end: int, low: int, high: int, softcap: flo
         for place in range(first, end, LANES):
             growth = exp(load(row, place) * splat(2 / softcap))
             store(row, place, (growth - splat(1)) / (growth + splat(1)) * splat(softcap))
-    row[first:low] = -np.inf
-    row[high:end] = -np.inf
+    for place in range(first, end, LANES):
+        if place < low or place + LANES > high:
+            store(row, place, keep_lanes(load(row, place), low - place, high - place, -np.inf))
     peaks = splat(sink)
     for place in range(first, end, LANES):
         peaks = maximum(peaks, load(row, place))
@@ -75,30 +89,42 @@ def _softmax(row: Array, first: int, end: int, low: int, high: int, softcap: flo
     return float(total(sums) + (np.exp(sink - peak) if sink > -np.inf else 0))
 
 
-@compiled
-def _mix(weights: Array, values: Array, blocks: Array, head: int, first: int, end: int, sums: Array) -> None:
+@for_any_height
+def _mix(zeros: Tile, weights: Array, values: Array, pages: Array, first: int, end: int, sums: Array) -> None:
     width = values.shape[3]
-    sums[:] = 0
-    for page in range(first // LANES, (end + LANES - 1) // LANES):
-        base = (blocks[page] * values.shape[1] + head) * LANES * width
-        for column in range(0, width, LANES):
-            a, b = load(sums, column), load(sums, column + width)
-            c, d = load(sums, column + 2 * width), load(sums, column + 3 * width)
+    for column in range(0, width, WIDE):
+        tile = zeros
+        for page in range(first // LANES, (end + LANES - 1) // LANES):
+            base = pages[page] * LANES * width + column
             for offset in range(min(LANES, end - page * LANES)):
-                value = load(values, base + offset * width + column)
-                place = np.uint64(page * LANES + offset)  # Unsigned, or numba checks for a negative index.
-                a = fma(splat(weights[0, place]), value, a)
-                b = fma(splat(weights[1, place]), value, b)
-                c = fma(splat(weights[2, place]), value, c)
-                d = fma(splat(weights[3, place]), value, d)
-            store(sums, column, a)
-            store(sums, column + width, b)
-            store(sums, column + 2 * width, c)
-            store(sums, column + 3 * width, d)
+                value = load_row(values, base + offset * width)
+                tile = add_products(tile, weights, page * LANES + offset, weights.shape[1], value)
+        for row in range(len(tile)):
+            store(sums, row * width + column, tile[row])
 
 
-@kernel(f"void({_HEADS}, {_PAGES}, {_PAGES}, i4[::1], i4[::1], i4[::1], i4[:,::1], f4, i8, f4, f4[::1], {_OUT}, i8)")
-def attend(
+@inlined
+def _copy_scaled(source: Array, factor: float, target: Array) -> None:
+    whole = len(target) // LANES * LANES
+    for place in range(0, whole, LANES):
+        store(target, place, load(source, place) * splat(factor))
+    for place in range(whole, len(target)):
+        target[place] = source[place] * factor
+
+
+@compiled
+def _list_tiles(query_starts: Array, group: int) -> Array:
+    """Each tile's sequence, and its first row among the pass's (token, head of the group) pairs."""
+    tiles, count = np.empty((query_starts[-1] * group // ROWS + len(query_starts), 2), np.int64), 0
+    for sequence in range(len(query_starts) - 1):
+        for row in range(query_starts[sequence] * group, query_starts[sequence + 1] * group, ROWS):
+            tiles[count, 0], tiles[count, 1] = sequence, row
+            count += 1
+    return tiles[:count]
+
+
+@compiled
+def _attend_tiles(
     query: Array,
     keys: Array,
     values: Array,
@@ -111,45 +137,64 @@ def attend(
     softcap: float,
     sinks: Array,
     out: Array,
+    tiles: Array,
+    claimed: Array,
+) -> None:
+    kv_heads, group = keys.shape[1], out.shape[1] // keys.shape[1]
+    queries, sums = np.empty((ROWS, query.shape[2]), np.float32), np.empty((ROWS, values.shape[3]), np.float32)
+    pages, norms = np.full(block_table.shape[1] + 3, -1), np.empty(ROWS, np.float32)
+    scores = np.empty((ROWS, len(pages) * LANES), np.float32)
+    while True:
+        task = claim(claimed, 0)
+        if task >= kv_heads * len(tiles):
+            return
+        kv_head, (sequence, start) = task // len(tiles), tiles[task % len(tiles)]
+        height = min(ROWS, query_starts[sequence + 1] * group - start)
+        first, end = max(0, positions[start // group] + 1 - window), positions[(start + height - 1) // group] + 1
+        last = (end - 1) // LANES
+        warm = first // LANES
+        for page in range(first // LANES, last + 4):
+            found = block_table[slots[sequence], min(page, last)] * kv_heads + kv_head
+            warm += pages[page] == found
+            pages[page] = found
+        for row in range(height):
+            token, head = (start + row) // group, kv_head * group + (start + row) % group
+            _copy_scaled(query[token, head], np.float32(scale), queries[row])
+        _score(height, zeros_like(keys), queries, keys, values, pages, warm, first, end, scores)
+        for row in range(height):
+            high, head = positions[(start + row) // group] + 1, kv_head * group + (start + row) % group
+            norms[row] = 1 / _softmax(scores[row], first, end, max(0, high - window), high, softcap, sinks[head])
+        _mix(height, zeros_like(values), scores, values, pages, first, end, sums)
+        for row in range(height):
+            token, head = (start + row) // group, kv_head * group + (start + row) % group
+            _copy_scaled(sums[row], norms[row], out[token, head])
+
+
+@kernel(f"void({_ROWS}, {_PAGES}, {_PAGES}, i4[::1], i4[::1], i4[::1], i4[:,::1], f4, i8, f4, f4[::1], {_ROWS}, i8)")
+def attend(
+    query: Array,
+    keys: Array,
+    values: Array,
+    positions: Array,
+    starts: Array,
+    slots: Array,
+    table: Array,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: Array,
+    out: Array,
     threads: int,
 ) -> None:
-    group = query.shape[1] // keys.shape[1]
-    for thread in prange(threads):
-        queries = np.empty((query.shape[2], _ROWS), np.float32)
-        scores = np.empty((_ROWS, block_table.shape[1] * LANES + LANES), np.float32)
-        sums = np.empty((_ROWS, values.shape[3]), np.float32)
-        norms = np.empty(_ROWS, np.float32)
-        turn = 0  # Tiles are dealt to the threads in turn, which evens out long and short sequences.
-        for sequence in range(len(slots)):
-            blocks, start = block_table[slots[sequence]], query_starts[sequence]
-            rows = (query_starts[sequence + 1] - start) * group
-            for kv_head in range(keys.shape[1]):
-                for tile in range(0, rows, _ROWS):
-                    turn += 1
-                    if turn % threads != thread:
-                        continue
-                    count = min(_ROWS, rows - tile)
-                    first = max(0, positions[start + tile // group] + 1 - window)
-                    end = positions[start + (tile + count - 1) // group] + 1
-                    queries[:] = 0
-                    for row in range(count):
-                        token, head = start + (tile + row) // group, kv_head * group + (tile + row) % group
-                        for feature in range(query.shape[2]):
-                            queries[feature, row] = query[token, head, feature] * scale
-                    _score(queries, keys, values, blocks, kv_head, first, end, scores)
-                    for row in range(count):
-                        token, head = start + (tile + row) // group, kv_head * group + (tile + row) % group
-                        high = positions[token] + 1
-                        low = max(0, high - window)
-                        norms[row] = 1 / _softmax(scores[row], first, end, low, high, softcap, sinks[head])
-                    _mix(scores, values, blocks, kv_head, first, end, sums)
-                    for row in range(count):
-                        token, head = start + (tile + row) // group, kv_head * group + (tile + row) % group
-                        for feature in range(out.shape[2]):
-                            out[token, head, feature] = sums[row, feature] * norms[row]
+    """`query` may have more heads than `out`, which are not looked at."""
+    tiles, claimed = _list_tiles(starts, out.shape[1] // keys.shape[1]), counters(1)
+    for _ in prange(threads):
+        _attend_tiles(
+            query, keys, values, positions, starts, slots, table, scale, window, softcap, sinks, out, tiles, claimed
+        )
 
 
-@compiled
+@inlined
 def _rotate(heads: Array, cos: Array, sin: Array) -> None:
     half = heads.shape[1] // 2
     for head in range(heads.shape[0]):

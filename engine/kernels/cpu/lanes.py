@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -15,11 +16,14 @@ from numba.extending import intrinsic, models, overload, register_model
 
 Array = Any
 LANES = 16
+_LINE = 8  # int64s
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTS = ir.VectorType(ir.IntType(32), LANES)
-_PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
+_INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, LANES)
 
-compiled: Callable[..., Any] = njit(cache=True, nogil=True, error_model="numpy")
+compiled: Callable[..., Any] = njit(nogil=True, error_model="numpy")
+inlined: Callable[..., Any] = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+"""For an inner function, which makes no array and so need not count references."""
 
 
 def kernel(*signatures: str) -> Any:
@@ -27,50 +31,52 @@ def kernel(*signatures: str) -> Any:
     return njit(list(signatures), cache=True, nogil=True, parallel=True, error_model="numpy")
 
 
-class _Lanes(types.Type):  # type: ignore[misc]
-    pass
+class Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, vector: Any) -> None:
+        self.vector = vector
+        super().__init__(f"lanes({vector})")
 
 
-_lanes = _Lanes("lanes")
-
-
-@register_model(_Lanes)
+@register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, lanes.vector)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, kind: Any = _FLOATS) -> Any:
+_lanes = Lanes(_FLOATS)
+
+
+def address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, kind: Any) -> Any:
     """An offset counts items from the start of the array's memory. Nothing checks the bounds."""
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), kind.as_pointer())
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), kind.as_pointer())
+
+
+def call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), args, fastmath=flags)
+
+
+def broadcast(builder: Any, item: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(item.type, count)(ir.Undefined), item, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, count)(None))
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
-    return builder.call(function, args, fastmath=flags)
+    return call(builder, f"{name}.v{LANES}f32", result, *args, flags=flags)
 
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
-    """16 floats. An int16 array holds bfloat16s, in the order 0, 8, 1, 9 ..., which widens in two steps."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if array.dtype == types.float32:
-            return builder.load(_address(context, builder, signature, args), align=4)
-        pairs = builder.load(_address(context, builder, signature, args, _PAIRS), align=4)
-        low = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
-        high = builder.and_(pairs, _PAIRS([-1 << 16] * _PAIRS.count))
-        return builder.bitcast(builder.shuffle_vector(low, high, _INTS(list(range(LANES)))), _FLOATS)
-
-    return _lanes(array, types.intp), build
+    return _lanes(array, types.intp), lambda c, b, s, a: b.load(address(c, b, array, a[0], a[1], _FLOATS), align=4)
 
 
 @intrinsic
-def scalar(_: Any, array: Any, offset: Any) -> Any:
-    """One float, without the test for a negative index."""
-    return types.float32(array, types.intp), lambda c, b, s, a: b.load(_address(c, b, s, a, ir.FloatType()))
+def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], address(context, builder, array, args[0], args[1], value.vector), align=4)
+
+    return types.void(array, types.intp, value), build
 
 
 @intrinsic
@@ -78,29 +84,36 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start to bring a line into the L2 cache. It is only a hint, so any offset is safe."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, number = _address(context, builder, signature, args, ir.IntType(8)), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, number(0), number(2), number(1)])
+        line = address(context, builder, array, args[0], args[1], ir.IntType(8))
+        call(builder, "prefetch.p0", ir.VoidType(), line, _INT(0), _INT(2), _INT(1))
 
     return types.void(array, types.intp), build
 
 
-@intrinsic
-def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=4)
+@compiled
+def counters(count: int) -> Array:
+    """For `claim`, each in a cache line of its own."""
+    return np.zeros((count, _LINE), np.int64)
 
-    return types.void(array, types.intp, _lanes), build
+
+@intrinsic
+def claim(_: Any, array: Any, index: Any) -> Any:
+    """Add one to a counter that threads share, and return what it was.
+
+    Never call it in the body of a `prange` itself, where numba may take it for a constant.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number = ir.IntType(64)
+        counter = address(context, builder, array, args[0], builder.mul(args[1], number(_LINE)), number)
+        return builder.atomic_rmw("add", counter, number(1), "monotonic")
+
+    return types.int64(array, types.intp), build
 
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_FLOATS(ir.Undefined), args[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, _INTS(None))
-
-    return _lanes(types.float32), build
+    return _lanes(types.float32), lambda c, b, s, args: broadcast(b, args[0], LANES)
 
 
 @intrinsic
@@ -124,8 +137,22 @@ def where_at_least(_: Any, left: Any, right: Any, value: Any) -> Any:
 
 
 @intrinsic
+def keep_lanes(_: Any, value: Any, low: Any, high: Any, filler: Any) -> Any:
+    """`value` in the lanes from `low` to before `high`, and `filler` in the others."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        numbers, (lows, highs, fillers) = _INTS(list(range(LANES))), (broadcast(builder, x, LANES) for x in args[1:])
+        kept = builder.and_(builder.icmp_signed(">=", numbers, lows), builder.icmp_signed("<", numbers, highs))
+        return builder.select(kept, args[0], fillers)
+
+    return _lanes(_lanes, types.int32, types.int32, types.float32), build
+
+
+@intrinsic
 def largest(_: Any, value: Any) -> Any:
-    return types.float32(_lanes), lambda c, b, s, args: _call(b, "vector.reduce.fmax", ir.FloatType(), *args)
+    return types.float32(_lanes), lambda c, b, s, args: _call(
+        b, "vector.reduce.fmax", ir.FloatType(), *args, flags=("nnan",)
+    )
 
 
 @intrinsic
@@ -139,9 +166,9 @@ def total(_: Any, value: Any) -> Any:
 def _define(operation: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
-        return _lanes(_lanes, _lanes), lambda c, b, s, args: getattr(b, instruction)(*args)
+        return left(left, left), lambda c, b, s, args: getattr(b, instruction)(*args)
 
-    overload(operation)(lambda x, y: (lambda x, y: apply(x, y)) if x == y == _lanes else None)
+    overload(operation)(lambda x, y: (lambda x, y: apply(x, y)) if isinstance(x, Lanes) and x == y else None)
 
 
 _define(operator.add, "fadd")

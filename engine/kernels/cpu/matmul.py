@@ -1,89 +1,162 @@
 """Matrix products with weights that are packed once.
 
-Weights are cut into panels of 16 outputs, [panel, input, 16], which a tile of up to six rows reads
-front to back. Steps with few rows wait for memory, so the next panel is fetched meanwhile, and weights
-that are exactly bfloat16 are stored as such and widened in registers. The arithmetic is always float32.
+Weights are cut into panels, [panel, input, WIDE outputs], which a tile reads front to back. Steps with
+few rows wait for memory, so the next panel is fetched meanwhile, and weights that are exactly bfloat16 are
+stored as such and widened in registers. The arithmetic is float32, unless the weights are quantised.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
-from engine.kernels.cpu.lanes import LANES, Array, fma, kernel, load, prefetch, scalar, splat, store
+from engine.kernels.cpu.lanes import (
+    LANES,
+    Array,
+    claim,
+    compiled,
+    counters,
+    kernel,
+    largest,
+    load,
+    maximum,
+    prefetch,
+    splat,
+    store,
+    total,
+)
+from engine.kernels.cpu.tiles import ROWS, WIDE, Tile, add_products, for_any_height, load_row, scaled, zeros_like
 
-_ROWS = 6  # With two weight vectors and an input, this fills AVX2's 16 registers.
 _BLOCK_BYTES = 256 << 10  # of inputs, which stay in the L2 cache while every panel passes
+_HELPED = 2
+_MOST_WEIGHT, _MOST_INPUT = 127, 32767
+_UNSCALED = np.empty(0, np.float32)
 
 
-def pack(weight: Tensor, bias: Tensor | None) -> tuple[Array, Array]:
-    """Panels and bias, padded with zeros to whole panels."""
+class Packed(NamedTuple):
+    """Padded with zeros to whole panels."""
+
+    panels: Array
+    scales: Array
+    bias: Array
+
+
+class Product:
+    """`x @ weight.T + bias`, for arrays of [rows, inputs]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, threads: int, quantize: bool) -> None:
+        self._packed, self._outputs = _pack(weight, bias, quantize), len(weight)
+        self._threads, self._quantize = threads, quantize
+
+    def __call__(self, x: Array) -> Array:
+        (rows, inputs), scales = x.shape, _UNSCALED
+        if self._quantize:
+            shorts, scales = np.empty((rows, inputs + inputs % 2), np.int16), np.empty(rows, np.float32)
+            quantize_rows(x, shorts, scales)
+            x = shorts.view(np.int32)
+        out = np.empty((rows, len(self._packed.bias)), np.float32)
+        multiply(x, scales, *self._packed, out, self._threads)
+        return out if out.shape[1] == self._outputs else out[:, : self._outputs].copy()
+
+
+def _pack(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
+    """Quantised weights are int8s with a scale for each output, and a panel holds them in pairs of inputs."""
     outputs, inputs = weight.shape
-    narrow = weight.bfloat16()
-    exact = torch.equal(narrow.float(), weight)
-    padded = torch.nn.functional.pad(narrow if exact else weight, (0, 0, 0, -outputs % LANES))
-    offsets = np.zeros(len(padded), np.float32)
+    weight = torch.nn.functional.pad(weight, (0, inputs % 2 * quantize, 0, -outputs % WIDE))
+    scales, offsets = torch.ones(len(weight)), torch.zeros(len(weight))
     if bias is not None:
-        offsets[:outputs] = bias.numpy()
-    if exact:  # in the order that `load` wants
-        halves = padded.reshape(-1, 2, LANES // 2, inputs).permute(0, 3, 2, 1)
-        return halves.contiguous().flatten(2).view(torch.int16).numpy(), offsets
-    return padded.reshape(-1, LANES, inputs).transpose(1, 2).contiguous().numpy(), offsets
+        offsets[:outputs] = bias
+    if quantize:
+        scales = weight.abs().amax(1).clamp(min=1e-30) / _MOST_WEIGHT
+        panels = (weight / scales[:, None]).round().to(torch.int8).reshape(-1, WIDE, -(-inputs // 2), 2).transpose(1, 2)
+    elif torch.equal((narrow := weight.bfloat16()).float(), weight):
+        panels = narrow.view(torch.int16).reshape(-1, 2, WIDE // 2, inputs).permute(0, 3, 2, 1)
+    else:
+        panels = weight.reshape(-1, WIDE, inputs).transpose(1, 2)
+    return Packed(panels.contiguous().flatten(2).numpy(), scales.numpy(), offsets.numpy())
 
 
-@njit(inline="always")  # so that `count` is a constant, and its branches vanish
+@compiled
+def _extent(row: Array) -> tuple[float, float]:
+    """The largest magnitude, and the sum of all."""
+    whole = len(row) // LANES * LANES
+    peaks = sums = splat(0)
+    for column in range(0, whole, LANES):
+        sizes = maximum(load(row, column), splat(0) - load(row, column))
+        peaks, sums = maximum(peaks, sizes), sums + sizes
+    peak, mass = largest(peaks), total(sums)
+    for column in range(whole, len(row)):
+        peak, mass = max(peak, abs(row[column])), mass + abs(row[column])
+    return peak, mass
+
+
+@kernel("void(f4[:,::1], i2[:,::1], f4[::1])")
+def quantize_rows(x: Array, out: Array, scales: Array) -> None:
+    """To int16s, so that the few huge activations of a language model cost the others no precision."""
+    for row in prange(len(x)):
+        peak, mass = _extent(x[row])
+        # The second bound keeps a sum of products within an int32. Rounding adds at most half to each input.
+        scales[row] = max(peak / _MOST_INPUT, mass / (2**31 / _MOST_WEIGHT / 1.01 - x.shape[1]), 1e-30)
+        factor = np.float32(1) / scales[row]
+        for column in range(x.shape[1]):
+            out[row, column] = np.int32(np.rint(x[row, column] * factor))
+
+
+@for_any_height
 def _tile(
-    x: Array, panels: Array, bias: Array, out: Array, row: int, panel: int, count: int, ahead: int, pace: int
+    tile: Tile, x: Array, x_scales: Array, weights: Packed, out: Array, row: int, panel: int, ahead: int, pace: int
 ) -> None:
-    inputs, outputs = x.shape[1], out.shape[1]
-    a = b = c = d = e = f = load(bias, panel * LANES)
+    panels, inputs = weights.panels, x.shape[1]
     for column in range(inputs):
-        weights, place = load(panels, (panel * inputs + column) * LANES), row * inputs + column
         prefetch(panels, ahead + column * pace)
-        a = fma(splat(scalar(x, place)), weights, a)
-        if count > 1:
-            b = fma(splat(scalar(x, place + inputs)), weights, b)
-        if count > 2:
-            c = fma(splat(scalar(x, place + 2 * inputs)), weights, c)
-        if count > 3:
-            d = fma(splat(scalar(x, place + 3 * inputs)), weights, d)
-        if count > 4:
-            e = fma(splat(scalar(x, place + 4 * inputs)), weights, e)
-        if count > 5:
-            f = fma(splat(scalar(x, place + 5 * inputs)), weights, f)
-    sums = (a, b, c, d, e, f)
-    for done in range(count):
-        store(out, (row + done) * outputs + panel * LANES, sums[done])
+        tile = add_products(
+            tile, x, row * inputs + column, inputs, load_row(panels, (panel * inputs + column) * panels.shape[2])
+        )
+    scales, bias = load_row(weights.scales, panel * WIDE), load_row(weights.bias, panel * WIDE)
+    for done in range(len(tile)):
+        sums = scaled(tile[done], x_scales[row + done] if len(x_scales) else np.float32(1)) * scales + bias
+        store(out, (row + done) * out.shape[1] + panel * WIDE, sums)
 
 
-@njit(cache=True, nogil=True)
-def _panel(x: Array, panels: Array, bias: Array, out: Array, first: int, end: int, panel: int) -> None:
-    inputs = x.shape[1]
+@compiled
+def _panel(x: Array, x_scales: Array, weights: Packed, out: Array, first: int, end: int, panel: int) -> None:
+    _, inputs, width = weights.panels.shape
     # The tiles share out the fetching of the next panel.
-    ahead, pace = (panel + 1) * inputs * LANES, -(-LANES // -(-(end - first) // _ROWS))
-    for row in range(first, end, _ROWS):
-        left = end - row
-        if left >= 6:
-            _tile(x, panels, bias, out, row, panel, 6, ahead, pace)
-        elif left == 5:
-            _tile(x, panels, bias, out, row, panel, 5, ahead, pace)
-        elif left == 4:
-            _tile(x, panels, bias, out, row, panel, 4, ahead, pace)
-        elif left == 3:
-            _tile(x, panels, bias, out, row, panel, 3, ahead, pace)
-        elif left == 2:
-            _tile(x, panels, bias, out, row, panel, 2, ahead, pace)
-        else:
-            _tile(x, panels, bias, out, row, panel, 1, ahead, pace)
+    ahead, pace = (panel + 1) * inputs * width, -(-width // -(-(end - first) // ROWS))
+    for row in range(first, end, ROWS):
+        _tile(end - row, zeros_like(x), x, x_scales, weights, out, row, panel, ahead, pace)
         ahead += inputs * pace
 
 
-@kernel(*(f"void(f4[:,::1], {kind}[:,:,::1], f4[::1], f4[:,::1], i8)" for kind in ("f4", "i2")))
-def multiply(x: Array, panels: Array, bias: Array, out: Array, threads: int) -> None:
-    rows, inputs = x.shape
-    block = max(1, _BLOCK_BYTES // (4 * inputs * _ROWS)) * _ROWS
+@compiled
+def _share(
+    x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, claimed: Array, thread: int
+) -> None:
+    """A thread's own panels, and then what is left of its neighbours'."""
+    (rows, inputs), threads, weights = x.shape, len(claimed), Packed(panels, scales, bias)
+    block = max(1, _BLOCK_BYTES // (4 * inputs * ROWS)) * ROWS
+    for turn in range(min(threads, 1 + _HELPED)):
+        owner = (thread + turn) % threads
+        lowest = len(panels) * owner // threads
+        count = len(panels) * (owner + 1) // threads - lowest
+        while True:
+            task = claim(claimed, owner)
+            if task >= count * -(-rows // block):
+                break
+            first = task // count * block
+            _panel(x, x_scales, weights, out, first, min(rows, first + block), lowest + task % count)
+
+
+@kernel(
+    *(
+        f"void({x}[:,::1], f4[::1], {weights}[:,:,::1], f4[::1], f4[::1], f4[:,::1], i8)"
+        for x, weights in (("f4", "f4"), ("f4", "i2"), ("i4", "i1"))
+    )
+)
+def multiply(x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, threads: int) -> None:
+    """`x_scales` may be empty."""
+    claimed = counters(threads)
     for thread in prange(threads):
-        share = np.int64(thread)
-        for first in range(0, rows, block):
-            for panel in range(len(panels) * share // threads, len(panels) * (share + 1) // threads):
-                _panel(x, panels, bias, out, first, min(rows, first + block), panel)
+        _share(x, x_scales, panels, scales, bias, out, claimed, np.int64(thread))

@@ -60,6 +60,19 @@ def _highest_floor(weights: Array, wanted: float, count: bool) -> Any:
 
 
 @compiled
+def _shortlist(weights: Array, floor: float) -> tuple[Array, Array]:
+    """The tokens that reach `floor`, and their weights, padded with zeros to whole vectors."""
+    tokens, kept, count = np.empty(len(weights), np.int32), np.empty(len(weights) + LANES, np.float32), 0
+    for place in range(0, len(weights), LANES):
+        if total(where_at_least(load(weights, place), splat(floor), splat(1))):
+            for token in range(place, place + LANES):
+                tokens[count], kept[count] = token, weights[token]
+                count += weights[token] >= floor
+    store(kept, count, splat(0))
+    return tokens[:count], kept[: (count + LANES - 1) // LANES * LANES]
+
+
+@compiled
 def _mix(x: int) -> int:
     x = ((x ^ (x >> 16)) * MIX_FIRST) & MASK
     x = ((x ^ (x >> 13)) * MIX_SECOND) & MASK
@@ -67,15 +80,16 @@ def _mix(x: int) -> int:
 
 
 @compiled
-def _race(weights: Array, floor: float, keys: Array) -> int:
+def _race(tokens: Array, weights: Array, floor: float, keys: Array) -> int:
     winner, best = 0, np.float32(0)
-    for token in range(len(weights)):
-        if weights[token] >= floor:
+    for place in range(len(tokens)):
+        token, weight = np.int64(tokens[place]), weights[place]
+        if weight >= floor:
             bits = _mix((_mix(token ^ keys[0]) + keys[1]) & MASK)
             uniform = min((np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-32), np.float32(BELOW_ONE))
             # The variate is at least `uniform`, so most tokens lose before the logarithm.
-            if weights[token] > best * uniform:
-                score = np.float32(weights[token] / -np.log1p(-uniform))
+            if weight > best * uniform:
+                score = np.float32(weight / -np.log1p(-uniform))
                 if score > best:
                     winner, best = token, score
     return winner
@@ -95,9 +109,12 @@ def _draw(logits: Array, temperature: float, top_k: int, top_p: float, min_p: fl
     for place in range(0, len(weights), LANES):
         store(weights, place, exp((load(weights, place) - splat(peak)) / splat(temperature)))
     floor = _highest_floor(weights, top_k, True) if 0 < top_k < len(logits) else np.float32(0)
+    mass = _sum_from(weights, floor, False)
+    # Together, the tokens below this floor weigh less than top-p cuts off.
+    tokens, kept = _shortlist(weights, max(floor, np.float32(min(1, (1 - top_p) * mass / len(weights) / 2))))
     if top_p < 1:
-        floor = max(floor, _highest_floor(weights, top_p * _sum_from(weights, floor, False), False))
-    winner: int = _race(weights, max(floor, np.float32(min_p)), keys)
+        floor = max(floor, _highest_floor(kept, top_p * mass, False))
+    winner: int = _race(tokens, kept, max(floor, np.float32(min_p)), keys)
     return winner
 
 

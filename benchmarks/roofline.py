@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 import torch
 
-from benchmarks.gpu.cases import Case
+from benchmarks.workloads import Case
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +20,13 @@ def measure_peaks(device: str, dtype: torch.dtype, side: int) -> Peaks:
     """A product of two square matrices, and a copy of 16 of them, which no cache holds."""
     left, right = torch.randn(2, side, side, dtype=dtype, device=device)
     source, target = torch.ones(2, 16, side, side, dtype=dtype, device=device)
-    return Peaks(
-        2 * side**3 / _best_time(lambda: left @ right), 2 * source.nbytes / _best_time(lambda: target.copy_(source))
-    )
+    product_s = _best_time(lambda: left @ right)
+    if device == "cpu":  # On some processors torch's product is well below the peak, which would flatter the share.
+        from engine.kernels.cpu.kernels import CpuKernels
+
+        project = CpuKernels(torch.get_num_threads()).projection(right, None)
+        product_s = min(product_s, _best_time(lambda: project(left)))
+    return Peaks(2 * side**3 / product_s, 2 * source.nbytes / _best_time(lambda: target.copy_(source)))
 
 
 def necessary(case: Case, item_bytes: int) -> tuple[int, int]:

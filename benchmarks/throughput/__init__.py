@@ -1,0 +1,1 @@
+"""The fleet against the bare engine and its peers, on the CPU."""

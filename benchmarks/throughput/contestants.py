@@ -1,0 +1,111 @@
+"""Each way to run a workload, started anew for each run so that its prefix cache is cold."""
+
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+from benchmarks.sandbox import sandbox
+from benchmarks.throughput import peer
+from benchmarks.workloads import Case
+from engine import Engine
+from fleet.settings import Settings
+from fleet.streams.frames import channel
+from producer import Client
+
+_RUN = "benchmark"
+_SILENCE_S = 300
+_MEMORY_EVERY_S = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    model: str
+    threads: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Of Tokenmill's engine. Each has a variable of the same name."""
+
+
+@dataclass(slots=True)
+class Timing:
+    tokens: int = 0
+    seconds: float = 0.0
+    peak_bytes: int = 0
+
+
+def time_fleet(setup: Setup, case: Case) -> Timing:
+    """From the call of `Client.enqueue` to hearing `run_done`, with Flower and a subscriber."""
+    variables = {name.upper(): str(value) for name, value in (setup.settings | {"threads": setup.threads}).items()}
+    rows = [{"prompt": job.prompt, **job.options} for job in case.jobs]
+    with sandbox(**variables) as box, patch.dict(os.environ, box.env):
+        box.run("fleet", "up", "-m", setup.model)
+        with _measuring(box.processes) as timing, Client() as client, box.redis().pubsub() as frames:
+            client.enqueue([{"prompt": list(range(100, 120)), "max_tokens": 4}], setup.model).wait()
+            frames.subscribe(channel(_RUN))
+            frames.get_message(timeout=_SILENCE_S)
+            started = time.perf_counter()
+            client.enqueue(rows, setup.model, name=_RUN)
+            while message := frames.get_message(timeout=_SILENCE_S):
+                if json.loads(message["data"])["events"][-1]["type"] == "run_done":
+                    break
+            timing.seconds = time.perf_counter() - started
+        timing.tokens = box.status(_RUN)["usage"]["completion_tokens"]
+    return timing
+
+
+def time_engine(setup: Setup, case: Case) -> Timing:
+    cache = str(Settings.from_environment().kernel_cache)
+    with Engine(setup.model, device="cpu", threads=setup.threads, kernel_cache=cache, **setup.settings) as engine:
+        with _measuring(lambda: [psutil.Process(engine.pid)]) as timing:
+            engine.submit(list(range(100, 120)), max_tokens=4).result()
+            started = time.perf_counter()
+            handles = [engine.submit(job.prompt, **job.options) for job in case.jobs]
+            timing.tokens = sum(handle.result().usage.completion_tokens for handle in handles)
+            timing.seconds = time.perf_counter() - started
+        return timing
+
+
+def time_peer(environment: Path, setup: Setup, case: Case) -> Timing:
+    """`environment` is named after its peer."""
+    with tempfile.TemporaryDirectory() as folder:
+        exchange, log = Path(folder, "jobs.json"), Path(folder, "log")
+        exchange.write_text(json.dumps([asdict(job) for job in case.jobs]))
+        arguments = ["-I", peer.__file__, environment.name, setup.model, str(setup.threads), str(exchange)]
+        with log.open("w") as output:
+            child = psutil.Popen([environment / "bin/python", *arguments], stdout=output, stderr=subprocess.STDOUT)
+        with _measuring(lambda: [child, *child.children(recursive=True)]) as timing:
+            if child.wait():
+                raise SystemExit(f"{environment.name} failed:\n{log.read_text()[-3000:]}")
+        timing.tokens, timing.seconds = json.loads(exchange.read_text())
+    return timing
+
+
+@contextmanager
+def _measuring(processes: Callable[[], list[psutil.Process]]) -> Iterator[Timing]:
+    """Notes the peak of the processes' resident memory, in sum."""
+    timing, over = Timing(), threading.Event()
+
+    def watch() -> None:
+        while True:
+            with suppress(psutil.NoSuchProcess):
+                timing.peak_bytes = max(timing.peak_bytes, sum(process.memory_info().rss for process in processes()))
+            if over.wait(_MEMORY_EVERY_S):
+                return
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield timing
+    finally:
+        over.set()
+        watcher.join()
