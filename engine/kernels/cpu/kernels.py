@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.cpu import attention, rows, sampling
+from engine.kernels.cpu import attention, matmul, sampling
 from engine.kernels.cpu.lanes import LANES, Array
-from engine.kernels.cpu.matmul import Product
+from engine.kernels.cpu.layer import run_layer
 from engine.kernels.cpu.tiles import WIDE
 from engine.kernels.inputs import (
     AttentionSpec,
@@ -58,34 +58,27 @@ class CpuKernels(Kernels):
         return torch.from_numpy(out)
 
     def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        product, (outputs, inputs) = Product(weight, bias, self._threads, self._quantize), weight.shape
-        return lambda x: torch.from_numpy(product(x.contiguous().numpy().reshape(-1, inputs))).view(
-            *x.shape[:-1], outputs
-        )
+        packed, (outputs, inputs) = matmul.pack(weight, bias, self._quantize), weight.shape
+
+        def project(x: Tensor) -> Tensor:
+            out = matmul.project(x.contiguous().numpy().reshape(-1, inputs), packed, self._threads)
+            return torch.from_numpy(out).view(*x.shape[:-1], outputs)
+
+        return project
 
     def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
-        """All in numpy. The weights push torch's own code out of the caches, and its calls then cost a tenth of a step."""
-        qkv, out, gate_up, down = (Product(*linear, self._threads, self._quantize) for linear in matrices)
-        options, keys_end = _options(spec.attention, spec.heads), spec.heads + spec.kv.heads
-        attention_norm, mlp_norm, *head_norms = map(
-            _Norm, (spec.attention_norm, spec.mlp_norm, *(spec.head_norms or ()))
+        packed = tuple(matmul.pack(*linear, self._quantize) for linear in matrices)
+        of_heads = Norm(torch.empty(0, 0), 0.0)
+        if spec.head_norms:
+            query, key = spec.head_norms
+            of_heads = Norm(
+                torch.cat([query.weight.expand(spec.heads, -1), key.weight.expand(spec.kv.heads, -1)]), key.eps
+            )
+        norms = tuple((weight.numpy(), eps) for weight, eps in (spec.attention_norm, spec.mlp_norm, of_heads))
+        fixed = (packed, norms, _options(spec.attention, spec.heads), self._threads)
+        return lambda hidden, rotary, pages, batch: run_layer(
+            hidden.numpy(), _angles(rotary), _memory(pages), self._arrays(batch), *fixed
         )
-
-        def run(states: Tensor, rotary: Rotary, pages: Pages, batch: Batch) -> None:
-            hidden, memory, (places, *where) = states.numpy(), _memory(pages), self._arrays(batch)
-            heads = qkv(attention_norm(hidden)).reshape(len(hidden), -1, spec.kv.key_width)
-            query, key, value = heads[:, : spec.heads], heads[:, spec.heads : keys_end], heads[:, keys_end:]
-            for part, norm in zip((query, key), head_norms, strict=False):
-                part[:] = norm(np.ascontiguousarray(part).reshape(-1, part.shape[2])).reshape(part.shape)
-            attention.rotate_and_store(query, key, value, *_angles(rotary), places, *memory)
-            mixed = np.zeros(query.shape, np.float32)
-            attention.attend(heads, *memory, *where, *options, mixed, self._threads)
-            gates = gate_up(mlp_norm(hidden, add=out(mixed.reshape(len(hidden), -1))))
-            gated = np.empty((len(gates), gates.shape[1] // 2), np.float32)
-            rows.gated_silu(gates, gated)
-            hidden += down(gated)
-
-        return run
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         out = torch.empty_like(batch.rows)
@@ -102,19 +95,9 @@ class CpuKernels(Kernels):
         return self._batch[1]
 
 
-class _Norm:
-    def __init__(self, norm: Norm) -> None:
-        self._weight, self._eps = norm.weight.numpy(), norm.eps
-
-    def __call__(self, x: Array, add: Array = _ABSENT) -> Array:
-        out = np.empty_like(x)
-        rows.rms_norm(x, add, self._weight, self._eps, out)
-        return out
-
-
 def _options(spec: AttentionSpec, heads: int) -> tuple[float, int, float, Array]:
     sinks = np.full(heads, -np.inf, np.float32) if spec.sinks is None else spec.sinks.numpy()
-    return spec.scale, spec.window or 2**31, spec.softcap or 0.0, sinks
+    return float(spec.scale), spec.window or 2**31, spec.softcap or 0.0, sinks
 
 
 def _angles(rotary: Rotary | None) -> tuple[Array, Array]:

@@ -21,14 +21,18 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
 
-compiled: Callable[..., Any] = njit(nogil=True, error_model="numpy")
-inlined: Callable[..., Any] = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
-"""For an inner function, which makes no array and so need not count references."""
+Decorator = Callable[..., Any]
+compiled: Decorator = njit(nogil=True, error_model="numpy")
+inlined: Decorator = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+"""For an inner function that makes no array, and so need not count references."""
+parallel: Decorator = njit(nogil=True, error_model="numpy", parallel=True)
+cached: Decorator = njit(nogil=True, error_model="numpy", cache=True)
+"""For a function that Python calls. Its machine code, with all that it calls, is kept on disk."""
 
 
-def kernel(*signatures: str) -> Any:
-    """Compile a function with a `prange` now, or load it from numba's cache."""
-    return njit(list(signatures), cache=True, nogil=True, parallel=True, error_model="numpy")
+def kernel(signature: str) -> Any:
+    """Both `parallel` and `cached`, and compiled for one kind of arguments however their memory happens to lie."""
+    return njit(signature, nogil=True, error_model="numpy", parallel=True, cache=True)
 
 
 class Lanes(types.Type):  # type: ignore[misc]

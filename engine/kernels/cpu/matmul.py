@@ -5,11 +5,12 @@ few rows wait for memory, so the next panel is fetched meanwhile, and weights th
 stored as such and widened in registers. The arithmetic is float32, unless the weights are quantised.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
+from numba import prange, types
+from numba.extending import overload
 from torch import Tensor
 
 from engine.kernels.cpu.lanes import (
@@ -18,7 +19,9 @@ from engine.kernels.cpu.lanes import (
     claim,
     compiled,
     counters,
-    kernel,
+    cached,
+    parallel,
+    inlined,
     largest,
     load,
     maximum,
@@ -32,36 +35,13 @@ from engine.kernels.cpu.tiles import ROWS, WIDE, Tile, add_products, for_any_hei
 _BLOCK_BYTES = 256 << 10  # of inputs, which stay in the L2 cache while every panel passes
 _HELPED = 2
 _MOST_WEIGHT, _MOST_INPUT = 127, 32767
-_UNSCALED = np.empty(0, np.float32)
 
 
-class Packed(NamedTuple):
-    """Padded with zeros to whole panels."""
-
-    panels: Array
-    scales: Array
-    bias: Array
+Packed = tuple[Array, Array, Array, int]
+"""Panels, scales and bias, padded with zeros to whole panels, and the outputs without that padding."""
 
 
-class Product:
-    """`x @ weight.T + bias`, for arrays of [rows, inputs]."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, threads: int, quantize: bool) -> None:
-        self._packed, self._outputs = _pack(weight, bias, quantize), len(weight)
-        self._threads, self._quantize = threads, quantize
-
-    def __call__(self, x: Array) -> Array:
-        (rows, inputs), scales = x.shape, _UNSCALED
-        if self._quantize:
-            shorts, scales = np.empty((rows, inputs + inputs % 2), np.int16), np.empty(rows, np.float32)
-            quantize_rows(x, shorts, scales)
-            x = shorts.view(np.int32)
-        out = np.empty((rows, len(self._packed.bias)), np.float32)
-        multiply(x, scales, *self._packed, out, self._threads)
-        return out if out.shape[1] == self._outputs else out[:, : self._outputs].copy()
-
-
-def _pack(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
+def pack(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
     """Quantised weights are int8s with a scale for each output, and a panel holds them in pairs of inputs."""
     outputs, inputs = weight.shape
     weight = torch.nn.functional.pad(weight, (0, inputs % 2 * quantize, 0, -outputs % WIDE))
@@ -75,10 +55,10 @@ def _pack(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
         panels = narrow.view(torch.int16).reshape(-1, 2, WIDE // 2, inputs).permute(0, 3, 2, 1)
     else:
         panels = weight.reshape(-1, WIDE, inputs).transpose(1, 2)
-    return Packed(panels.contiguous().flatten(2).numpy(), scales.numpy(), offsets.numpy())
+    return panels.contiguous().flatten(2).numpy(), scales.numpy(), offsets.numpy(), outputs
 
 
-@compiled
+@inlined
 def _extent(row: Array) -> tuple[float, float]:
     """The largest magnitude, and the sum of all."""
     whole = len(row) // LANES * LANES
@@ -92,37 +72,54 @@ def _extent(row: Array) -> tuple[float, float]:
     return peak, mass
 
 
-@kernel("void(f4[:,::1], i2[:,::1], f4[::1])")
-def quantize_rows(x: Array, out: Array, scales: Array) -> None:
-    """To int16s, so that the few huge activations of a language model cost the others no precision."""
-    for row in prange(len(x)):
-        peak, mass = _extent(x[row])
-        # The second bound keeps a sum of products within an int32. Rounding adds at most half to each input.
-        scales[row] = max(peak / _MOST_INPUT, mass / (2**31 / _MOST_WEIGHT / 1.01 - x.shape[1]), 1e-30)
+@parallel
+def _quantize_rows(x: Array) -> tuple[Array, Array]:
+    """Pairs of int16s, so that the few huge activations of a language model cost the others no precision."""
+    rows, inputs = x.shape
+    shorts, scales = np.empty((rows, inputs + inputs % 2), np.int16), np.empty(rows, np.float32)
+    for row in prange(rows):
+        source, target = x[row], shorts[row]
+        peak, mass = _extent(source)
+        # The second bound keeps a sum of products within an int32, whichever way each input is rounded.
+        scales[row] = max(peak / _MOST_INPUT, mass / (2**31 / (_MOST_WEIGHT + 1) - inputs), 1e-30)
         factor = np.float32(1) / scales[row]
-        for column in range(x.shape[1]):
-            out[row, column] = np.int32(np.rint(x[row, column] * factor))
+        for column in range(inputs):
+            target[column] = np.int32(np.rint(source[column] * factor))
+    return shorts.view(np.int32), scales
+
+
+def _inputs_for(panels: Array, x: Array) -> Any:
+    """The rows as the panels want them, and their scales, if any. numba compiles the overload in its place."""
+
+
+@overload(_inputs_for, strict=False)
+def _(panels: Any, x: Any) -> Any:
+    if panels.dtype == types.int8:
+        return lambda panels, x: _quantize_rows(x)
+    return lambda panels, x: (x, np.empty(0, np.float32))
 
 
 @for_any_height
 def _tile(
     tile: Tile, x: Array, x_scales: Array, weights: Packed, out: Array, row: int, panel: int, ahead: int, pace: int
 ) -> None:
-    panels, inputs = weights.panels, x.shape[1]
+    (panels, scales, bias, _), inputs = weights, x.shape[1]
+    for done in range(len(tile)):  # A wide output, such as the logits, is in no cache.
+        for column in range(0, WIDE + 1, LANES):
+            prefetch(out, (row + done) * out.shape[1] + panel * WIDE + column)
     for column in range(inputs):
         prefetch(panels, ahead + column * pace)
-        tile = add_products(
-            tile, x, row * inputs + column, inputs, load_row(panels, (panel * inputs + column) * panels.shape[2])
-        )
-    scales, bias = load_row(weights.scales, panel * WIDE), load_row(weights.bias, panel * WIDE)
+        factors = load_row(panels, (panel * inputs + column) * panels.shape[2])
+        tile = add_products(tile, x, row * inputs + column, inputs, factors)
     for done in range(len(tile)):
-        sums = scaled(tile[done], x_scales[row + done] if len(x_scales) else np.float32(1)) * scales + bias
+        sums = scaled(tile[done], x_scales[row + done] if len(x_scales) else np.float32(1))
+        sums = sums * load_row(scales, panel * WIDE) + load_row(bias, panel * WIDE)
         store(out, (row + done) * out.shape[1] + panel * WIDE, sums)
 
 
-@compiled
+@inlined
 def _panel(x: Array, x_scales: Array, weights: Packed, out: Array, first: int, end: int, panel: int) -> None:
-    _, inputs, width = weights.panels.shape
+    _, inputs, width = weights[0].shape
     # The tiles share out the fetching of the next panel.
     ahead, pace = (panel + 1) * inputs * width, -(-width // -(-(end - first) // ROWS))
     for row in range(first, end, ROWS):
@@ -135,7 +132,7 @@ def _share(
     x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, claimed: Array, thread: int
 ) -> None:
     """A thread's own panels, and then what is left of its neighbours'."""
-    (rows, inputs), threads, weights = x.shape, len(claimed), Packed(panels, scales, bias)
+    (rows, inputs), threads, weights = x.shape, len(claimed), (panels, scales, bias, 0)
     block = max(1, _BLOCK_BYTES // (4 * inputs * ROWS)) * ROWS
     for turn in range(min(threads, 1 + _HELPED)):
         owner = (thread + turn) % threads
@@ -149,14 +146,18 @@ def _share(
             _panel(x, x_scales, weights, out, first, min(rows, first + block), lowest + task % count)
 
 
-@kernel(
-    *(
-        f"void({x}[:,::1], f4[::1], {weights}[:,:,::1], f4[::1], f4[::1], f4[:,::1], i8)"
-        for x, weights in (("f4", "f4"), ("f4", "i2"), ("i4", "i1"))
-    )
-)
-def multiply(x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, threads: int) -> None:
-    """`x_scales` may be empty."""
+@parallel
+def _multiply(x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, threads: int) -> None:
     claimed = counters(threads)
     for thread in prange(threads):
         _share(x, x_scales, panels, scales, bias, out, claimed, np.int64(thread))
+
+
+@cached
+def project(x: Array, weights: Packed, threads: int) -> Array:
+    """`x @ weight.T + bias`, for [rows, inputs]."""
+    panels, scales, bias, outputs = weights
+    out = np.empty((len(x), len(bias)), np.float32)
+    rows, row_scales = _inputs_for(panels, x)
+    _multiply(rows, row_scales, panels, scales, bias, out, threads)
+    return out if outputs == len(bias) else out[:, :outputs].copy()
