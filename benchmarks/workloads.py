@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data import topics
 from typing import Any
 
 Row = dict[str, Any]
@@ -75,6 +76,12 @@ def made_up_workloads(jobs: int) -> dict[str, list[Row]]:
         "fewshot": [row(shots[index % 2]) for index in range(jobs * 2 // 3)],
         "samples": [row([], n=8, temperature=0.8, top_p=0.95) for _ in range(max(1, jobs // 8))],
     }
+
+
+def prose() -> list[str]:
+    """Paragraphs of English that every machine has: those of Python's language reference that hold no code."""
+    paragraphs = (part for text in topics.topics.values() for part in text.split("\n\n"))
+    return list(dict.fromkeys(" ".join(p.split()) for p in paragraphs if len(p) > 300 and "\n " not in p))
 
 
 def tokenised(model: str, workloads: dict[str, list[Row]]) -> list[Case]:

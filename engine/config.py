@@ -31,6 +31,8 @@ class EngineConfig:
     max_model_len: int | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
+    quantize: Literal["int8", "fp8"] | None = None
+    speculate: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads", "max_model_len"):
@@ -40,6 +42,8 @@ class EngineConfig:
             raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1; got {self.gpu_memory_fraction}.")
         if self.kernels not in ("tuned", "triton", "reference"):
             raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference'; got {self.kernels!r}.")
+        if self.quantize not in (None, "int8", "fp8"):
+            raise ModelError(f"quantize must be 'int8', for a CPU, or 'fp8', for a GPU; got {self.quantize!r}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,3 +70,10 @@ class ModelInfo:
     warnings: tuple[str, ...] = ()
     template: str = ""
     """A digest of the chat template."""
+    quantize: str | None = None
+    free_rows: int = 0
+    """With speculation, the rows that take a step as long as reading the weights does. Otherwise 0."""
+
+    @property
+    def precision(self) -> str:
+        return f"{self.dtype}+{self.quantize}" if self.quantize else self.dtype

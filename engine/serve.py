@@ -23,7 +23,8 @@ def serve(front: Connection, own_process: bool = False) -> None:
             if own_process:
                 gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
             front.send(info)
-            scheduler = Scheduler(info.cache_blocks, info.max_sequences, info.step_tokens, paged=info.path == "paged")
+            limits = info.cache_blocks, info.max_sequences, info.step_tokens
+            scheduler = Scheduler(*limits, paged=info.path == "paged", free_rows=info.free_rows)
             run_loop(scheduler, runner, front, config.steps_in_flight)
         except (EOFError, ConnectionError):
             raise

@@ -45,7 +45,7 @@ class HeldChunk:
         self._tokens = 0
         self._seconds = 0.0
         info = engine.info
-        setup = {"revision": info.revision, "dtype": info.dtype, "template": info.template}
+        setup = {"revision": info.revision, "dtype": info.precision, "template": info.template}
         self._setup = to_json(setup | {"defaults": info.defaults.given()})
 
     @property

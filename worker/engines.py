@@ -21,7 +21,7 @@ def load_engine(model: str, settings: dict[str, Any]) -> Engine:
     info = engine.info
     log.info(
         f"Loaded in {time.monotonic() - started:.1f} s, {info.warm_up_s:.1f} s of it warm-up: {info.device},"
-        f" {info.dtype}, {info.kernels} kernels{' in graphs' if info.graphs else ''},"
+        f" {info.precision}, {info.kernels} kernels{' in graphs' if info.graphs else ''},"
         f" {info.cache_blocks} blocks of KV cache, a context of {info.context_tokens} tokens."
     )
     log.info("It runs on the %s path, because %s.", info.path, info.path_reason)

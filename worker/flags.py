@@ -28,6 +28,7 @@ def read_engine_settings(
         bool, setting("TRUST_REMOTE_CODE", "Run the checkpoint's own code.", "--trust-remote-code")
     ] = False,
     dtype: Annotated[str | None, setting("DTYPE", "By default bfloat16 on a GPU, and float32 on a CPU.")] = None,
+    quantize: Annotated[str | None, setting("QUANTIZE", "int8 on a CPU, fp8 on a GPU. Faster, and less exact.")] = None,
     kv_cache: Annotated[str | None, setting("KV_CACHE", "Memory for the KV cache, such as 2GiB.")] = None,
     gpu_memory_fraction: Annotated[float | None, setting("GPU_MEMORY_FRACTION", "Of the GPU; 0.9 by default.")] = None,
     max_sequences: Annotated[int | None, setting("MAX_SEQUENCES", "Sequences in the batch.")] = None,
@@ -35,6 +36,9 @@ def read_engine_settings(
     threads: Annotated[int | None, setting("THREADS", "CPU threads; by default one a core.")] = None,
     kernels: Annotated[str | None, setting("KERNELS", "tuned, or reference for plain torch.")] = None,
     graphs: Annotated[bool | None, setting("GRAPHS", "On by default on a GPU.", "--graphs/--no-graphs")] = None,
+    speculate: Annotated[
+        bool | None, setting("SPECULATE", "Guess repeated text. On by default on a CPU.", "--speculate/--no-speculate")
+    ] = None,
 ) -> dict[str, Any]:
     """Keywords for `Engine`."""
     chosen = {
@@ -51,6 +55,8 @@ def read_engine_settings(
         "threads": threads,
         "kernels": kernels,
         "graphs": graphs,
+        "quantize": quantize or None,
+        "speculate": speculate,
         "kernel_cache": str(Settings.from_environment().kernel_cache),
     }
     return {name: value for name, value in chosen.items() if value is not None}

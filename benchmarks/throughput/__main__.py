@@ -3,6 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -13,7 +15,7 @@ import typer
 
 from benchmarks.roofline import measure_peaks, roofline_s
 from benchmarks.throughput.chart import draw_chart
-from benchmarks.throughput.contestants import Setup, Timing, time_engine, time_fleet, time_peer
+from benchmarks.throughput.contestants import Setup, Timing, running_peer, time_engine, time_fleet
 from benchmarks.throughput.peer import PEERS
 from benchmarks.workloads import Case, made_up_workloads, read_workload, tokenised
 from engine.kernels.disk_cache import use_kernel_cache
@@ -22,7 +24,9 @@ from fleet.settings import Settings, model_name
 _FLEET, _ENGINE = "Tokenmill", "bare engine"
 _PEAK_SIDE = 1024
 
-Contestant = Callable[[Setup, Case], Timing]
+Contestant = Callable[[Case], Timing]
+Timings = dict[tuple[str, str], list[Timing]]
+"""By workload and contestant."""
 
 
 def main(
@@ -32,41 +36,58 @@ def main(
     jobs: Annotated[int, typer.Option(help="Rows in the largest made-up workload.")] = 96,
     peers: Annotated[Path, typer.Option(help="A folder with an environment for each peer.")] = Path(".peers"),
     threads: int = len(os.sched_getaffinity(0)),
-    quantize: Annotated[str | None, typer.Option(help="For Tokenmill alone.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="Also run the fleet with it.")] = None,
+    engine: Annotated[bool, typer.Option(help="Also run the engine without the fleet.")] = True,
     chart: Annotated[Path | None, typer.Option(help="An SVG file to draw.")] = None,
 ) -> None:
-    setup = Setup(model_name(model), threads, {"quantize": quantize} if quantize else {})
+    # Under ignore_eos a small model soon repeats itself, which would flatter speculation.
+    setup = Setup(model_name(model), threads, {"speculate": False})
     rows = {path.stem: read_workload(path) for path in workloads or ()} or made_up_workloads(jobs)
-    cases = tokenised(setup.model, rows)
-    contestants: dict[str, Contestant] = {_FLEET: time_fleet, _ENGINE: time_engine}
-    contestants |= {name: partial(time_peer, peers / name) for name in PEERS if (peers / name).exists()}
+    contestants: dict[str, Contestant] = {_FLEET: partial(time_fleet, setup)}
+    if engine:
+        contestants[_ENGINE] = partial(time_engine, setup)
+    if quantize:
+        contestants[quantize] = partial(time_fleet, replace(setup, settings=setup.settings | {"quantize": quantize}))
     use_kernel_cache(Settings.from_environment().kernel_cache)
     torch.set_num_threads(threads)
-    timings: dict[tuple[str, str], list[Timing]] = defaultdict(list)
+    with ExitStack() as stack:
+        installed = [name for name in PEERS if (peers / name).exists()]
+        contestants |= {name: stack.enter_context(running_peer(peers / name, setup)) for name in installed}
+        timings, shares = _compete(contestants, tokenised(setup.model, rows), rounds)
+    speeds = _report(timings, shares, installed)
+    if chart:
+        draw_chart({case: {name: row[name] for name in (_FLEET, *installed)} for case, row in speeds.items()}, chart)
+
+
+def _compete(contestants: dict[str, Contestant], cases: list[Case], rounds: int) -> tuple[Timings, dict[str, float]]:
+    """The timings, and the fleet's share of the roofline for each workload."""
+    timings: Timings = defaultdict(list)
     shares: dict[str, list[float]] = defaultdict(list)
     for number in range(1, rounds + 1):
         for case in cases:
             peaks = measure_peaks("cpu", torch.float32, _PEAK_SIDE)
             print(f"Round {number}, {case.name}: {peaks.flops_s / 1e9:.0f} GFLOP/s, {peaks.bytes_s / 1e9:.0f} GB/s")
             for name, contestant in contestants.items():
-                if (timing := contestant(setup, case)).tokens != case.output_tokens:
+                if (timing := contestant(case)).tokens != case.output_tokens:
                     raise SystemExit(f"{name} generated {timing.tokens} tokens instead of {case.output_tokens}.")
                 timings[case.name, name].append(timing)
                 print(f"  {name}: {timing.tokens / timing.seconds:.1f} tokens/s", flush=True)
             shares[case.name].append(roofline_s(case, 4, peaks) / timings[case.name, _FLEET][-1].seconds)
+    return timings, {name: median(each) for name, each in shares.items()}
 
+
+def _report(timings: Timings, shares: dict[str, float], rivals: list[str]) -> dict[str, dict[str, float]]:
     speeds: dict[str, dict[str, float]] = defaultdict(dict)
     print("\n| Workload | Contestant | Tokens/s | Tokenmill's ratio | Peak memory |\n|---|---|---|---|---|")
     for (workload, name), runs in timings.items():
         speeds[workload][name] = speed = median(run.tokens / run.seconds for run in runs)
         ratio, peak = speeds[workload][_FLEET] / speed, max(run.peak_bytes for run in runs)
         print(f"| {workload} | {name} | {speed:.0f} | {ratio:.2f} | {peak / 1e9:.1f} GB |")
-    print("\nShare of the roofline:", ", ".join(f"{name} {median(each):.0%}" for name, each in shares.items()))
-    if rivals := contestants.keys() & PEERS.keys():
+    print("\nShare of the roofline:", ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+    if rivals:
         leads = [row[_FLEET] / max(row[name] for name in rivals) for row in speeds.values()]
         print(f"Against the fastest peer: {geometric_mean(leads):.2f}, as the geometric mean")
-    if chart:
-        draw_chart({name: {k: v for k, v in row.items() if k != _ENGINE} for name, row in speeds.items()}, chart)
+    return speeds
 
 
 if __name__ == "__main__":

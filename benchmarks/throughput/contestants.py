@@ -1,13 +1,14 @@
-"""Each way to run a workload, started anew for each run so that its prefix cache is cold."""
+"""Each way to run a workload, always from a cold prefix cache."""
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ def time_fleet(setup: Setup, case: Case) -> Timing:
     with sandbox(**variables) as box, patch.dict(os.environ, box.env):
         box.run("fleet", "up", "-m", setup.model)
         with _measuring(box.processes) as timing, Client() as client, box.redis().pubsub() as frames:
-            client.enqueue([{"prompt": list(range(100, 120)), "max_tokens": 4}], setup.model).wait()
+            list(client.enqueue([{"prompt": list(range(100, 120)), "max_tokens": 4}], setup.model).results())
             frames.subscribe(channel(_RUN))
             frames.get_message(timeout=_SILENCE_S)
             started = time.perf_counter()
@@ -75,19 +76,39 @@ def time_engine(setup: Setup, case: Case) -> Timing:
         return timing
 
 
-def time_peer(environment: Path, setup: Setup, case: Case) -> Timing:
-    """`environment` is named after its peer."""
-    with tempfile.TemporaryDirectory() as folder:
-        exchange, log = Path(folder, "jobs.json"), Path(folder, "log")
-        exchange.write_text(json.dumps([asdict(job) for job in case.jobs]))
-        arguments = ["-I", peer.__file__, environment.name, setup.model, str(setup.threads), str(exchange)]
-        with log.open("w") as output:
-            child = psutil.Popen([environment / "bin/python", *arguments], stdout=output, stderr=subprocess.STDOUT)
-        with _measuring(lambda: [child, *child.children(recursive=True)]) as timing:
-            if child.wait():
-                raise SystemExit(f"{environment.name} failed:\n{log.read_text()[-3000:]}")
-        timing.tokens, timing.seconds = json.loads(exchange.read_text())
-    return timing
+@contextmanager
+def running_peer(environment: Path, setup: Setup) -> Iterator[Callable[[Case], Timing]]:
+    """`environment` is named after its peer. That can take minutes to load, so it is frozen between runs."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log, ExitStack() as stack:
+        command = [f"{environment}/bin/python", "-I", peer.__file__, environment.name, setup.model, str(setup.threads)]
+        child = psutil.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, text=True)
+
+        def family() -> list[psutil.Process]:
+            return [child, *child.children(recursive=True)] if child.poll() is None else []
+
+        def tell(number: int) -> None:
+            for process in family():
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
+        def run(case: Case) -> Timing:
+            question, answer = Path(folder, "jobs.json"), Path(folder, "jobs.done")
+            question.write_text(json.dumps([asdict(job) for job in case.jobs]))
+            tell(signal.SIGCONT)
+            print(question, file=child.stdin, flush=True)
+            with _measuring(family) as timing:
+                while not answer.exists():
+                    if child.poll() is not None:
+                        raise SystemExit(f"{environment.name} failed:\n{Path(log.name).read_text()[-3000:]}")
+                    time.sleep(0.5)
+            tell(signal.SIGSTOP)
+            timing.tokens, timing.seconds = json.loads(answer.read_text())
+            answer.unlink()
+            return timing
+
+        stack.callback(tell, signal.SIGKILL)
+        tell(signal.SIGSTOP)
+        yield run
 
 
 @contextmanager

@@ -137,6 +137,8 @@ class Load:
     preemptions: int = 0
     steps: int = 0
     graph_steps: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
 
 
 @dataclass(frozen=True, slots=True)

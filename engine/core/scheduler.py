@@ -13,6 +13,7 @@ from engine.core.beams import BeamSearch
 from engine.core.block_pool import BlockPool, blocks_for
 from engine.core.messages import PROMPT, Abort, Ended, Load, Note, Report, Scores, Submit
 from engine.core.sequence import Job, Sequence
+from engine.core.speculation import Speculator
 from engine.core.step import Seat, Step, StepDraft
 
 
@@ -27,6 +28,7 @@ class Scheduler:
 
     `plan` may be called again before `apply`, which takes the steps' tokens in the order planned.
     Unless `paged`, blocks only count memory: none is found again, and a prompt is never cut.
+    `free_rows` turns speculation on.
     """
 
     def __init__(
@@ -36,8 +38,10 @@ class Scheduler:
         step_tokens: int,
         clock: Callable[[], float] = time.monotonic,
         paged: bool = True,
+        free_rows: int = 0,
     ) -> None:
         self._pool = BlockPool(blocks)
+        self._speculator = Speculator(free_rows)
         self._step_tokens = step_tokens
         self._clock, self._paged = clock, paged
         self._free_slots = list(reversed(range(max_sequences)))
@@ -77,6 +81,8 @@ class Scheduler:
         self._pool.end_hold(hold)
 
     def plan(self) -> Step | None:
+        if self._sampling and self._speculator.needs_tokens(len(self._running)):
+            return None
         draft, preemptions = StepDraft(), self._preemptions
         carried: list[Sequence] = []
         self._continue_running(draft, carried)
@@ -95,7 +101,7 @@ class Scheduler:
         for note in notes:
             self._take_note(note)
         news = self._tokens
-        for sequence, token in zip(self._sampling.popleft(), token_ids, strict=True):
+        for sequence, token in self._speculator.confirm(zip(self._sampling.popleft(), token_ids, strict=True)):
             if sequence.finished:
                 continue
             tokens = sequence.tokens
@@ -125,6 +131,8 @@ class Scheduler:
             self._preemptions,
             self._steps,
             graph_steps,
+            self._speculator.tried,
+            self._speculator.confirmed,
         )
         report = Report(tuple(self._tokens), tuple(self._ended), load, tuple(self._notes))
         self._tokens, self._ended, self._notes = [], [], []
@@ -173,7 +181,10 @@ class Scheduler:
         start, job = sequence.computed, sequence.job
         room = self._step_tokens - draft.size if self._paged else len(sequence.tokens)
         sequence.computed = min(len(sequence.tokens), start + room)
-        draft.add_tokens(sequence.slot, start, sequence.tokens[start : sequence.computed])
+        tokens = sequence.tokens[start : sequence.computed]
+        if len(tokens) == 1 and sequence.computed == len(sequence.tokens) and self._speculate(sequence, draft, room):
+            return
+        draft.add_tokens(sequence.slot, start, tokens)
         if self._paged:
             self._pool.publish(sequence)
         if job.unscored is not None and job.unscored < sequence.computed:
@@ -184,6 +195,18 @@ class Scheduler:
             for sampled in (sequence,) if sequence.has_output else (sequence, *self._fork(sequence, draft)):
                 draft.add_sample(sampled.slot)
                 sampled.pending += 1
+
+    def _speculate(self, sequence: Sequence, draft: StepDraft, room: int) -> bool:
+        """Compute the sequence's last token and guesses after it, if there are any."""
+        others = len(self._running)
+        if self._sampling or not sequence.has_output:
+            return False
+        if not (guesses := self._speculator.guess(sequence, others, room - others)):
+            return False
+        draft.add_guessing(sequence.slot, sequence.computed - 1, sequence.tokens[-1:] + guesses)
+        self._pool.publish(sequence)
+        sequence.pending += 1
+        return True
 
     def _make_room(self, sequence: Sequence, draft: StepDraft) -> bool:
         """Give the sequence a block for its next token, at the cost of the newest, which may be itself."""

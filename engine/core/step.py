@@ -96,6 +96,13 @@ class StepDraft:
         """Ask for the logits of the token that was added last."""
         self.logit_rows.append(len(self.token_ids) - 1)
 
+    def add_guessing(self, slot: int, start: int, token_ids: Sequence[int]) -> None:
+        """Add tokens, and sample after each."""
+        self.add_tokens(slot, start, token_ids)
+        for row in range(len(self.token_ids) - len(token_ids), len(self.token_ids)):
+            self.logit_rows.append(row)
+            self.add_sample(slot)
+
     def add_scores(self, spec: Submit, first: int, end: int) -> None:
         """Score the prompt's tokens that follow its positions from `first` on, among those that were added last."""
         rows = range(len(self.token_ids) - (end - first), len(self.token_ids))

@@ -34,6 +34,8 @@ class Kernels:
 
     name = "reference"
     needs_spans = False
+    quantize = False
+    quantizes_head = False
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
         keys, values = (
@@ -66,8 +68,8 @@ class Kernels:
                 out[start:end] = _attend(query[start:end], keys, values, spec)
         return out
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        """Prepare `x @ weight.T + bias` once, for many calls."""
+    def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
+        """Prepare `x @ weight.T + bias` once, for many calls. An `exact` one is never quantised."""
         return partial(functional.linear, weight=weight, bias=bias)
 
     def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:

@@ -40,8 +40,28 @@ def choose_limits(config: EngineConfig, device: torch.device, context_tokens: in
     return Limits(config.max_sequences or sequences, config.step_tokens or step_tokens, context_tokens)
 
 
+def choose_free_rows(config: EngineConfig, device: torch.device) -> int:
+    """The GPU's figure is an H100's FLOP/s over its bytes/s. No card has confirmed it, so there the default is off."""
+    if device.type == "cuda":
+        return 256 if config.speculate else 0
+    return 0 if config.speculate is False else 6
+
+
+def _check_quantize(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
+    if config.quantize == "int8" and (device.type, dtype, config.kernels) != ("cpu", torch.float32, "tuned"):
+        raise ModelError("int8 needs a CPU, float32 and the tuned kernels. On a GPU, quantize to fp8.")
+    if config.quantize == "fp8":
+        able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9) and dtype == torch.bfloat16
+        if config.kernels != "triton" and not (able and config.kernels == "tuned" and find_spec("triton")):
+            raise ModelError(
+                "fp8 needs a GPU of compute capability 8.9 or later, bfloat16 and the tuned kernels."
+                " On a CPU, quantize to int8."
+            )
+
+
 def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Kernels | None:
-    """The imports are here because numba compiles at import, and Triton exists only beside a GPU."""
+    """The imports are here because numba is slow to start, and Triton exists only beside a GPU."""
+    _check_quantize(config, device, dtype)
     if config.kernels == "reference":
         return None
     if config.kernel_cache:
@@ -50,10 +70,11 @@ def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype
         from engine.kernels.gpu.kernels import TritonKernels
 
         on_gpu = device.type == "cuda"
-        return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
+        return TritonKernels(processors, config.quantize == "fp8")
     if device.type == "cpu" and dtype == torch.float32:
         threads = torch.get_num_threads()
         from engine.kernels.cpu.kernels import CpuKernels
 
-        return CpuKernels(threads)
+        return CpuKernels(threads, config.quantize == "int8")
     return None

@@ -12,6 +12,7 @@ from engine.model.cache import PagedPass
 from engine.model.support import layer_window
 
 _LLAMA_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+_ROUTERS = ("gate", "router")  # A small error there sends a token to another expert.
 
 
 def fuse(module: nn.Module, kernels: Kernels) -> None:
@@ -22,7 +23,8 @@ def fuse(module: nn.Module, kernels: Kernels) -> None:
         if type(child).__name__ in _LLAMA_LAYERS and child.mlp.config.hidden_act == "silu":
             setattr(module, name, FusedLayer(child, kernels))
         elif type(child) is nn.Linear:
-            setattr(module, name, PackedLinear(kernels.projection(child.weight, child.bias)))
+            exact = name in _ROUTERS or (name == "lm_head" and not kernels.quantizes_head)
+            setattr(module, name, PackedLinear(kernels.projection(child.weight, child.bias, exact)))
         elif type(child) is Conv1D:
             setattr(module, name, PackedLinear(kernels.projection(child.weight.T, child.bias)))
         else:

@@ -15,7 +15,7 @@ from engine.kernels.reference import Kernels
 from engine.model import support
 from engine.model.cache import PAGED_ATTENTION, KvCache
 from engine.model.checkpoint import Checkpoint
-from engine.model.device import choose_device, choose_dtype, choose_limits, tuned_kernels
+from engine.model.device import choose_device, choose_dtype, choose_free_rows, choose_limits, tuned_kernels
 from engine.model.fusion import fuse
 from engine.model.general import GeneralRunner, Mode
 from engine.model.memory import general_capacity, paged_blocks
@@ -66,6 +66,8 @@ class _Loader:
     def load(self) -> tuple[Runner | GeneralRunner, ModelInfo]:
         started = time.monotonic()
         found = support.why_not_paged(self._checkpoint.config, self._limits.context_tokens) or self._paged()
+        if isinstance(found, str) and self._config.quantize:
+            raise ModelError(f"{self._config.model} cannot be quantised, because {found}. Leave quantize out.")
         path = self._general(found) if isinstance(found, str) else found
         return path.runner, ModelInfo(
             revision=self._checkpoint.revision,
@@ -84,6 +86,8 @@ class _Loader:
             warnings=tuple(self._warnings),
             path="general" if isinstance(found, str) else "paged",
             path_reason=path.reason,
+            quantize=self._config.quantize,
+            free_rows=0 if isinstance(found, str) else choose_free_rows(self._config, self._device),
         )
 
     def _paged(self) -> _Path | str:
@@ -92,6 +96,8 @@ class _Loader:
             return "it does not use transformers' attention interface"
         tuned = tuned_kernels(self._config, self._device, self._dtype)
         trial = self._try_paged(tuned)
+        if self._config.quantize and isinstance(trial, str):
+            return f"then {trial}"
         if tuned and isinstance(fault := trial, str) and not isinstance(trial := self._try_paged(None), str):
             self._warnings.append(f"THE TUNED PATH IS OFF for {self._config.model}: {fault}. A far slower path runs.")
         if isinstance(trial, str):

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 PROBE_BLOCKS = 128
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+_QUANTIZED = 0.5  # This finds a broken kernel. The loss of quality is for `benchmarks.perplexity` to tell.
 _SAMPLINGS = (Sampling(0, 0, 1, 0), Sampling(1, 0, 1, 1, 0.05), Sampling(2, 0, 0.5, 2), Sampling(2, 20, 0.9, 3))
 
 
@@ -52,7 +53,7 @@ class Probe:
             max(limits.sequences, len(last.prompts)), max(limits.step_tokens, last.step_tokens), limits.context_tokens
         )
         """The runner's, widened where the probe needs more."""
-        self._device, self._tolerance = model.device, _TOLERANCE[model.dtype]
+        self._device, self._tolerance = model.device, _QUANTIZED if kernels.quantize else _TOLERANCE[model.dtype]
         prompts = [prompt for case in self._cases for prompt in case.prompts]
         known = {p: model(torch.tensor([p], device=self._device), use_cache=False).logits[0, -1] for p in set(prompts)}
         self._expected = torch.stack([known[prompt].float() for prompt in prompts])

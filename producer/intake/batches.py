@@ -1,7 +1,7 @@
 """Checked rows as the store takes them: cut into chunks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
@@ -9,6 +9,7 @@ from fleet.jobs import CHUNK_JOBS
 from fleet.outcomes import Failure, Outcome
 from fleet.store.intake import Batch
 from producer.bars import bar
+from producer.intake.rows import Sketch
 from producer.intake.spool import Spool
 
 _CHUNK_TOKENS = 16_384
@@ -26,7 +27,9 @@ def make_batches(spool: Spool, workers: int) -> Iterator[Batch]:
             (number, Outcome.failed(Failure("invalid_row", f"{spool.name_lines(line)}: {cause}")))
             for number, line, cause in page.problems
         ]
-        return Batch(page.jobs, _cut(page.sketches, chunk_jobs), skipped), page.last
+        # Only a run's end can leave the batch thin. In a small run, one worker would get all the long jobs.
+        long_first = page.last == spool.total and chunk_jobs == CHUNK_JOBS
+        return Batch(page.jobs, _cut(_arrange(page.sketches, long_first), chunk_jobs), skipped), page.last
 
     # The next batch is prepared while Postgres takes this one.
     with bar(spool.total) as show, ThreadPoolExecutor(1) as thread:
@@ -37,14 +40,18 @@ def make_batches(spool: Spool, workers: int) -> Iterator[Batch]:
             show(ready[1], f"storing row {ready[1]:,} of {spool.total:,}")
 
 
-def _cut(sketches: list[tuple[int, int, int]], chunk_jobs: int) -> list[list[int]]:
+def _arrange(sketches: list[tuple[int, Sketch]], long_first: bool) -> Iterator[tuple[int, Sketch]]:
     """Rows that begin alike go together, so that one worker computes their prefix. Otherwise the order stays."""
     groups = defaultdict(list)
-    for sketch in sketches:
-        groups[sketch[1]].append(sketch)
+    for number, sketch in sorted(sketches, key=lambda row: -row[1][2]) if long_first else sketches:
+        groups[sketch[0]].append((number, sketch))
+    return chain.from_iterable(groups.values())
+
+
+def _cut(sketches: Iterable[tuple[int, Sketch]], chunk_jobs: int) -> list[list[int]]:
     chunks: list[list[int]] = []
     size = 0
-    for number, _, tokens in chain.from_iterable(groups.values()):
+    for number, (_, tokens, _) in sketches:
         if not chunks or len(chunks[-1]) == chunk_jobs or size + tokens > _CHUNK_TOKENS:
             chunks.append([])
             size = 0

@@ -17,7 +17,7 @@ from fleet.json_text import to_json
 from fleet.store.intake import JobRow, encode_jobs
 from producer.intake.lines import Line, parse_line
 from producer.intake.order import Recipe
-from producer.intake.rows import RowReader
+from producer.intake.rows import RowReader, Sketch
 
 _PAGE_ROWS, _PAGE_CHARACTERS = 4096, 2 << 20
 _PROCESSES = 2  # Storing the rows takes longer than two need to check them.
@@ -31,7 +31,7 @@ class Page:
     jobs: str = ""
     inputs: bytes = b""
     """What the run's digest covers."""
-    sketches: list[tuple[int, int, int]] = field(default_factory=list)
+    sketches: list[tuple[int, Sketch]] = field(default_factory=list)
     """Of each valid row: its number, a hash of its prompt's beginning, and an estimate of its tokens."""
     problems: list[tuple[int, int, str]] = field(default_factory=list)
     """Of each other row: its number, its line, and the cause."""
@@ -54,9 +54,9 @@ def check_page(recipe: Recipe, run_seed: int, before: int, lines: list[Line]) ->
         try:
             value, text = parse_line(line), line
             custom_id = reader.custom_id(value) or custom_id
-            request, own_seed, prefix, tokens = reader.read(value, place)
+            request, own_seed, sketch = reader.read(value, place)
             seed = seed if own_seed is None else own_seed
-            page.sketches.append((number, prefix, tokens))
+            page.sketches.append((number, sketch))
         except RequestError as error:
             page.problems.append((number, place, str(error)))
         rows.append((number, place, custom_id, seed, text or to_json(line.encode(errors="replace")), request))

@@ -20,6 +20,8 @@ _BATCH_URLS = ("/v1/chat/completions", "/v1/completions")
 _PROMPT_NAMES = ("messages", "prompt", "turns")
 _OWN_NAMES = ("custom_id", *_PROMPT_NAMES, "model", "stream")
 _PREFIX_CHARACTERS = 256
+Sketch = tuple[int, int, int]
+"""A hash of a prompt's beginning, and guesses at the job's tokens and at the length of its output."""
 _CHARACTERS_A_TOKEN, _USUAL_OUTPUT_TOKENS = 4, 256
 _MOST_COLUMNS_CHECKED = 200
 
@@ -51,8 +53,8 @@ class RowReader:
             raise RequestError(f"{column} is longer than {_MOST_ID_BYTES:,} bytes")
         return stored
 
-    def read(self, row: dict[str, Any], line: int) -> tuple[str, int | None, int, int]:
-        """The request as it is stored, its own seed, a hash of its prompt's beginning, and a guess at its tokens."""
+    def read(self, row: dict[str, Any], line: int) -> tuple[str, int | None, Sketch]:
+        """The request as it is stored, its own seed, and its sketch."""
         recipe = self._recipe
         fields = {"prompt": render("--template", recipe.template, row)} if recipe.template else _fields_of(row)
         if not fields.keys() <= self._columns:
@@ -80,7 +82,8 @@ class RowReader:
         content = "".join([message["content"] for message in first.messages]) if isinstance(first, Chat) else first
         tokens = len(content) // (_CHARACTERS_A_TOKEN if isinstance(content, str) else 1)
         tokens += answers * (options.max_tokens or _USUAL_OUTPUT_TOKENS)
-        return dump_request(prompt, stored, bool(stream)), options.seed, hash(content[:_PREFIX_CHARACTERS]), tokens
+        sketch = hash(content[:_PREFIX_CHARACTERS]), tokens, options.max_tokens or _USUAL_OUTPUT_TOKENS
+        return dump_request(prompt, stored, bool(stream)), options.seed, sketch
 
     def _with_system(self, prompt: Any, template: str, row: dict[str, Any], line: int) -> Any:
         """A row's own system message overrides the run's."""

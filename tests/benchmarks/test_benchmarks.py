@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 
 from benchmarks.roofline import necessary
 from benchmarks.synthetic import shape
-from benchmarks.workloads import Case, Job
+from benchmarks.workloads import Case, Job, made_up_workloads
 from tests.harness import ROOT
 
 
@@ -17,8 +18,13 @@ def output_of(name, *flags):
     return done.stdout
 
 
-def test_the_throughput_benchmark_runs(tiny):
-    assert "ratio" in output_of("throughput", "--model", tiny, "--rounds", "1", "--jobs", "4")
+def test_the_throughput_benchmark_runs_beside_a_peer(tiny, tmp_path):
+    rows = made_up_workloads(2)["samples"]
+    (tmp_path / "few.jsonl").write_text("\n".join(json.dumps(row | {"max_tokens": 4}) for row in rows))
+    (tmp_path / "transformers").symlink_to(sys.prefix)
+    flags = ["--model", tiny, "--rounds", "1", "--no-engine", "--peers", tmp_path, "--chart", tmp_path / "chart.svg"]
+    assert "Against the fastest peer" in output_of("throughput", tmp_path / "few.jsonl", *flags)
+    assert "Tokenmill" in (tmp_path / "chart.svg").read_text()
 
 
 def test_the_host_benchmark_runs():

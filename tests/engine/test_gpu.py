@@ -47,6 +47,14 @@ def test_a_mixed_batch_in_bfloat16_agrees_with_transformers():
     assert stages.check(stages.Machine(smoke=False), cases(smoke=True)[0]) > 0
 
 
+def test_fp8_runs_in_graphs(tiny):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no fp8")
+    with Engine(tiny, device="cuda", quantize="fp8", kv_cache_bytes=1 << 24) as engine:
+        assert (engine.info.precision, engine.info.graphs) == ("bfloat16+fp8", True), engine.info.warnings
+        assert engine.submit("Hi", max_tokens=8, ignore_eos=True).result().usage.completion_tokens == 8
+
+
 def test_the_cache_keeps_to_the_memory_fraction(tiny):
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()

@@ -133,6 +133,12 @@ def test_chunks_keep_a_prefix_together_and_are_sized_by_their_work(order):
     assert batch.chunks == [list(range(1, 129, 2)), list(range(2, 129, 2)), [129], [130]]
 
 
+def test_a_run_ends_with_its_short_jobs(order):
+    with checked(order([{"prompt": str(i), "max_tokens": 1 + i} for i in range(128)])) as spool:
+        (batch,) = make_batches(spool, workers=1)
+    assert batch.chunks == [list(range(128, 64, -1)), list(range(64, 0, -1))]
+
+
 def test_a_repeated_id_names_its_lines_and_stores_nothing(fleet, idle, order):
     with pytest.raises(InputError, match='lines 1 and 3 have the custom_id "a"'):
         put(fleet, order([{"custom_id": name, "prompt": "x"} for name in "aba"]))

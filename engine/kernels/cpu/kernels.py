@@ -28,9 +28,10 @@ _ABSENT = np.empty((0, 0), np.float32)
 
 class CpuKernels(Kernels):
     name = "cpu"
+    quantizes_head = True
 
     def __init__(self, threads: int, quantize: bool = False) -> None:
-        self._threads, self._quantize = min(threads, numba.config.NUMBA_NUM_THREADS), quantize
+        self._threads, self.quantize = min(threads, numba.config.NUMBA_NUM_THREADS), quantize
         self._batch: tuple[Batch, tuple[Array, ...]] | None = None
         numba.set_num_threads(self._threads)
         torch.set_num_threads(threads)  # numba's start resets the count that they share.
@@ -57,8 +58,8 @@ class CpuKernels(Kernels):
         )
         return torch.from_numpy(out)
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        packed, (outputs, inputs) = matmul.pack(weight, bias, self._quantize), weight.shape
+    def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
+        packed, (outputs, inputs) = matmul.pack(weight, bias, self.quantize and not exact), weight.shape
 
         def project(x: Tensor) -> Tensor:
             out = matmul.project(x.contiguous().numpy().reshape(-1, inputs), packed, self._threads)
@@ -67,7 +68,7 @@ class CpuKernels(Kernels):
         return project
 
     def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
-        packed = tuple(matmul.pack(*linear, self._quantize) for linear in matrices)
+        packed = tuple(matmul.pack(*linear, self.quantize) for linear in matrices)
         of_heads = Norm(torch.empty(0, 0), 0.0)
         if spec.head_norms:
             query, key = spec.head_norms

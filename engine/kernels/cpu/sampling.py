@@ -62,7 +62,7 @@ def _highest_floor(weights: Array, wanted: float, count: bool) -> Any:
 @compiled
 def _shortlist(weights: Array, floor: float) -> tuple[Array, Array]:
     """The tokens that reach `floor`, and their weights, padded with zeros to whole vectors."""
-    tokens, kept, count = np.empty(len(weights), np.int32), np.empty(len(weights) + LANES, np.float32), 0
+    tokens, kept, count = np.empty(len(weights), np.int64), np.empty(len(weights) + LANES, np.float32), 0
     for place in range(0, len(weights), LANES):
         if total(where_at_least(load(weights, place), splat(floor), splat(1))):
             for token in range(place, place + LANES):
@@ -83,7 +83,7 @@ def _mix(x: int) -> int:
 def _race(tokens: Array, weights: Array, floor: float, keys: Array) -> int:
     winner, best = 0, np.float32(0)
     for place in range(len(tokens)):
-        token, weight = np.int64(tokens[place]), weights[place]
+        token, weight = int(tokens[place]), weights[place]
         if weight >= floor:
             bits = _mix((_mix(token ^ keys[0]) + keys[1]) & MASK)
             uniform = min((np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-32), np.float32(BELOW_ONE))

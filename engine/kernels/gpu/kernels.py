@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 from engine.config import BLOCK_TOKENS
 from engine.kernels.gpu import attention, rows, sampling
 from engine.kernels.inputs import SPAN_TOKENS, AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch, SpanList
-from engine.kernels.reference import Kernels
+from engine.kernels.reference import Kernels, Projection
 
 _NARROW_ROWS, _WIDE_ROWS = 16, 64  # The smallest matrix product, and the smallest that Hopper's wgmma takes.
 _KEY_TILE_BYTES = 16 << 10  # So that two stages of keys and values fit in a consumer card's shared memory.
@@ -17,6 +17,7 @@ _SPARE_SPANS = 8
 _MOST_SPLITS, _THIN_TOKENS = 16, 512  # Each split has a float32 copy of the output.
 _PROGRAMS_A_PROCESSOR = 4
 _LANES = 2048
+_FP8_SIDE = 16  # Both sides of the weights must be multiples of it.
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -27,9 +28,10 @@ class TritonKernels(Kernels):
     name = "triton"
     needs_spans = True
 
-    def __init__(self, processors: int) -> None:
+    def __init__(self, processors: int, quantize: bool = False) -> None:
         """`processors` counts the device's multiprocessors."""
         self._busy_programs = processors * _PROGRAMS_A_PROCESSOR
+        self.quantize = quantize
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
         keys, values = (
@@ -101,6 +103,20 @@ class TritonKernels(Kernels):
             )
         return out
 
+    def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
+        """In fp8, each output's weights have a scale, and so has each token's input."""
+        outputs, inputs = weight.shape
+        if exact or not self.quantize or outputs % _FP8_SIDE or inputs % _FP8_SIDE:
+            return super().projection(weight, bias)
+        narrow, scales = _to_fp8(weight)
+
+        def project(x: Tensor) -> Tensor:
+            rows, row_scales = _to_fp8(x.reshape(-1, inputs))
+            out = torch._scaled_mm(rows, narrow.T, row_scales, scales.T, bias, out_dtype=x.dtype)
+            return out.view(*x.shape[:-1], outputs)
+
+        return project
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         out, (count, width) = torch.empty_like(x), x.shape
         lanes = next_power_of_2(width)
@@ -129,6 +145,13 @@ class TritonKernels(Kernels):
             num_warps=8,
         )
         return out
+
+
+def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    count, width = x.shape
+    out, scales = x.new_empty(count, width, dtype=torch.float8_e4m3fn), x.new_empty(count, 1, dtype=torch.float32)
+    launch(rows.to_fp8, (count,), x.contiguous(), out, scales, width, min(_LANES, next_power_of_2(width)))
+    return out, scales
 
 
 def _shape_constants(shape: KvShape) -> dict[str, Any]:

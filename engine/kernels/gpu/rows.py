@@ -1,4 +1,4 @@
-"""The kernels that pass once over each token: RoPE with the cache write, the norm and the activation."""
+"""The kernels that pass once over each token: RoPE with the cache write, the norm, the activation and fp8."""
 
 from typing import TypeAlias
 
@@ -8,6 +8,7 @@ import triton.language as tl
 from engine.config import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
+_MOST_FP8 = tl.constexpr(448.0)
 
 Pointer: TypeAlias = tl.tensor
 
@@ -144,3 +145,19 @@ def gated_silu(gate_and_up: Pointer, out: Pointer, WIDTH: tl.constexpr, LANES: t
     gate = tl.load(gate_and_up + row * 2 * WIDTH + lane, mask=lane < WIDTH).to(tl.float32)
     up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + lane, mask=lane < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + lane, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=lane < WIDTH)
+
+
+@triton.jit
+def to_fp8(x: Pointer, out: Pointer, scales: Pointer, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
+    """One program a row, whose largest magnitude becomes the format's."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    peaks = tl.full((LANES,), 1e-12, tl.float32)
+    for start in range(0, WIDTH, LANES):
+        part = tl.load(x + row * WIDTH + start + lane, mask=start + lane < WIDTH, other=0)
+        peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
+    scale = tl.max(peaks) / _MOST_FP8
+    tl.store(scales + row, scale)
+    for start in range(0, WIDTH, LANES):
+        part = tl.load(x + row * WIDTH + start + lane, mask=start + lane < WIDTH, other=0)
+        narrow = tl.clamp(part.to(tl.float32) / scale, -_MOST_FP8, _MOST_FP8).to(tl.float8e4nv)
+        tl.store(out + row * WIDTH + start + lane, narrow, start + lane < WIDTH)

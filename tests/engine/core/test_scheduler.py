@@ -14,12 +14,15 @@ EOS = 0
 
 
 def next_token(history, seed, index):
-    return zlib.crc32(repr((history, seed, index)).encode()) % 40
+    """Under a negative seed it mostly repeats the token five places back."""
+    noise = zlib.crc32(repr((history, seed, index)).encode())
+    return history[-5] if seed < 0 and len(history) >= 5 and noise % 7 else noise % 40
 
 
-def job(job_id, prompt, max_tokens=4, n=1, eos=(), **more):
+def job(job_id, prompt, max_tokens=4, n=1, eos=(), repeats=False, **more):
     choices = tuple((index, ()) for index in range(n))
-    return Submit(job_id, tuple(prompt), choices, Sampling(1, 0, 1, job_id), max_tokens, frozenset(eos), **more)
+    sampling = Sampling(1, 0, 1, -1 - job_id if repeats else job_id)
+    return Submit(job_id, tuple(prompt), choices, sampling, max_tokens, frozenset(eos), **more)
 
 
 def alone(spec, index):
@@ -34,9 +37,9 @@ def size(step):
 
 
 class Rig:
-    def __init__(self, blocks=64, slots=8, budget=64, depth=2):
+    def __init__(self, blocks=64, slots=8, budget=64, depth=2, free_rows=0):
         self.now = 0.0
-        self.scheduler = Scheduler(blocks, slots, budget, lambda: self.now)
+        self.scheduler = Scheduler(blocks, slots, budget, lambda: self.now, free_rows=free_rows)
         self.budget, self.depth = budget, depth
         self.cache = [[None] * BLOCK_TOKENS for _ in range(blocks)]
         self.tables, self.last, self.owner = defaultdict(dict), {}, {}
@@ -68,9 +71,11 @@ class Rig:
         for source, target in step.copies:
             self.cache[target] = list(self.cache[source])
         slots = step.sample_slots + step.carried_slots
+        drawn = []
         for row, slot in zip([*step.sample_rows, *range(len(step.logit_rows), len(histories))], slots, strict=True):
             self.last[slot] = next_token(histories[row], *self.owner[slot])
-        return [self.last[slot] for slot in slots]
+            drawn.append(self.last[slot])
+        return drawn
 
     def block(self, slot, position):
         return self.cache[self.tables[slot][position // BLOCK_TOKENS]]
@@ -105,17 +110,18 @@ class Rig:
         return sum(map(size, self.steps))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_any_mix_gives_each_choice_the_tokens_it_gets_alone(seed):
     rng = random.Random(seed)
-    rig = Rig(rng.choice([8, 11, 20, 200]), rng.choice([1, 3, 16]), rng.choice([1, 7, 16, 100]), rng.choice([1, 2, 4]))
+    limits = rng.choice([8, 11, 20, 200]), rng.choice([1, 3, 16]), rng.choice([1, 7, 16, 100]), rng.choice([1, 2, 4])
+    rig = Rig(*limits, free_rows=rng.choice([0, 0, 1, 50]))
     stems = [[rng.randrange(1, 40) for _ in range(64)] for _ in range(2)]
     specs, aborted = [], set()
     for job_id in range(20):
         prompt = rng.choice(stems)[: rng.choice([1, 15, 16, 32, 50])] + [job_id + 1] * rng.choice([0, 0, 1, 14])
         more = {"keeps_tail": rng.random() < 0.5, "prompt_logprobs": rng.choice([None, None, 0])}
         n, eos = rng.choice([1, 1, 2, 5]), rng.choice([(), (EOS,)])
-        specs.append(job(job_id, prompt, rng.randint(1, 64), n, eos, **more))
+        specs.append(job(job_id, prompt, rng.randint(1, 64), n, eos, rng.random() < 0.6, **more))
         rig.scheduler.submit(specs[-1])
         for _ in range(rng.choice([0, 0, 1, 9])):
             rig.turn()
@@ -132,6 +138,20 @@ def test_any_mix_gives_each_choice_the_tokens_it_gets_alone(seed):
             assert rig.scored[spec.job_id] == [(list(spec.prompt[:i]), t) for i, t in enumerate(spec.prompt)][1:]
     assert len(rig.ended) == len(specs)
     assert (rig.load.used_blocks, rig.load.running, rig.load.waiting) == (0, 0, 0)
+
+
+def test_speculation_saves_steps_on_repeated_text():
+    spec = job(1, range(1, 9), 300, repeats=True)
+    rig = Rig(free_rows=6).run(spec)
+    assert rig.outputs[1, 0] == alone(spec, 0)
+    assert len(rig.steps) == 300 - rig.load.right_guesses < 200
+
+
+def test_speculation_stops_when_guesses_fail_or_the_batch_is_full():
+    noise = Rig(blocks=200, free_rows=6).run(job(1, range(1, 9), 3000))
+    assert 0 < noise.load.guesses < 200
+    full = Rig(slots=5, free_rows=1).run(job(1, range(1, 9), 60, n=5, repeats=True))
+    assert full.load.guesses == 0
 
 
 def test_a_step_is_planned_before_the_last_ones_tokens_arrive():

@@ -52,3 +52,5 @@ kernels.rms_norm(zeros(8, 4096), zeros(4096), 1e-5, zeros(8, 4096))
 kernels.rms_norm(zeros(8, 128), zeros(128), 1e-5)
 kernels.gated_silu(zeros(8, 2 * 14336))
 kernels.sample(zeros(2, 128256), sampling_batch(torch.arange(2), 1.0, 20, 0.9))
+if int(sys.argv[1]) >= 89:
+    gpu.TritonKernels(132, quantize=True).projection(zeros(16, 14336), None)

@@ -1,5 +1,10 @@
 """Each CPU kernel against the reference."""
 
+import os
+import platform
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -24,9 +29,28 @@ def test_projection(rows, stored_as):
     assert_close(TUNED.projection(weight, bias)(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("width", [8, 64, 75])
-def test_norm_and_activation(width):
-    checks.check_rows(TUNED, width)
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 7), (13, 700), (2, 40_000)])
+def test_int8_is_exact_but_for_the_weights_rounding_and_never_overflows(rows, inputs):
+    torch.manual_seed(0)
+    weight, x = torch.randint(-127, 128, (53, inputs)) / 64, torch.randn(rows, inputs)
+    weight[:, 0], weight[0], x[0] = 127 / 64, 127 / 64, 3
+    found, expected = CpuKernels(torch.get_num_threads(), quantize=True).projection(weight, None)(x), x @ weight.T
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3e-3
+
+
+@pytest.mark.parametrize("processor", ["haswell", "generic"])
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+def test_products_on_a_processor_with_narrower_vectors(processor):
+    features = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+avx2,+fma" if processor == "haswell" else ""}
+    script = """if True:
+        import torch
+        from engine.kernels.cpu import matmul
+        weight, x = torch.randn(53, 70).bfloat16().float(), torch.randn(8, 70)
+        for quantize, tolerance in ((False, 1e-4), (True, 0.5)):
+            found = matmul.project(x.numpy(), matmul.pack(weight, None, quantize), 1)
+            assert matmul.WIDE == 16 and abs(found - (x @ weight.T).numpy()).max() < tolerance
+    """
+    subprocess.run([sys.executable, "-c", script], env=os.environ | features, check=True)
 
 
 def test_sampling_gives_the_references_tokens_for_any_mix_of_options():

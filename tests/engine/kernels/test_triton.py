@@ -71,6 +71,17 @@ def test_sampling_gives_the_references_tokens_for_any_mix_of_options(dtype):
     checks.check_sampling(WHOLE, 48, 2500, dtype)
 
 
+@interpreted
+def test_an_fp8_product_keeps_each_rows_and_each_outputs_own_scale():
+    torch.manual_seed(0)
+    weight, x = torch.randn(32, 48) * torch.logspace(-4, 4, 32)[:, None], torch.randn(1, 3, 48)
+    x *= torch.tensor([1e-3, 1, 1e4])[:, None]
+    kernels = gpu.TritonKernels(0, quantize=True)
+    error = (kernels.projection(weight, None)(x) - x @ weight.T) / weight.norm(dim=1) / x.norm(dim=2, keepdim=True)
+    assert 1e-4 < error.abs().max() < 0.1
+    checks.close(kernels.projection(weight, None, exact=True)(x), x @ weight.T)
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return save_tiny(
@@ -132,7 +143,9 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_in_shared_memory(capability)
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = [line.split() for line in done.stdout.splitlines()]
-    names = {"attend", "merge_splits", "rotate_and_store", "rms_norm", "gated_silu", "sample"}
+    names = {"attend", "merge_splits", "rotate_and_store", "rms_norm", "gated_silu", "sample"} | (
+        {"to_fp8"} if capability == 90 else set()
+    )
     assert {name for name, _, _ in compiled} == names
     assert max(int(shared) for _, shared, _ in compiled) <= 99 << 10  # what a consumer card has
     assert any(uses_wgmma == "True" for _, _, uses_wgmma in compiled) == (capability == 90)

@@ -7,17 +7,54 @@ from safetensors.torch import load_file, save_file
 from transformers import dynamic_module_utils
 
 from engine import Engine, ModelError
-from engine.kernels.cpu.kernels import CpuKernels
+from engine.kernels.cpu import matmul
 from tests.models import Oracle, save_tiny
 
 
 def test_a_wrong_kernel_is_found_at_load_and_the_reference_runs(tiny, monkeypatch, caplog):
-    right = CpuKernels.gated_silu
-    monkeypatch.setattr(CpuKernels, "gated_silu", lambda self, x: right(self, x) * 1.02)
+    right = matmul.pack
+    monkeypatch.setattr(matmul, "pack", lambda weight, *others: right(weight * 1.02, *others))
     with Engine(tiny, in_process=True, device="cpu") as engine:
         assert engine.info.kernels == "reference"
         assert "THE TUNED PATH IS OFF" in caplog.text
         Oracle(tiny).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
+
+
+def test_int8_stays_close_to_float32_and_names_itself(tiny):
+    def scores(**settings):
+        with Engine(tiny, in_process=True, device="cpu", **settings) as engine:
+            found = engine.submit(list(range(2, 60)), max_tokens=1, prompt_logprobs=0).result().prompt_logprobs
+            return torch.tensor([each.logprob for each in found[1:]]), engine.info.precision
+
+    (exact, _), (rounded, precision) = scores(), scores(quantize="int8")
+    assert precision == "float32+int8"
+    assert 1e-4 < (exact - rounded).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("llama", {"quantize": "fp8"}, "fp8 needs a GPU"),
+        ("llama", {"quantize": "int4"}, "quantize must be"),
+        ("llama", {"quantize": "int8", "kernels": "reference"}, "int8 needs a CPU, float32 and the tuned"),
+        ("bloom", {"quantize": "int8"}, "cannot be quantised"),
+    ],
+)
+def test_a_quantisation_that_cannot_be_had_is_refused(kind, settings, cause, tmp_path):
+    with pytest.raises(ModelError, match=cause):
+        Engine(save_tiny(tmp_path, kind, head_dim=...), in_process=True, device="cpu", **settings)
+
+
+def test_speculation_leaves_greedy_and_sampled_output_as_it_was(tiny):
+    def generate(speculate):
+        with Engine(tiny, in_process=True, device="cpu", speculate=speculate) as engine:
+            jobs = [{"temperature": 0}, {"seed": 1, "top_k": 2, "temperature": 0.1, "n": 2}]
+            results = [engine.submit([7, 8] * 9, max_tokens=400, ignore_eos=True, **job).result() for job in jobs]
+            return [result.choices for result in results], engine.load
+
+    (expected, plain), (found, load) = generate(False), generate(True)
+    assert found == expected
+    assert plain.guesses == 0 < load.right_guesses < load.guesses
 
 
 def edit_config(model, **changes):
