@@ -20,9 +20,15 @@ x-worker: &worker
   environment:
     <<: *environment
     HF_TOKEN: ${HF_TOKEN:-}
+    TOKENMILL_METRICS_ADDRESS: 0.0.0.0
+    TOKENMILL_METRICS_PORT: "9400"
   volumes:
     - cache:/cache
-  stop_grace_period: 35s
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9400/health')"]
+    interval: 15s
+    start_period: 30m # Fetching and loading a large model.
+  stop_grace_period: 35s # The worker takes up to 25 s to save its jobs.
 
 services:
   redis:
@@ -40,7 +46,7 @@ services:
 
   postgres:
     image: postgres:18
-    command: [postgres, --max_connections=200, --max_wal_size=4GB, --jit=off]
+    command: [postgres, --max_connections=400, --max_wal_size=4GB, --jit=off]
     environment:
       POSTGRES_USER: tokenmill
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
@@ -72,6 +78,9 @@ services:
       TOKENMILL_FLOWER_PASSWORD: ${FLOWER_PASSWORD:?copy .env.example to .env and fill it in}
     ports:
       - 127.0.0.1:${FLOWER_PORT:-5555}:5555
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck')"]
+      interval: 15s
 
   # Every replica sees all GPUs, and takes the first whose lock in the cache volume is free.
   worker:
@@ -90,6 +99,35 @@ services:
     command: [worker, start, --device, cpu, --model, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
     profiles: [cpu]
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
+    volumes:
+      - ./monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
+      interval: 15s
+    restart: unless-stopped
+    profiles: [monitoring]
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_USER: tokenmill
+      GF_SECURITY_ADMIN_PASSWORD: ${FLOWER_PASSWORD:?}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/tokenmill.json
+    volumes:
+      - ./monitoring/grafana:/etc/grafana/provisioning:ro
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+      interval: 15s
+    restart: unless-stopped
+    profiles: [monitoring]
+
 volumes:
   cache:
   postgres:
+  prometheus:

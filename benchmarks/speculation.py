@@ -11,7 +11,7 @@ from fleet.settings import Settings
 
 _TASKS = {
     "rewriting": "Correct any spelling mistakes in this text, and change nothing else.\n\n{}",
-    "commenting": "Write a short story about a child who has read this.\n\n{}",
+    "story": "Write a short story about a child who has read this.\n\n{}",
 }
 _MOST_TOKENS = 96
 

@@ -3,13 +3,14 @@
 import itertools
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from engine.config import EngineConfig
-from engine.core.messages import Abort, Load, Release, Report, Submit
-from engine.errors import EngineError
+from engine.config import EngineConfig, ModelInfo
+from engine.core.messages import Abort, Load, Refusal, Release, Reload, Report, Submit
+from engine.errors import EngineError, ModelError
 from engine.handle import Handle
 from engine.link import LoopLink
 from engine.options import Options, parse_options
@@ -49,7 +50,9 @@ class Engine:
         self._submitted = 0
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._reloading = False
+        self._answer: ModelInfo | Refusal | None = None
         self._reader = threading.Thread(target=self._read_forever, name="engine-reader", daemon=True)
         self._reader.start()
 
@@ -96,8 +99,9 @@ class Engine:
 
         With `choices` it generates only those, as they would be among all `n`.
         """
-        resolved = partial(resolve, next(self._job_ids), given=options, tokenizer=self._tokenizer, model=self.info)
-        if resume and resume.revision != self.info.revision:
+        info = self.info
+        resolved = partial(resolve, next(self._job_ids), given=options, tokenizer=self._tokenizer, model=info)
+        if resume and resume.revision != info.revision:
             resume = None
         job: Generation
         if isinstance(prompt, Turns):
@@ -108,11 +112,31 @@ class Engine:
                 request = replace(request, spec=replace(request.spec, choices=tuple((index, ()) for index in choices)))
             job = Generation(request, self._tokenizer, listener, resume)
         with self._lock:
-            if self.failure:
-                raise self.failure
-            self._jobs[job.spec.job_id] = job
-            self._send(replace(job.spec, urgent=True) if urgent else job.spec)
-        return job.spec.job_id
+            self._await(lambda: not self._reloading)
+            if self.info is info:
+                self._jobs[job.spec.job_id] = job
+                self._send(replace(job.spec, urgent=True) if urgent else job.spec)
+                return job.spec.job_id
+        return self.start(prompt, options, listener, resume, urgent, choices)
+
+    def reload(self, weights: str) -> None:
+        """Let the jobs end, then take a checkpoint of the same shape. New jobs wait meanwhile.
+
+        After a ModelError the old weights go on serving, unless `failure` is set.
+        """
+        with self._lock:
+            self._await(lambda: not self._reloading)
+            self._reloading, self._answer = True, None
+            try:
+                self._await(lambda: not self._jobs)
+                self._link.send(Reload(str(weights)))
+                self._await(lambda: self._answer is not None)
+            finally:
+                self._reloading = False
+                self._lock.notify_all()
+            if isinstance(answer := self._answer, Refusal):
+                raise ModelError(answer.cause)
+            self.config = replace(self.config, weights=str(weights))
 
     def cancel(self, job_id: int) -> None:
         if job := self._jobs.get(job_id):
@@ -143,13 +167,25 @@ class Engine:
         """End the step loop. Jobs that have not ended raise EngineError."""
         with self._lock:
             self.failure = self.failure or EngineError(reason)
+            self._lock.notify_all()
         self._link.close()
         self._reader.join()
+
+    def _await(self, condition: Callable[[], bool]) -> None:
+        self._lock.wait_for(lambda: self.failure or condition())
+        if self.failure:
+            raise self.failure
 
     def _read_forever(self) -> None:
         try:
             while True:
-                self._dispatch(self._link.receive())
+                if isinstance(message := self._link.receive(), Report):
+                    self._dispatch(message)
+                else:
+                    self._take_answer(message)
+                if self._reloading:
+                    with self._lock:
+                        self._lock.notify_all()
         except EngineError as error:
             failure = error
         except Exception as error:
@@ -157,8 +193,14 @@ class Engine:
             failure = EngineError(f"The engine failed: {type(error).__name__}: {error}")
         with self._lock:
             self.failure = self.failure or failure
+            self._lock.notify_all()
         while self._jobs:
             self._jobs.popitem()[1].listener(self.failure)
+
+    def _take_answer(self, answer: ModelInfo | Refusal) -> None:
+        if isinstance(answer, ModelInfo):
+            self.info, self.load, self._submitted = replace(answer, template=self.info.template), Load(), 0
+        self._answer = answer
 
     def _dispatch(self, report: Report) -> None:
         self.load = report.load

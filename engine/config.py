@@ -33,6 +33,7 @@ class EngineConfig:
     trust_remote_code: bool = False
     quantize: Literal["int8", "fp8"] | None = None
     speculate: bool | None = None
+    weights: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads", "max_model_len"):
@@ -71,6 +72,9 @@ class ModelInfo:
     template: str = ""
     """A digest of the chat template."""
     quantize: str | None = None
+    token_flops: int = 0
+    """Of the matrix products, for a token's pass through the layers. The next is for its logits."""
+    logit_flops: int = 0
     free_rows: int = 0
     """With speculation, the rows that take a step as long as reading the weights does. Otherwise 0."""
 

@@ -9,7 +9,7 @@ from multiprocessing import Pipe
 from queue import SimpleQueue
 
 from engine.config import EngineConfig, ModelInfo
-from engine.core.messages import Command, Report
+from engine.core.messages import Command, Refusal, Report
 from engine.errors import EngineError
 
 _PROCESS_DEFAULTS = {
@@ -56,8 +56,8 @@ class LoopLink:
         info: ModelInfo = self._receive()  # type: ignore[assignment]
         return info
 
-    def receive(self) -> Report:
-        report: Report = self._receive()  # type: ignore[assignment]
+    def receive(self) -> Report | ModelInfo | Refusal:
+        report: Report | ModelInfo | Refusal = self._receive()  # type: ignore[assignment]
         return report
 
     def close(self) -> None:

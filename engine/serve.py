@@ -6,26 +6,43 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from engine.config import EngineConfig
 from engine.core.loop import run_loop
+from engine.core.messages import Refusal
 from engine.core.scheduler import Scheduler
-from engine.errors import EngineError
-from engine.model.loading import load_runner
+from engine.errors import EngineError, ModelError
+from engine.model.loading import check_weights, load_runner
+
+
+def _serve_weights(config: EngineConfig, front: Connection, own_process: bool) -> EngineConfig | None:
+    """Serve until the front closes, or names other weights that pass the check. Return the settings with those."""
+    runner, info = load_runner(config)
+    if own_process:
+        gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
+    front.send(info)
+    limits = info.cache_blocks, info.max_sequences, info.step_tokens
+    scheduler = Scheduler(*limits, paged=info.path == "paged", free_rows=info.free_rows)
+    while reload := run_loop(scheduler, runner, front, config.steps_in_flight):
+        try:
+            check_weights(changed := replace(config, weights=reload.weights))
+        except ModelError as error:
+            front.send(Refusal(str(error)))
+        else:
+            if own_process:
+                gc.unfreeze()  # Or the old weights would stay.
+            return changed
+    return None
 
 
 def serve(front: Connection, own_process: bool = False) -> None:
     with front, suppress(EOFError, ConnectionError):
         try:
-            config: EngineConfig = front.recv()
-            runner, info = load_runner(config)
-            if own_process:
-                gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
-            front.send(info)
-            limits = info.cache_blocks, info.max_sequences, info.step_tokens
-            scheduler = Scheduler(*limits, paged=info.path == "paged", free_rows=info.free_rows)
-            run_loop(scheduler, runner, front, config.steps_in_flight)
+            config: EngineConfig | None = front.recv()
+            while config:
+                config = _serve_weights(config, front, own_process)
         except (EOFError, ConnectionError):
             raise
         except EngineError as error:

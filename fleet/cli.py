@@ -1,23 +1,25 @@
 """The `fleet` command."""
 
-import json
 import os
+import shlex
 import time
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
+from fleet.commands.reload import reload
+from fleet.commands.status import status
 from fleet.connection import Fleet, connect
 from fleet.errors import InputError
 from fleet.local.daemon import Daemon, own_command, stop_all
 from fleet.local.flower import running_flower, serve_flower
 from fleet.local.home import Home
+from fleet.local.network import REMOTE_USER, listening_of
 from fleet.local.servers import LocalServers
 from fleet.local.workers import LocalWorkers, ending_of, kept_workers
-from fleet.settings import Settings, masked, model_name
-from fleet.store.workers import live_workers
-from fleet.terminal import new_app, print_table, run_app, say
+from fleet.settings import Settings, model_name
+from fleet.store.workers import live_workers, worker_name
+from fleet.terminal import new_app, run_app, say
 
 app = new_app("Start, stop and inspect the servers and workers.")
 
@@ -25,11 +27,17 @@ app = new_app("Start, stop and inspect the servers and workers.")
 @app.command()
 def up(
     model: Annotated[str | None, typer.Option("--model", "-m", help="Also start a worker per device.")] = None,
+    listen: Annotated[str | None, typer.Option(help="Also serve other machines, on this private address.")] = None,
 ) -> None:
     """Start the local Postgres, Redis and Flower in the background. With the URLs set, start only workers."""
     settings = Settings.from_environment()
     home = Home(settings.home)
+    if listen and settings.external_urls():
+        raise InputError("The URLs are set, so there are no servers here for --listen. Unset them, or leave it out.")
+    listening = LocalServers(settings).listen(listen) if listen else None
     with connect(settings) as fleet:
+        if listening:
+            fleet.db.admit_remote(REMOTE_USER, listening.postgres_password)
         if not (fleet.home or model):
             raise InputError("The URLs are set, so there are no servers to start. For workers, add -m MODEL.")
         if model:
@@ -49,7 +57,7 @@ def _start_workers(fleet: Fleet, home: Home, model: str) -> None:
     workers = LocalWorkers(home, model)
     try:
         workers.start()
-        while {d.pid for d in workers.daemons} - {w.pid for w in live_workers(fleet.db) if w.ready}:
+        while {worker_name(d.pid or 0) for d in workers.daemons} - _loaded(fleet):
             for daemon in workers.daemons:
                 if not daemon.pid:
                     raise ending_of(daemon)
@@ -57,6 +65,10 @@ def _start_workers(fleet: Fleet, home: Home, model: str) -> None:
     except BaseException:
         workers.stop()
         raise
+
+
+def _loaded(fleet: Fleet) -> set[str]:
+    return {worker.name for worker in live_workers(fleet.db) if worker.state in ("ready", "unfit")}
 
 
 @app.command()
@@ -69,42 +81,19 @@ def down() -> None:
     say("Another command is using the servers; they stop when it ends." if servers.running else "Stopped.")
 
 
+app.command()(status)
+app.command()(reload)
+
+
 @app.command()
-def status(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
-    """Show the servers, Flower and the live workers."""
+def env() -> None:
+    """Print the variables with which another machine joins this fleet. They hold its passwords."""
     settings = Settings.from_environment()
-    local = LocalServers(settings)
-    external = settings.external_urls()
-    database_url, redis_url = external or (local.postgres.url, local.redis.url)
-    workers = []
-    if is_up := bool(external or (local.postgres.daemon.pid and local.redis.daemon.pid)):
-        with connect(settings) as fleet:
-            workers = live_workers(fleet.db)
-    flower = running_flower(local.home)
-    if as_json:
-        report = {
-            "up": is_up,
-            "redis_url": masked(redis_url),
-            "database_url": masked(database_url),
-            "flower": asdict(flower) if flower else {"url": None},
-            "workers": [{**asdict(worker), "metrics_url": None} for worker in workers],
-        }
-        print(json.dumps(report))
-    elif not is_up:
-        print("The local fleet is down. `fleet up` starts it.")
-    else:
-        print_table(
-            [
-                ("Postgres", masked(database_url)),
-                ("Redis", masked(redis_url)),
-                ("Flower", f"{flower.url}  user {flower.user}  password {flower.password}" if flower else "-"),
-                *[
-                    ("Worker", f"{w.name}  {w.model}  {f'ready on {w.device}' if w.ready else 'loading'}")
-                    for w in workers
-                ],
-                *([] if workers else [("Workers", "none; `fleet up -m MODEL` starts them")]),
-            ]
-        )
+    listening = listening_of(Home(settings.home))
+    if not (urls := settings.external_urls() or (listening and listening.urls())):
+        raise InputError("The servers are not open to other machines. `fleet up --listen ADDRESS` opens them.")
+    for name, url in zip(("DATABASE", "REDIS"), urls, strict=True):
+        print(f"export TOKENMILL_{name}_URL={shlex.quote(url)}")
 
 
 @app.command()
@@ -136,7 +125,7 @@ def flower(
     """Run Flower in the foreground."""
     settings = Settings.from_environment()
     with connect(settings) as fleet:
-        serve_flower(Home(settings.home), fleet.redis_url, address, port, settings.flower_password)
+        serve_flower(Home(settings.home), fleet.db, fleet.redis_url, address, port, settings.flower_password)
 
 
 def main() -> None:

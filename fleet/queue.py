@@ -1,6 +1,8 @@
 """The Celery side of the queue: its settings, and tickets as tasks."""
 
+import ssl
 from hashlib import blake2b
+from itertools import groupby
 
 from celery import Celery
 from kombu.exceptions import OperationalError
@@ -31,6 +33,8 @@ def celery_app(redis_url: str) -> Celery:
         broker_url=redis_url,
         broker_read_url=redis_url,
         broker_write_url=redis_url,
+        # Left to itself, kombu checks no certificate. Options in the URL replace these.
+        broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if redis_url.startswith("rediss://") else False,
         accept_content=["json"],
         task_ignore_result=True,
         # Leases in Postgres bring lost work back. Redis's own redelivery cannot be renewed,
@@ -53,6 +57,12 @@ def celery_app(redis_url: str) -> Celery:
     return app
 
 
+def _ranges(numbers: tuple[int, ...]) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    names = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return ", ".join(names if len(names) <= 5 else [*names[:3], "...", names[-1]])
+
+
 class Queue:
     """One model's tickets."""
 
@@ -73,6 +83,6 @@ class Queue:
                     queue=own_queue(ticket.worker) if ticket.worker else self.name,
                     priority=ticket.lane,
                     task_id=f"chunk-{ticket.chunk}-{ticket.epoch}",
-                    argsrepr=f"{ticket.run}: {ticket.jobs} jobs",
+                    argsrepr=f"{ticket.run}: {len(ticket.numbers)} jobs, rows {_ranges(ticket.numbers)}",
                     ignore_result=True,
                 )

@@ -23,12 +23,16 @@ def say(message: str) -> None:
     print(visible(message), file=sys.stderr, flush=True)
 
 
-def print_table(rows: list[tuple[object, ...]]) -> None:
+def format_table(rows: list[tuple[object, ...]]) -> str:
     """Aligned columns that are never cut, so that a name can be copied."""
     cells = [[visible(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_table(rows: list[tuple[object, ...]]) -> None:
+    if rows:
+        print(format_table(rows))
 
 
 def new_app(description: str) -> typer.Typer:

@@ -32,8 +32,6 @@ class ChunkRunner(Protocol):
 
     def drain(self) -> None: ...
 
-    def figures(self) -> dict[str, Any]: ...
-
 
 def _lists(queue: str) -> list[str]:
     """Each lane is a list of JSON messages."""
@@ -63,8 +61,13 @@ def request_stop() -> None:
     state.should_stop = EX_OK  # type: ignore[assignment]
 
 
-def consume(app: Celery, name: str, queues: list[str], threads: int, runner: ChunkRunner) -> None:
-    """Run a Celery worker until it is asked to stop. Each task holds a thread until its chunk ends."""
+def consume(
+    app: Celery, name: str, queues: list[str], threads: int, runner: ChunkRunner, figures: Callable[[], dict[str, Any]]
+) -> None:
+    """Run a Celery worker until it is asked to stop. Each task holds a thread until its chunk ends.
+
+    Flower shows `figures` on the worker's page.
+    """
     submitted: set[str] = set()
     terminated: set[str] = set()
     lock = threading.Lock()
@@ -126,7 +129,7 @@ def consume(app: Celery, name: str, queues: list[str], threads: int, runner: Chu
             """A thread cannot be killed. `on_revoked` cancels the jobs instead."""
 
         def _get_info(self) -> Any:
-            return {**super()._get_info(), **runner.figures()}  # type: ignore[misc]
+            return {**figures(), **super()._get_info()}  # type: ignore[misc]
 
     # Tickets that a stopping worker had taken come back through their leases.
     virtual.QoS.restore_at_shutdown = False

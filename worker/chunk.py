@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
 from engine.api import Engine
+from engine.config import ModelInfo
 from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot, Suspended
 from engine.text.generation import Event
@@ -18,19 +20,26 @@ from fleet.store.leases import Entry, Lease, Orders
 from fleet.streams.frames import Source
 from fleet.streams.publisher import Publisher
 from worker import blame
+from worker.meters import Meters, Times
 
 log = logging.getLogger(__name__)
 
 Stop = Literal["suspend", "cancelled", "expired"]
 
 
+def _setup_of(info: ModelInfo) -> str:
+    setup = {"revision": info.revision, "dtype": info.precision, "template": info.template}
+    return to_json(setup | {"defaults": info.defaults.given()})
+
+
 class HeldChunk:
     """A task's thread submits the jobs, the engine's thread ends them, and the ledger's thread stores them."""
 
-    def __init__(self, lease: Lease, jobs: list[Job], engine: Engine, publisher: Publisher) -> None:
+    def __init__(self, lease: Lease, jobs: list[Job], engine: Engine, publisher: Publisher, meters: Meters) -> None:
         self.lease, self.engine = lease, engine
         self.released = threading.Event()
-        self._jobs, self._publisher = jobs, publisher
+        self._jobs, self._publisher, self._meters = jobs, publisher, meters
+        self._times = {job.number: Times(lease.waited_s) for job in jobs}
         self._sources = {
             j.number: Source(lease.run, j.custom_id, j.number, lease.attempt, j.request.stream) for j in jobs
         }
@@ -44,9 +53,7 @@ class HeldChunk:
         self._tally: Counter[str] = Counter()
         self._tokens = 0
         self._seconds = 0.0
-        info = engine.info
-        setup = {"revision": info.revision, "dtype": info.precision, "template": info.template}
-        self._setup = to_json(setup | {"defaults": info.defaults.given()})
+        self._setup = _setup_of(engine.info)
 
     @property
     def has_news(self) -> bool:
@@ -70,6 +77,8 @@ class HeldChunk:
                 update={"seed": job.seed, "timeout_s": options.timeout_s or self.lease.timeout_s}
             )
             listener = partial(self._listen, job.number)
+            times = self._times[job.number]
+            times.begun = time.monotonic()
             try:
                 job_id = self.engine.start(
                     job.request.prompt, options, listener, job.snapshot, self.lease.recovered, job.request.choices
@@ -80,9 +89,10 @@ class HeldChunk:
             except RequestError as error:
                 self._fail(job.number, Failure(error.code, str(error)))
             except Exception as error:  # Whatever a row does to the tokenizer, it fails alone.
-                log.exception("Cannot start job %d of %s", job.number, self.lease.run)
+                log.exception("Cannot start a job.", extra=self._naming(job.number))
                 self._fail(job.number, Failure("internal_error", f"{error!r:.500}"))
             else:
+                times.submitted = time.monotonic()
                 with self._lock:
                     if job.number in self._open:
                         self._open[job.number] = job_id
@@ -144,12 +154,18 @@ class HeldChunk:
                 self._tally[outcome.status] += 1
                 self._tokens += outcome.usage.completion_tokens
                 self._publisher.add(self._sources[number], outcome)
+                self._meters.note(outcome, self._times[number])
+                if outcome.error:  # Its message may quote the prompt.
+                    log.warning("A job failed: %s.", outcome.error.code, extra=self._naming(number))
             for number in (number for part in entry.returned for number in part):
                 del self._returned[number]
 
     def summary(self) -> str:
         counts = self._tally + Counter({"handed back": len(self._jobs) - self._tally.total()})
         return f"{', '.join(f'{count} {status}' for status, count in counts.items())}; {self._tokens} tokens"
+
+    def _naming(self, number: int) -> dict[str, object]:
+        return {"run": self.lease.run, "job": self._sources[number].custom_id}
 
     def _pass_on_stop(self, number: int) -> None:
         if (job_id := self._open[number]) is not None and (how := self._stops.get(number)):
@@ -163,6 +179,8 @@ class HeldChunk:
 
     def _listen(self, number: int, event: Event) -> None:
         if isinstance(event, Delta):
+            if not (times := self._times[number]).first_text:
+                times.first_text = time.monotonic()
             if not self.released.is_set():
                 self._publisher.add(self._sources[number], event)
         elif isinstance(event, EngineError):
@@ -172,6 +190,7 @@ class HeldChunk:
             self._end(number, event)
 
     def _end(self, number: int, event: Result | Suspended) -> None:
+        self._times[number].ended = time.monotonic()
         result = event if isinstance(event, Result) else event.partial
         outcome = Outcome.generated(result, self.engine.info.revision, self.lease.attempt)
         with self._lock:

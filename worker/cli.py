@@ -1,7 +1,6 @@
 """The `worker` command."""
 
 import json
-import logging
 import os
 import signal
 import sys
@@ -21,6 +20,7 @@ from fleet.terminal import new_app, run_app
 from worker.devices import free_device, list_devices
 from worker.engines import load_engine
 from worker.flags import Device, Model, read_engine_settings, setting
+from worker.logs import set_up_logs
 
 app = new_app("Generate for the fleet.")
 
@@ -33,9 +33,14 @@ def start(
     grace: Annotated[str, setting("GRACE", "How long a stop may take to save unfinished jobs.")] = "25s",
     exit_when_idle: Annotated[str | None, setting("EXIT_WHEN_IDLE", "Stop after so long without work: 10m.")] = None,
     stall_timeout: Annotated[str | None, setting("STALL_TIMEOUT", "Restart an engine that makes no step.")] = None,
+    metrics_address: Annotated[str, setting("METRICS_ADDRESS", "Of /metrics and /health.")] = "127.0.0.1",
+    metrics_port: Annotated[int, setting("METRICS_PORT", "0 takes any; `fleet status --json` tells which.")] = 0,
+    log_json: Annotated[bool, setting("LOG_JSON", "Log one JSON object a line.", "--log-json")] = False,
+    verbose: Annotated[bool, setting("VERBOSE", "Also log the end of each chunk.", "--verbose")] = False,
     stop_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run one worker in the foreground. Ctrl-C or SIGTERM saves its unfinished jobs for the next."""
+    set_up_logs(log_json, verbose)
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     settings = Settings.from_environment()
@@ -46,7 +51,11 @@ def start(
     with connect(settings) as fleet:
         named = engine_settings.get("device")
         with nullcontext(named) if named else free_device(settings.cache) as device:
-            Service(fleet, model, patience).run(lambda: load_engine(model, engine_settings | {"device": device}))
+            Service(fleet, model, patience).run(
+                lambda weights: load_engine(model, engine_settings | {"device": device, "weights": weights}),
+                metrics_address,
+                metrics_port,
+            )
 
 
 @app.command()
@@ -89,6 +98,5 @@ def _stop_when_stdin_closes() -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("worker").setLevel(logging.INFO)
+    set_up_logs()
     run_app(app, "worker")

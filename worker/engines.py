@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def load_engine(model: str, settings: dict[str, Any]) -> Engine:
-    log.info("Loading %s.", model)
+    log.info("Loading %s.", settings.get("weights") or model)
     started = time.monotonic()
     try:
         engine = Engine(model, **settings)

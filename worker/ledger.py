@@ -5,8 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
 
 from fleet.errors import UnavailableError
 from fleet.jobs import CHUNK_JOBS
@@ -17,6 +15,7 @@ from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher
 from worker import blame
 from worker.chunk import HeldChunk
+from worker.meters import Meters
 from worker.sessions import Sessions
 from worker.supervisor import Supervisor
 
@@ -27,9 +26,11 @@ _AFTER_SHARING_S = 2.0
 
 
 class Ledger:
-    def __init__(self, db: Database, me: Worker, supervisor: Supervisor, publisher: Publisher, grace_s: float) -> None:
+    def __init__(
+        self, db: Database, me: Worker, supervisor: Supervisor, publisher: Publisher, meters: Meters, grace_s: float
+    ) -> None:
         self._db, self._me, self._supervisor, self._publisher, self._grace_s = db, me, supervisor, publisher, grace_s
-        self._lock = threading.Lock()
+        self._meters, self._lock = meters, threading.Lock()
         self._held: list[HeldChunk] = []  # oldest first
         self._failing_runs: set[int] = set()
         self._next_renewal = self._closed_until = 0.0
@@ -37,6 +38,8 @@ class Ledger:
         self._last_busy = self._last_tick = time.monotonic()
         self.sessions = Sessions(db, supervisor)
         self.tickets_taken = 0
+        self.is_open = False
+        """It is shut until the weights are known to be the fleet's, and while they change."""
         self.urgent = False
         """A dead worker's chunks or a session's steps are waiting, for which even a full worker makes room."""
 
@@ -59,15 +62,11 @@ class Ledger:
 
     def wants_more(self) -> bool:
         engine, last = self._supervisor.engine, self._held[-1:]
-        if self.draining or engine.failure or time.monotonic() < self._closed_until:
+        if self.draining or not self.is_open or engine.failure or time.monotonic() < self._closed_until:
             return False
         if last and blame.must_run_alone(last[0].lease.crashes):
             return False
         return engine.wants_more or (self.urgent and engine.backlog <= engine.info.max_sequences + CHUNK_JOBS)
-
-    def figures(self) -> dict[str, Any]:
-        engine = self._supervisor.engine
-        return {"model": self._me.model, "device": engine.info.device, **asdict(engine.load)}
 
     def run(self, chunk: int, epoch: int, on_submitted: Callable[[], None]) -> str:
         """Serve one ticket, and return when its jobs are stored or handed back."""
@@ -81,11 +80,11 @@ class Ledger:
         if claimed is None:
             return "an outdated ticket"
         lease, jobs, orders = claimed
-        held = HeldChunk(lease, jobs, self._supervisor.engine, self._publisher)
+        held = HeldChunk(lease, jobs, self._supervisor.engine, self._publisher, self._meters)
         held.obey(orders)
         with self._lock:
             self._held.append(held)
-            if self.draining:
+            if self.draining or not self.is_open:
                 held.stop("suspend")
         while blame.must_run_alone(lease.crashes) and len(self._held) > 1 and not held.stopping:
             time.sleep(0.05)
@@ -93,6 +92,7 @@ class Ledger:
         on_submitted()
         held.released.wait()
         self.sessions.note(lease.run, jobs)
+        log.debug("Chunk %d has ended: %s.", chunk, held.summary(), extra={"run": lease.run})
         return held.summary()
 
     def terminate(self, chunk: int) -> None:
@@ -108,6 +108,17 @@ class Ledger:
             self._closed_until = time.monotonic() + _AFTER_SHARING_S  # Or this worker would take them again.
             for job_id in unstarted[-count:]:
                 engine.suspend(job_id, only_unstarted=True)
+
+    def reopen(self) -> None:
+        self.is_open = True
+
+    def wind_down(self) -> None:
+        """Take no more work, and hand back the jobs that have not begun."""
+        with self._lock:
+            self.is_open = False
+            for held in self._held:
+                for job_id in held.unstarted():
+                    held.engine.suspend(job_id, only_unstarted=True)
 
     def drain(self) -> None:
         """Save every unfinished job and hand it back."""
@@ -157,7 +168,7 @@ class Ledger:
                 held.obey(orders)
                 self._note(entry)
             else:
-                log.warning("Lost the lease on chunk %d of %s.", held.lease.chunk, held.lease.run)
+                log.warning("Lost the lease on chunk %d.", held.lease.chunk, extra={"run": held.lease.run})
             if not (orders and entry.kept):
                 self._release(held)
         return any(held.released.is_set() for held in chunks)

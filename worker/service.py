@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import signal
-import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -16,13 +15,17 @@ from fleet.connection import Fleet
 from fleet.errors import UnavailableError
 from fleet.jobs import CHUNK_JOBS
 from fleet.queue import Queue, own_queue
-from fleet.store.workers import Worker, beat, leave
+from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
 from worker.celery_internals import consume, request_stop
 from worker.feeder import Feeder
 from worker.ledger import Ledger
+from worker.meters import Meters
+from worker.monitor import monitoring
 from worker.supervisor import TICK_S, Supervisor
 from worker.ticker import Ticker
+from worker.vitals import Parts, Vitals
+from worker.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +40,22 @@ class Patience:
 class Service:
     def __init__(self, fleet: Fleet, model: str, patience: Patience) -> None:
         self._fleet, self._patience = fleet, patience
-        self._me = Worker(f"worker-{os.getpid()}@{socket.gethostname()}", model, os.getpid())
-        self._describe: Callable[[], Worker] = lambda: self._me
+        self._me = Worker(worker_name(os.getpid()), model, os.getpid())
+        self._meters, self._vitals = Meters(), Vitals(fleet.db, self._me)
 
-    def run(self, load: Callable[[], Engine]) -> None:
+    def run(self, load: Callable[[str | None], Engine], metrics_address: str, metrics_port: int) -> None:
+        """`load` takes the weights, if they are not the model's own."""
+        vitals, weights = self._vitals, Weights(self._fleet.db, self._me.model, load)
+        self._meters.registry.register(vitals)
         try:
-            with Ticker("heartbeat", 1, lambda: beat(self._fleet.db, self._describe())):
-                supervisor = Supervisor(load, self._patience.stall_s)
-                try:
-                    self._serve(supervisor)
-                finally:
-                    supervisor.engine.close()
+            with monitoring(metrics_address, metrics_port, self._meters.registry, vitals.describe) as url:
+                vitals.me = replace(self._me, metrics_url=url)
+                with Ticker("heartbeat", 1, vitals.beat):
+                    supervisor = Supervisor(weights.start_engine, self._patience.stall_s)
+                    try:
+                        self._serve(supervisor, weights)
+                    finally:
+                        supervisor.engine.close()
         finally:
             with suppress(UnavailableError):
                 leave(self._fleet.db, self._me)
@@ -55,7 +63,7 @@ class Service:
             raise UnavailableError(f"This worker withdraws: {supervisor.verdict}")
         log.info("%s has stopped.", self._me.name)
 
-    def _serve(self, supervisor: Supervisor) -> None:
+    def _serve(self, supervisor: Supervisor, weights: Weights) -> None:
         db, info = self._fleet.db, supervisor.engine.info
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -65,13 +73,8 @@ class Service:
         queue = Queue(db, self._fleet.redis_url, self._me.model)
         with closing(connect_redis(self._fleet.redis_url, check=False)) as redis:
             publisher = Publisher(redis)
-            ledger = Ledger(db, self._me, supervisor, publisher, self._patience.grace_s)
-            self._describe = lambda: replace(
-                self._me,
-                device=info.device,
-                ready=not (supervisor.engine.failure or ledger.draining),
-                hungry=ledger.hungry,
-            )
+            ledger = Ledger(db, self._me, supervisor, publisher, self._meters, self._patience.grace_s)
+            self._vitals.parts = Parts(supervisor, ledger, weights)
 
             def supervise() -> None:
                 supervisor.tick()
@@ -80,10 +83,12 @@ class Service:
 
             with (
                 Ticker("supervisor", TICK_S, supervise, patience_s=1),
+                Ticker("reloader", 0.5, lambda: weights.tick(supervisor.engine, ledger), patience_s=0.1),
                 Ticker("publisher", FRAME_S, publisher.flush),
                 Ticker("ledger", FRAME_S, ledger.tick),
                 Ticker("feeder", FRAME_S, Feeder(self._fleet, self._me, queue, redis, ledger).tick),
             ):
                 log.info("%s is ready.", self._me.name)
                 threads = 2 * info.max_sequences + CHUNK_JOBS  # At worst a chunk is one sequence, running or waiting.
-                consume(queue.app, self._me.name, [queue.name, own_queue(self._me.name)], threads, ledger)
+                queues = [queue.name, own_queue(self._me.name)]
+                consume(queue.app, self._me.name, queues, threads, ledger, self._vitals.figures)

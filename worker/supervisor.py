@@ -22,7 +22,7 @@ class Supervisor:
         """Why this worker must withdraw."""
         self._closing = False
         self._crashes = self._steps = 0
-        self._quiet_s = self._longest_s = 0.0
+        self.quiet_s = self._longest_s = 0.0
 
     def note_success(self) -> None:
         self._crashes = 0
@@ -38,11 +38,11 @@ class Supervisor:
             return
         # Ticks are counted instead of the clock, so that a worker that was frozen does not take that for a hang.
         if self.engine.load.steps != self._steps or self.engine.idle:
-            self._steps, self._longest_s, self._quiet_s = self.engine.load.steps, max(self._longest_s, self._quiet_s), 0
-        elif (quiet_s := self._quiet_s + TICK_S) < self._patience_s():
-            self._quiet_s = quiet_s
+            self._steps, self._longest_s, self.quiet_s = self.engine.load.steps, max(self._longest_s, self.quiet_s), 0
+        elif (quiet_s := self.quiet_s + TICK_S) < self._patience_s():
+            self.quiet_s = quiet_s
         else:
-            self._quiet_s = 0
+            self.quiet_s = 0
             self.engine.close(f"The engine made no step for {quiet_s:.0f} s.")
 
     def _patience_s(self) -> float:

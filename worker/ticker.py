@@ -42,5 +42,5 @@ class Ticker:
         except Exception as error:
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + _LOG_EVERY_S
-                unexpected = not isinstance(error, UnavailableError)
-                log.warning("The %s will try again: %s", self._thread.name, error, exc_info=unexpected)
+                known = isinstance(error, UnavailableError)  # Another error's message may quote a row.
+                log.warning("The %s will try again. %s", self._thread.name, error if known else "", exc_info=not known)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from engine.core.messages import Abort, Note, Submit
+from engine.core.messages import Abort, Note, Release, Reload, Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
@@ -23,20 +23,23 @@ class StepRunner(Protocol[Hidden]):
     def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]: ...
 
 
-def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> None:
-    """Serve `front` until it sends None, with up to `depth` steps launched before their tokens are read."""
+def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> Reload | None:
+    """Serve `front` until it sends None or a `Reload`, launching up to `depth` steps before it reads tokens."""
     in_flight: deque[Callable[[], Drawn]] = deque()
-    while True:
+    reload = None
+    while not (reload and scheduler.idle):
         while front.poll(None if scheduler.idle else 0):
             if (commands := front.recv()) is None:
-                return
+                return None
             for command in commands:
                 if isinstance(command, Submit):
                     scheduler.submit(command)
                 elif isinstance(command, Abort):
                     scheduler.abort(command)
-                else:
+                elif isinstance(command, Release):
                     scheduler.release(command.hold)
+                else:
+                    reload = command
             if scheduler.idle:
                 break
 
@@ -46,3 +49,4 @@ def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection
             scheduler.apply(*in_flight.popleft()())
         scheduler.expire()
         front.send(scheduler.report(runner.graph_steps))
+    return reload

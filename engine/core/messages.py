@@ -86,7 +86,19 @@ class Release:
     hold: str
 
 
-Command = Submit | Abort | Release
+@dataclass(frozen=True, slots=True)
+class Reload:
+    """Sent only when the loop has no job. It answers with a `ModelInfo`, or with a `Refusal` and goes on as it was."""
+
+    weights: str
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    cause: str
+
+
+Command = Submit | Abort | Release | Reload
 
 PROMPT = -1
 """In place of a choice's index."""
@@ -126,9 +138,9 @@ class Ended:
     time_to_first_token_s: float | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Load:
-    """The scheduler's state. `accepted` counts every sequence that it was ever given."""
+    """The scheduler's state, and from `accepted` on its totals, but for `used_blocks`."""
 
     running: int = 0
     waiting: int = 0
@@ -139,6 +151,10 @@ class Load:
     graph_steps: int = 0
     guesses: int = 0
     right_guesses: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    output_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

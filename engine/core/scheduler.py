@@ -4,6 +4,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, count, repeat
 from typing import Literal
@@ -54,7 +55,7 @@ class Scheduler:
         self._notes: list[Note] = []
         self._released: list[int] = []
         self._ended: list[Ended] = []
-        self._accepted = self._preemptions = self._steps = 0
+        self._totals = Load()
 
     @property
     def idle(self) -> bool:
@@ -64,7 +65,7 @@ class Scheduler:
         search = BeamSearch(spec, spec.beams) if spec.beams else None
         job = self._jobs[spec.job_id] = Job(spec, search=search, unscored=None if spec.prompt_logprobs is None else 0)
         self._enqueue(job, spec.choices[:1] if search else spec.choices, spec.urgent)
-        self._accepted += len(spec.choices)
+        self._totals.accepted += len(spec.choices)
         if not spec.choices:
             self._end(job, "finished")
 
@@ -83,10 +84,10 @@ class Scheduler:
     def plan(self) -> Step | None:
         if self._sampling and self._speculator.needs_tokens(len(self._running)):
             return None
-        draft, preemptions = StepDraft(), self._preemptions
+        draft, preemptions = StepDraft(), self._totals.preemptions
         carried: list[Sequence] = []
         self._continue_running(draft, carried)
-        if self._preemptions == preemptions:
+        if self._totals.preemptions == preemptions:
             while draft.size < self._step_tokens and (admitted := self._admit(draft)):
                 self._compute(admitted, draft)
         if not draft.size:
@@ -94,7 +95,8 @@ class Scheduler:
         draft.released, self._released = self._released, []
         step = draft.freeze()
         self._sampling.append([self._running[slot] for slot in step.sample_slots] + carried)
-        self._steps += 1
+        self._totals.steps += 1
+        self._totals.computed_tokens += draft.size
         return step
 
     def apply(self, token_ids: list[int], notes: Iterable[Note] = ()) -> None:
@@ -122,17 +124,15 @@ class Scheduler:
                 self._end(job, "timeout")
 
     def report(self, graph_steps: int = 0) -> Report:
-        used_blocks = self._pool.size - self._pool.free
-        load = Load(
-            len(self._running),
-            len(self._waiting),
-            self._accepted,
-            used_blocks,
-            self._preemptions,
-            self._steps,
-            graph_steps,
-            self._speculator.tried,
-            self._speculator.confirmed,
+        self._totals.output_tokens += len(self._tokens) // 3
+        load = replace(
+            self._totals,
+            running=len(self._running),
+            waiting=len(self._waiting),
+            used_blocks=self._pool.size - self._pool.free,
+            graph_steps=graph_steps,
+            guesses=self._speculator.tried,
+            right_guesses=self._speculator.confirmed,
         )
         report = Report(tuple(self._tokens), tuple(self._ended), load, tuple(self._notes))
         self._tokens, self._ended, self._notes = [], [], []
@@ -219,7 +219,7 @@ class Scheduler:
             self._pool.publish(newest)  # What is not overwritten meanwhile need not be computed again.
             self._evict(newest)
             self._waiting.appendleft(newest)
-            self._preemptions += 1
+            self._totals.preemptions += 1
             if newest is sequence:
                 return False
         sequence.blocks.append(self._pool.allocate())
@@ -242,6 +242,8 @@ class Scheduler:
             draft.restores.append((source, sequence.blocks[len(shared)]))
         if job.cached_tokens is None:
             job.cached_tokens = min(sequence.computed, len(job.spec.prompt))
+            self._totals.prompt_tokens += len(job.spec.prompt)
+            self._totals.cached_tokens += job.cached_tokens
             if job.spec.timeout_s is not None:
                 self._timed[job.spec.job_id] = job
         return sequence

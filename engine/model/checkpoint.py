@@ -2,11 +2,13 @@
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.utils.hub import cached_file
 
@@ -26,6 +28,10 @@ _SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 4096
 
 class Checkpoint:
     def __init__(self, settings: EngineConfig) -> None:
+        """With `weights`, that checkpoint stands in for the model's, which still gives the shape and the defaults."""
+        self._original = Checkpoint(replace(settings, weights=None)) if settings.weights else None
+        if settings.weights and settings.weights != settings.model:
+            settings = replace(settings, model=settings.weights, revision=None)
         self.name, self._random_weights = settings.model, settings.random_weights
         self._trusted = settings.trust_remote_code
         if Path(self.name).is_dir() and settings.revision:
@@ -52,6 +58,20 @@ class Checkpoint:
             self.name, "generation_config.json", revision=settings.revision, _raise_exceptions_for_missing_entries=False
         )
         self._generation: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
+        if self._original:
+            self._generation = self._original._generation
+            self._check_shape(self._original)
+
+    def outline(self) -> Any:
+        """The model without memory for its weights."""
+        return self._invent(torch.device("meta"), {"trust_remote_code": self._trusted})
+
+    def _check_shape(self, original: "Checkpoint") -> None:
+        new, old = ({name: [*p.shape] for name, p in each.outline().named_parameters()} for each in (self, original))
+        new["model_type"], old["model_type"] = self.config.model_type, original.config.model_type
+        for name in sorted(name for name in new | old if new.get(name) != old.get(name)):
+            found, wanted = (shapes.get(name, "absent") for shapes in (new, old))
+            raise ModelError(f"{self.name} lacks the shape of {original.name}: its {name} is {found}, not {wanted}.")
 
     def _check_kind(self) -> str | None:
         """Refuse what cannot run, and return the name of any quantisation."""
@@ -101,14 +121,17 @@ class Checkpoint:
                 revision=self._wanted_revision,
                 device_map=None if device.type == "cpu" else device,  # Each tensor goes straight there.
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are named below.
                 **options,
             )
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             cause = str(error).strip().splitlines()[0]
             raise self._explain(error) or ModelError(f"Cannot load {self.name!r}: {cause}") from error
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            raise ModelError(f"{self.name!r} is no whole language model: it has no weights for {missing[0]}.")
+        if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+            raise ModelError(f"{self.name!r} is no whole language model: it has no weights that fit {missing[0]}.")
+        if self._original and (bad := [name for name, p in model.named_parameters() if not p.isfinite().all()]):
+            raise ModelError(f"{self.name} has weights that are not finite, in {bad[0]}.")
         return model.to(options["dtype"]) if self._quantisation else model
 
     def eos_token_ids(self) -> frozenset[int]:

@@ -49,6 +49,11 @@ def load_runner(config: EngineConfig) -> tuple[Runner | GeneralRunner, ModelInfo
         ) from error
 
 
+def check_weights(config: EngineConfig) -> None:
+    """Raise ModelError if the checkpoint cannot stand in for the model's. This takes no memory on a GPU."""
+    Checkpoint(config).load(choose_dtype(config, choose_device(config)), torch.device("cpu"))
+
+
 class _Loader:
     def __init__(self, config: EngineConfig) -> None:
         if config.threads:
@@ -61,7 +66,7 @@ class _Loader:
         context = support.context_tokens(config.model, self._checkpoint.config, config.max_model_len)
         self._limits = choose_limits(config, self._device, context)
         self._warnings = self._checkpoint.warnings()
-        self._reading_s = 0.0
+        self._reading_s, self._flops = 0.0, (0, 0)
 
     def load(self) -> tuple[Runner | GeneralRunner, ModelInfo]:
         started = time.monotonic()
@@ -87,6 +92,8 @@ class _Loader:
             path="general" if isinstance(found, str) else "paged",
             path_reason=path.reason,
             quantize=self._config.quantize,
+            token_flops=self._flops[0],
+            logit_flops=self._flops[1],
             free_rows=0 if isinstance(found, str) else choose_free_rows(self._config, self._device),
         )
 
@@ -155,6 +162,7 @@ class _Loader:
         started = time.monotonic()
         model = self._checkpoint.load(self._dtype, self._device, attention)
         self._reading_s += time.monotonic() - started
+        self._flops = support.flops(model)
         return model
 
     def _fit(self, blocks: int) -> int:

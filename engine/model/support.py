@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.nn import Embedding
+
 from engine.errors import ModelError
 
 _UNSTATED_CONTEXT = 2048
@@ -60,3 +62,15 @@ def layer_window(config: Any, layer: int) -> int | None:
     if kinds and kinds[layer] != "sliding_attention":
         return None
     return getattr(config, "sliding_window", None) or None
+
+
+def flops(model: Any) -> tuple[int, int]:
+    """Of a token's matrix products in the layers, and in the head. Attention itself is left out."""
+    text, total = model.config.get_text_config(), 0
+    for name, weight in model.base_model.named_parameters():
+        if weight.ndim == 3 and "expert" in name:  # A token meets only some.
+            total += weight[0].numel() * (getattr(text, "num_experts_per_tok", None) or 1)
+        elif weight.ndim == 2 and not isinstance(model.base_model.get_submodule(name.rpartition(".")[0]), Embedding):
+            total += weight.numel()
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return 2 * total, 0 if head is None else 2 * head.numel()

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from fleet.errors import InputError, UnavailableError
 from fleet.local.home import Home
 from fleet.local.locks import hold, is_held
+from fleet.store.database import Database
 from fleet.terminal import say
 
 _USER = "tokenmill"
@@ -29,12 +30,15 @@ def running_flower(home: Home) -> FlowerLogin | None:
     return None
 
 
-def serve_flower(home: Home, redis_url: str, address: str, port: int | None, password: str | None) -> None:
+def serve_flower(
+    home: Home, db: Database, redis_url: str, address: str, port: int | None, password: str | None
+) -> None:
     """With no `port`, take the usual one, or any if that is in use."""
     from flower.app import Flower
     from flower.options import options
     from flower.urls import settings
 
+    from fleet.local.flower_upkeep import keep_current
     from fleet.queue import celery_app
 
     if other := running_flower(home):
@@ -57,6 +61,7 @@ def serve_flower(home: Home, redis_url: str, address: str, port: int | None, pas
         file.flush()
         say(f"Flower is at {url}, for the user {_USER}. `fleet status` shows the password.")
         try:
+            keep_current(flower, db)
             flower.start()
         finally:
             file.truncate(0)

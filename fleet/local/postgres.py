@@ -1,4 +1,4 @@
-"""The local Postgres. It listens only on a socket in a private folder."""
+"""The local Postgres. It listens on a socket in a private folder, and on the network only if asked."""
 
 import os
 import pwd
@@ -11,9 +11,11 @@ from typing import Any
 from fleet.errors import UnavailableError
 from fleet.local.daemon import Daemon
 from fleet.local.home import Home
+from fleet.local.network import REMOTE_USER, listening_of
 
 _USER = "tokenmill"
-_SETTINGS = ("listen_addresses=", "max_connections=200", "max_wal_size=4GB", "jit=off")
+_SETTINGS = ("max_connections=400", "max_wal_size=4GB", "jit=off")
+_ACCESS = f"local all all trust\nhost postgres {REMOTE_USER} all scram-sha-256\n"
 
 
 class LocalPostgres:
@@ -21,7 +23,16 @@ class LocalPostgres:
         self.daemon = Daemon(home, "postgres")
         self._data = home.path / "postgres"
         self._sockets = home.sockets / "postgres"
-        self.url = f"postgresql://{_USER}@/postgres?host={self._sockets}&port=5432"
+        self._home = home
+
+    @property
+    def url(self) -> str:
+        return f"postgresql://{_USER}@/postgres?host={self._sockets}&port={self._port}"
+
+    @property
+    def _port(self) -> int:
+        """It names the socket too."""
+        return listening.postgres_port if (listening := listening_of(self._home)) else 5432
 
     def start(self, programs: Path) -> None:
         if not self._data.exists():
@@ -30,8 +41,12 @@ class LocalPostgres:
         _make_own_folder(self._sockets)
         self._clear_stale_locks()
         data, identity = _entering(self._data)
-        settings = [f"--{setting}" for setting in _SETTINGS]
-        command = [str(programs / "postgres"), "-D", data, "-k", str(self._sockets), "-p", "5432", *settings]
+        listening, access = listening_of(self._home), self._sockets / "access.conf"
+        access.write_text(_ACCESS)  # initdb's own file trusts all who come over loopback.
+        access.chmod(0o644)
+        network = (f"listen_addresses={listening.address if listening else ''}", f"hba_file={access}")
+        settings = [f"--{setting}" for setting in (*_SETTINGS, *network)]
+        command = [str(programs / "postgres"), "-D", data, "-k", str(self._sockets), "-p", str(self._port), *settings]
         self.daemon.start(command, **identity)
 
     def is_ready(self) -> bool:
@@ -58,7 +73,7 @@ class LocalPostgres:
 
     def _clear_stale_locks(self) -> None:
         """Postgres takes any process with its old pid for itself, even a zombie or, in a new container, a stranger."""
-        for path in (self._data / "postmaster.pid", self._sockets / ".s.PGSQL.5432.lock"):
+        for path in (self._data / "postmaster.pid", self._sockets / f".s.PGSQL.{self._port}.lock"):
             if path.exists() and not _is_postgres(path.read_text().partition("\n")[0]):
                 path.unlink()
 

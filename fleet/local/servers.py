@@ -4,9 +4,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fleet.errors import InputError
 from fleet.local.binaries import server_bin
 from fleet.local.home import Home
 from fleet.local.locks import hold, try_hold
+from fleet.local.network import Listening, listening_of, resolve, start_listening, stop_listening
 from fleet.local.postgres import LocalPostgres
 from fleet.local.redis import LocalRedis
 from fleet.settings import Settings
@@ -27,6 +29,25 @@ class LocalServers:
     def running(self) -> bool:
         return bool(self.postgres.daemon.pid or self.redis.daemon.pid)
 
+    @property
+    def is_up(self) -> bool:
+        return bool(self.postgres.daemon.pid and self.redis.daemon.pid)
+
+    def listen(self, name: str) -> Listening:
+        """Start the servers, open to other machines until they stop."""
+        address = resolve(name)
+        try:
+            with self.home.control():
+                if not self.running:
+                    start_listening(self.home, address)
+                    self._start((self.postgres, self.redis))
+                if not (listening := listening_of(self.home)) or listening.address != address:
+                    raise InputError(f"The servers already run, and not on {name}. Run `fleet down` first.")
+                self.keep_up(True)
+        finally:
+            self.stop_if_unused()
+        return listening
+
     def keep_up(self, wanted: bool) -> None:
         if wanted:
             self._kept_up.touch()
@@ -39,12 +60,7 @@ class LocalServers:
         try:
             with hold(self._users, shared=True):
                 with self.home.control():
-                    self.home.make_sockets_folder()
-                    for server in servers:
-                        if not server.daemon.pid:
-                            server.start(server_bin(self._settings))
-                    for server in servers:
-                        server.daemon.wait_until(server.is_ready)
+                    self._start(servers)
                 yield
         finally:
             self.stop_if_unused()
@@ -56,3 +72,12 @@ class LocalServers:
                     self.redis.stop()
                     self.postgres.stop()
                     shutil.rmtree(self.home.sockets, ignore_errors=True)
+                    stop_listening(self.home)
+
+    def _start(self, servers: tuple[LocalPostgres | LocalRedis, ...]) -> None:
+        self.home.make_sockets_folder()
+        for server in servers:
+            if not server.daemon.pid:
+                server.start(server_bin(self._settings))
+        for server in servers:
+            server.daemon.wait_until(server.is_ready)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import psycopg
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
 from fleet.errors import InputError, UnavailableError
@@ -17,7 +18,7 @@ from fleet.terminal import say
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
 
-SCHEMA_VERSION = "0002"
+SCHEMA_VERSION = "0003"
 """The newest migration. It is stated here because importing Alembic would slow every command."""
 
 _DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30000, "client_encoding": "utf8"}
@@ -121,6 +122,16 @@ class Database:
             self.schema_version()
             config.attributes["connection"] = connection
             command.upgrade(config, version)
+
+    def admit_remote(self, user: str, password: str) -> None:
+        """Give other machines a role that reaches the rows, and nothing else of this machine."""
+        with self.transaction() as connection:
+            lock(connection, "roles")
+            if not self.rows("SELECT FROM pg_roles WHERE rolname = %(user)s", user=user):
+                create = sql.SQL("CREATE ROLE {} LOGIN IN ROLE pg_read_all_data, pg_write_all_data")
+                connection.exec_driver_sql(create.format(sql.Identifier(user)).as_string())
+            alter = sql.SQL("ALTER ROLE {} PASSWORD {}").format(sql.Identifier(user), sql.Literal(password))
+            connection.exec_driver_sql(alter.as_string())
 
     def _unavailable(self, error: object) -> UnavailableError:
         cause = str(error).strip().partition("\n")[0]

@@ -74,7 +74,7 @@ def store_run(db: Database, new: NewRun, batches: Iterable[Batch], name_lines: C
         if found := connection.execute(_FIND, asdict(new)).first():
             if found.work != new.work:
                 raise InputError(
-                    f"The run {new.name!r} has other rows, options or another model. Choose another --name."
+                    f"The run {new.name!r} has other rows, options, weights or another model. Choose another --name."
                 )
             connection.execute(_UPDATE, {**asdict(new), "run": found.id})
             return Run(*found[:-1]), False

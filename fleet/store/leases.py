@@ -22,7 +22,8 @@ _CLAIM = text(f"""
                       expires_at = now() + interval '{LEASE_S}s'
     FROM runs WHERE chunks.id = :chunk AND epoch = :epoch AND chunks.state = 'queued'
         AND runs.id = run_id AND model = :model AND {RUN_STATE} = 'active'
-    RETURNING attempt, run_id, name, timeout_s, crashes, recovered, chunks.round, numbers, cancelled
+    RETURNING attempt, run_id, name, timeout_s, crashes, recovered, chunks.round,
+        extract(epoch FROM now() - chunks.created_at)::float, numbers, cancelled
 """)
 
 _JOBS = text("""
@@ -83,6 +84,7 @@ class Lease:
     crashes: int
     recovered: bool
     round: int
+    waited_s: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Finding runs, and how far they are."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -103,6 +104,29 @@ def find_run(db: Database, name: str) -> Run:
 def list_runs(db: Database) -> list[Run]:
     query = f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' AND session IS NULL ORDER BY id"
     return [Run(*row) for row in db.rows(query)]
+
+
+def open_runs(db: Database) -> list[Progress]:
+    """The runs and sessions that have jobs to do, paused or not."""
+    query = f"""
+        SELECT {RUN_COLUMNS} FROM runs WHERE finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted')
+            AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id) ORDER BY id
+    """
+    found = []
+    for row in db.rows(query):
+        with suppress(InputError):  # It has just been deleted.
+            found.append(read_progress(db, Run(*row)))
+    return found
+
+
+def models_kept_waiting(db: Database, seconds: float) -> set[str]:
+    """Those with jobs that no worker has taken in so long."""
+    query = f"""
+        SELECT DISTINCT model FROM runs WHERE finished_at IS NULL AND {RUN_STATE} = 'active' AND EXISTS (
+            SELECT FROM chunks WHERE run_id = runs.id AND state IN ('pending', 'queued')
+                AND created_at < now() - make_interval(secs => %(seconds)s))
+    """
+    return {model for (model,) in db.rows(query, seconds=seconds)}
 
 
 def read_progress(db: Database, run: Run) -> Progress:

@@ -139,6 +139,7 @@ Table(
     Column("recovered", Boolean, nullable=False, server_default="false"),  # from a dead worker
     Column("round", Integer, nullable=False, server_default="0"),
     Column("prefers", Text),  # the worker with a session's cache
+    Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
     Index("ix_chunks_recovered", "run_id", postgresql_where=text("recovered")),
     Index("ix_chunks_state", "run_id", "state", "id"),
 )
@@ -153,4 +154,16 @@ Table(
     Column("ready", Boolean, nullable=False),
     Column("hungry", Boolean, nullable=False),
     Column("seen_at", DateTime(timezone=True), nullable=False),
+    Column("figures", Text, nullable=False, server_default="{}"),  # the other fields of `Worker`
+)
+
+# Other weights for a model. The first worker that tries them sets the revision or the refusal.
+Table(
+    "reloads",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("weights", Text, nullable=False),
+    Column("revision", Text),
+    Column("refusal", Text),
 )

@@ -52,7 +52,7 @@ _ISSUE = text(f"""
     WHERE state = 'pending' AND id = ANY(ARRAY(
         (SELECT id FROM chunks WHERE run_id = :run AND state = 'pending' ORDER BY id LIMIT :room)
         UNION SELECT id FROM chunks WHERE run_id = :run AND recovered))
-    RETURNING id, epoch, cardinality(numbers), recovered,
+    RETURNING id, epoch, numbers, recovered,
               (SELECT name FROM workers WHERE name = prefers AND model = :model AND ready AND {LIVE_WORKER})
 """)
 
@@ -62,7 +62,7 @@ class Ticket:
     chunk: int
     epoch: int
     run: str
-    jobs: int
+    numbers: tuple[int, ...]
     lane: int
     worker: str | None
     """Whose own queue it is for, if anyone's."""
@@ -90,7 +90,9 @@ def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | Non
                 continue
             room = max(0, share - run.queued)
             issued = connection.execute(_ISSUE, {"run": run.id, "model": model, "room": room}).all()
-            for turn, (chunk, epoch, jobs, recovered, worker) in enumerate(sorted(map(tuple, issued)), run.under_way):
+            for turn, (chunk, epoch, numbers, recovered, worker) in enumerate(
+                sorted(map(tuple, issued)), run.under_way
+            ):
                 lane = 0 if recovered else 1 + 2 * run.priority + (turn > 0)
-                turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, jobs, lane, worker)))
+                turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, tuple(numbers), lane, worker)))
     return [ticket for _, ticket in sorted(turns, key=lambda item: (item[1].lane, item[0]))]

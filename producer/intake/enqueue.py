@@ -11,6 +11,7 @@ from fleet.queue import Queue
 from fleet.settings import model_name
 from fleet.store.database import Database
 from fleet.store.intake import NewRun, store_run
+from fleet.store.reloads import wanted_reload
 from fleet.store.runs import PRIORITIES, Run
 from fleet.store.workers import live_workers
 from fleet.terminal import say
@@ -38,6 +39,8 @@ def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
     )
     if any(templates := [recipe.template, recipe.system, recipe.id_field]):
         digest.update(json.dumps(templates).encode())
+    if reloads := wanted_reload(fleet.db, model).number:
+        digest.update(f"reload {reloads}".encode())
     work = digest.hexdigest()
     new = NewRun(
         name=order.name or f"{order.source.stem}-{work[:8]}",

@@ -130,7 +130,7 @@ def test_chunks_keep_a_prefix_together_and_are_sized_by_their_work(order):
     interleaved = [{"prompt": "ab"[i % 2] * 300 + str(i), "max_tokens": 1} for i in range(128)]
     with checked(order([*interleaved, *[{"prompt": "c", "n": 100}] * 2])) as spool:
         (batch,) = make_batches(spool, workers=1)
-    assert batch.chunks == [list(range(1, 129, 2)), list(range(2, 129, 2)), [129], [130]]
+    assert batch.chunks == [[129], [130], list(range(1, 129, 2)), list(range(2, 129, 2))]
 
 
 def test_a_run_ends_with_its_short_jobs(order):

@@ -27,9 +27,6 @@ class Runner:
     def drain(self):
         self.drained.set()
 
-    def figures(self):
-        return {"running": 7}
-
     def is_asked_again_and_again(self):
         target = self.asked + 20
         return until(lambda: self.asked > target)
@@ -41,7 +38,9 @@ def test_tickets_are_taken_only_on_demand_and_a_stop_drains(fleet, idle, monkeyp
     queue, runner = Queue(fleet.db, fleet.redis_url, "m"), Runner()
     tickets = sorted(waiting_tickets(idle.redis(), queue.name))
     assert tickets == idle.sql("SELECT id, epoch FROM chunks ORDER BY id")
-    worker = threading.Thread(target=consume, args=(queue.app, "test@here", [queue.name], 8, runner), daemon=True)
+    worker = threading.Thread(
+        target=consume, args=(queue.app, "test@here", [queue.name], 8, runner, lambda: {"running": 7}), daemon=True
+    )
     worker.start()
     try:
         for runner.demand in (0, 2, 3):

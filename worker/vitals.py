@@ -1,0 +1,128 @@
+"""How a worker is doing, for its heartbeat, Flower, Prometheus and the health route alike."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from fleet.errors import UnavailableError
+from fleet.store.database import Database
+from fleet.store.runs import open_runs
+from fleet.store.workers import LEASE_S, State, Worker, beat
+from worker.ledger import Ledger
+from worker.supervisor import Supervisor
+from worker.weights import Weights
+
+_WINDOW = 6  # heartbeats, over which the speeds are taken
+_STUCK_S = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    supervisor: Supervisor
+    ledger: Ledger
+    weights: Weights
+
+
+class Vitals:
+    def __init__(self, db: Database, me: Worker) -> None:
+        self._db, self.me = db, me
+        self.parts: Parts | None = None
+        """None until the model is loaded."""
+        self._samples: deque[tuple[float, int, int]] = deque(maxlen=_WINDOW)  # time, tokens out, FLOPs
+        self._last_beat = time.monotonic()
+
+    def beat(self) -> None:
+        if self.parts:
+            load, info = self.parts.supervisor.engine.load, self.parts.supervisor.engine.info
+            flops = load.computed_tokens * info.token_flops + load.output_tokens * info.logit_flops
+            if self._samples and flops < self._samples[-1][2]:  # A new engine counts from zero.
+                self._samples.clear()
+            self._samples.append((time.monotonic(), load.output_tokens, flops))
+        beat(self._db, self.describe())
+        self._last_beat = time.monotonic()
+
+    def describe(self) -> Worker:
+        if not (parts := self.parts):
+            return self.me
+        load, info = parts.supervisor.engine.load, parts.supervisor.engine.info
+        state, trouble = self._state(parts)
+        return replace(
+            self.me,
+            device=info.device,
+            ready=state == "ready",
+            hungry=parts.ledger.hungry,
+            state=state,
+            trouble=trouble,
+            revision=info.revision,
+            tried=parts.weights.tried,
+            running=load.running,
+            waiting=load.waiting,
+            max_sequences=info.max_sequences,
+            kv_use=round(load.used_blocks / info.cache_blocks, 3),
+            prefix_hit_rate=round(load.cached_tokens / max(1, load.prompt_tokens), 3),
+            tokens_per_second=round(self._speeds()[0], 1),
+        )
+
+    def figures(self) -> dict[str, Any]:
+        """For Flower, with the engine's totals."""
+        totals = asdict(self.parts.supervisor.engine.load) if self.parts else {}
+        shown = {name: value for name, value in asdict(self.describe()).items() if name not in ("name", "pid")}
+        return shown | totals
+
+    def collect(self) -> Iterator[Metric]:
+        """For Prometheus."""
+        me = self.describe()
+        labels = {"worker": me.name, "model": me.model, "device": me.device or "", "revision": me.revision or ""}
+        yield (about := GaugeMetricFamily("tokenmill_worker_info", "Always 1.", labels=[*labels, "state"]))
+        about.add_metric([*labels.values(), me.state], 1)
+        yield GaugeMetricFamily("tokenmill_ready", "Whether the worker serves.", me.ready)
+        with suppress(UnavailableError):
+            runs = [each for each in open_runs(self._db) if (each.run.model, each.run_state) == (me.model, "active")]
+            depth = GaugeMetricFamily("tokenmill_queue_depth", "Jobs that wait, in the whole fleet.", labels=["model"])
+            depth.add_metric([me.model], sum(each.counts["queued"] for each in runs))
+            yield depth
+        if not self.parts:
+            return
+        load, info = self.parts.supervisor.engine.load, self.parts.supervisor.engine.info
+        for name, meaning, value in (
+            ("batch_size", "Sequences in the batch.", me.running),
+            ("batch_limit", "The most sequences in the batch.", me.max_sequences),
+            ("waiting_sequences", "Sequences in the engine and not in the batch.", me.waiting),
+            ("kv_use_ratio", "The share of the KV cache that running sequences hold.", me.kv_use),
+            ("flops_per_second", "In the model's matrix products, lately.", self._speeds()[1]),
+            ("warm_up_seconds", "Compiling, checking and recording at the last load.", info.warm_up_s),
+        ):
+            yield GaugeMetricFamily(f"tokenmill_{name}", meaning, value)
+        for name, meaning, value in (
+            ("preemptions", "Sequences taken out of the batch for lack of KV cache.", load.preemptions),
+            ("prompt_tokens", "Tokens in, the cached included.", load.prompt_tokens),
+            ("cached_tokens", "Tokens in that came from the prefix cache.", load.cached_tokens),
+            ("output_tokens", "Tokens out.", load.output_tokens),
+        ):
+            yield CounterMetricFamily(f"tokenmill_{name}", meaning, value)
+
+    def _state(self, parts: Parts) -> tuple[State, str | None]:
+        if parts.ledger.draining:
+            return "draining", None
+        if failure := parts.supervisor.engine.failure:
+            return "restarting", str(failure)
+        if parts.supervisor.quiet_s >= _STUCK_S:
+            return "stuck", f"Its engine has made no step for {parts.supervisor.quiet_s:.0f} s."
+        if time.monotonic() - self._last_beat > LEASE_S:
+            return "stuck", "It cannot reach Postgres."
+        if trouble := parts.weights.trouble:
+            return "unfit", trouble
+        return "ready" if parts.ledger.is_open else "reloading", None
+
+    def _speeds(self) -> tuple[float, float]:
+        """Tokens and FLOPs."""
+        if len(samples := list(self._samples)) < 2:
+            return 0, 0
+        seconds, tokens, flops = (last - first for first, last in zip(samples[0], samples[-1], strict=True))
+        return tokens / seconds, flops / seconds
