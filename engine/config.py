@@ -8,6 +8,7 @@ from engine.options import Options
 
 BLOCK_TOKENS = 16
 """Tokens in one block of the KV cache."""
+_COUNTS = ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads", "max_model_len", "stages")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +35,25 @@ class EngineConfig:
     quantize: Literal["int8", "fp8"] | None = None
     speculate: bool | None = None
     weights: str | None = None
+    stages: int = 1
+    stage: int = 0
+    """Which of them this process is. The pipeline sets it."""
+
+    @property
+    def depth(self) -> int:
+        """Steps in flight. Each stage needs one."""
+        return max(self.steps_in_flight, self.stages)
 
     def __post_init__(self) -> None:
-        for name in ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads", "max_model_len"):
+        for name in _COUNTS:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ModelError(f"{name} must be 1 or more; got {value}.")
         if not 0 < self.gpu_memory_fraction <= 1:
             raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1; got {self.gpu_memory_fraction}.")
         if self.kernels not in ("tuned", "triton", "reference"):
             raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference'; got {self.kernels!r}.")
+        if self.stages > 1 and self.speculate:
+            raise ModelError("speculate cannot go with stages: it waits for each step, which would idle all but one.")
         if self.quantize not in (None, "int8", "fp8"):
             raise ModelError(f"quantize must be 'int8', for a CPU, or 'fp8', for a GPU; got {self.quantize!r}.")
 
@@ -75,6 +86,8 @@ class ModelInfo:
     token_flops: int = 0
     """Of the matrix products, for a token's pass through the layers. The next is for its logits."""
     logit_flops: int = 0
+    stage_weights: tuple[int, ...] = ()
+    """How many of the model's parameters each stage holds."""
     free_rows: int = 0
     """With speculation, the rows that take a step as long as reading the weights does. Otherwise 0."""
 

@@ -1,16 +1,18 @@
 """The front's end of the step loop: starting it, talking to it and ending it."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import SimpleQueue
+from typing import Any
 
 from engine.config import EngineConfig, ModelInfo
 from engine.core.messages import Command, Refusal, Report
-from engine.errors import EngineError
+from engine.errors import EngineError, ModelError
 
 _PROCESS_DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -21,9 +23,18 @@ _PROCESS_DEFAULTS = {
 }
 
 
+def start_module(name: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+    """The child finds its modules where this process does, and not in the working folder (-P)."""
+    environment = {**_PROCESS_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen([sys.executable, "-P", "-m", name, *map(str, arguments)], env=environment, **options)
+
+
 class LoopLink:
     def __init__(self, config: EngineConfig, in_process: bool) -> None:
+        if in_process and config.stages > 1:
+            raise ModelError("in_process cannot go with stages, each of which is a process.")
         self._connection, far_end = Pipe()
+        self._has_stages = config.stages > 1
         self._connection.send(config)
         self._process: subprocess.Popen[bytes] | None = None
         if in_process:
@@ -31,15 +42,11 @@ class LoopLink:
 
             threading.Thread(target=serve, args=(far_end,), name="step-loop", daemon=True).start()
         else:
-            # The child finds its modules where this process does, and not in the working folder (-P).
             # It has its own session, so that Ctrl-C reaches only the caller, who may want to save work.
             with far_end:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "engine.serve", str(far_end.fileno())],
-                    env={**_PROCESS_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                    stdin=subprocess.PIPE,
-                    pass_fds=[far_end.fileno()],
-                    start_new_session=True,
+                number = far_end.fileno()
+                self._process = start_module(
+                    "engine.serve", number, stdin=subprocess.PIPE, pass_fds=[number], start_new_session=True
                 )
         # The loop reads only between steps. Sending from a thread keeps callers from waiting for it.
         self._outbox: SimpleQueue[Command | None] = SimpleQueue()
@@ -63,6 +70,10 @@ class LoopLink:
     def close(self) -> None:
         self._outbox.put(None)
         if self._process:
+            if self._has_stages:
+                self._has_stages = False
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
             self._process.kill()
             self._process.wait()
             if self._process.stdin:

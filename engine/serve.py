@@ -8,26 +8,38 @@ import traceback
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 from engine.config import EngineConfig
-from engine.core.loop import run_loop
+from engine.core.loop import StepRunner, run_loop
 from engine.core.messages import Refusal
 from engine.core.scheduler import Scheduler
 from engine.errors import EngineError, ModelError
 from engine.model.loading import check_weights, load_runner
+from engine.pipeline.driver import Pipeline
 
 
-def _serve_weights(config: EngineConfig, front: Connection, own_process: bool) -> EngineConfig | None:
+class _Alone:
+    """What `Pipeline` is to several stages."""
+
+    load, check = staticmethod(load_runner), staticmethod(check_weights)
+
+
+def _serve_weights(
+    model: _Alone | Pipeline, config: EngineConfig, front: Connection, own_process: bool
+) -> EngineConfig | None:
     """Serve until the front closes, or names other weights that pass the check. Return the settings with those."""
-    runner, info = load_runner(config)
+    runner: StepRunner[Any]
+    runner, info = model.load(config)
     if own_process:
         gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
     front.send(info)
     limits = info.cache_blocks, info.max_sequences, info.step_tokens
-    scheduler = Scheduler(*limits, paged=info.path == "paged", free_rows=info.free_rows)
-    while reload := run_loop(scheduler, runner, front, config.steps_in_flight):
+    turns = config.depth if config.stages > 1 else 1
+    scheduler = Scheduler(*limits, paged=info.path == "paged", free_rows=info.free_rows, turns=turns)
+    while reload := run_loop(scheduler, runner, front, config.depth):
         try:
-            check_weights(changed := replace(config, weights=reload.weights))
+            model.check(changed := replace(config, weights=reload.weights))
         except ModelError as error:
             front.send(Refusal(str(error)))
         else:
@@ -40,9 +52,10 @@ def _serve_weights(config: EngineConfig, front: Connection, own_process: bool) -
 def serve(front: Connection, own_process: bool = False) -> None:
     with front, suppress(EOFError, ConnectionError):
         try:
-            config: EngineConfig | None = front.recv()
+            config = front.recv()
+            model = Pipeline(config) if config.stages > 1 else _Alone()
             while config:
-                config = _serve_weights(config, front, own_process)
+                config = _serve_weights(model, config, front, own_process)
         except (EOFError, ConnectionError):
             raise
         except EngineError as error:

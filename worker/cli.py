@@ -11,15 +11,16 @@ from typing import Annotated, Any
 import typer
 
 from engine.errors import ModelError, RequestError
+from engine.pipeline.launch import Place, follow
 from fleet.connection import connect
 from fleet.durations import parse_duration
 from fleet.errors import InputError
 from fleet.flag_groups import with_flags
 from fleet.settings import Settings, model_name
 from fleet.terminal import new_app, run_app
-from worker.devices import free_device, list_devices
-from worker.engines import load_engine
-from worker.flags import Device, Model, read_engine_settings, setting
+from worker.devices import free_devices, list_devices
+from worker.engines import engine_errors, load_engine
+from worker.flags import Device, Model, Stages, read_engine_settings, setting
 from worker.logs import set_up_logs
 
 app = new_app("Generate for the fleet.")
@@ -43,14 +44,18 @@ def start(
     set_up_logs(log_json, verbose)
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+    with engine_errors():
+        place = Place.from_torchrun(engine_settings["stages"])
+        if place and place.rank:
+            follow(place)
     settings = Settings.from_environment()
     from worker.service import Patience, Service  # Slow to import, and not needed by --help or `devices`.
 
     patience = Patience(parse_duration(grace) or 0, parse_duration(exit_when_idle), parse_duration(stall_timeout))
     model = model_name(model)
     with connect(settings) as fleet:
-        named = engine_settings.get("device")
-        with nullcontext(named) if named else free_device(settings.cache) as device:
+        named, stages = engine_settings.get("device"), engine_settings["stages"]
+        with nullcontext(named) if named or place else free_devices(settings.cache, stages) as device:
             Service(fleet, model, patience).run(
                 lambda weights: load_engine(model, engine_settings | {"device": device, "weights": weights}),
                 metrics_address,
@@ -87,9 +92,11 @@ def measure(engine_settings: dict[str, Any], model: Model) -> None:
 
 
 @app.command()
-def devices(device: Device = None) -> None:
-    """List the devices on which `fleet up` would start a worker."""
-    print("\n".join([device] if device else list_devices()))
+def devices(device: Device = None, stages: Stages = 1) -> None:
+    """List the devices on which `fleet up` would start a worker, a line for each worker."""
+    found, size = [device] if device else list_devices(), max(1, stages)
+    for first in range(0, max(1, len(found) - size + 1), size):
+        print(",".join(found[first : first + size]))
 
 
 def _stop_when_stdin_closes() -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from engine.api import Engine
@@ -11,13 +13,19 @@ from fleet.errors import InputError, UnavailableError
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def engine_errors() -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        raise (InputError if isinstance(error, ModelError) else UnavailableError)(str(error)) from error
+
+
 def load_engine(model: str, settings: dict[str, Any]) -> Engine:
     log.info("Loading %s.", settings.get("weights") or model)
     started = time.monotonic()
-    try:
+    with engine_errors():
         engine = Engine(model, **settings)
-    except EngineError as error:
-        raise (InputError if isinstance(error, ModelError) else UnavailableError)(str(error)) from error
     info = engine.info
     log.info(
         f"Loaded in {time.monotonic() - started:.1f} s, {info.warm_up_s:.1f} s of it warm-up: {info.device},"

@@ -17,10 +17,12 @@ def setting(name: str, description: str, *flags: str) -> Any:
 
 Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")]
 Device = Annotated[str | None, setting("DEVICE", "cpu, cuda:0 ...; by default the first free GPU, or the CPU.")]
+Stages = Annotated[int, setting("STAGES", "Split the model's layers over so many devices.")]
 
 
 def read_engine_settings(
     device: Device = None,
+    stages: Stages = 1,
     revision: Annotated[str | None, setting("REVISION", "A branch, tag or commit on the Hub.")] = None,
     max_model_len: Annotated[int | None, setting("MAX_MODEL_LEN", "The context, in tokens.")] = None,
     chat_template: Annotated[str | None, setting("CHAT_TEMPLATE", "A Jinja file, or its text.")] = None,
@@ -43,6 +45,7 @@ def read_engine_settings(
     """Keywords for `Engine`."""
     chosen = {
         "device": device,
+        "stages": stages,
         "revision": revision or None,
         "max_model_len": max_model_len,
         "chat_template": _template(chat_template) if chat_template else None,

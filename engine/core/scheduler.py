@@ -29,7 +29,8 @@ class Scheduler:
 
     `plan` may be called again before `apply`, which takes the steps' tokens in the order planned.
     Unless `paged`, blocks only count memory: none is found again, and a prompt is never cut.
-    `free_rows` turns speculation on.
+    `free_rows` turns speculation on. With several `turns`, for a pipeline, no token is carried: a sequence
+    sits out until its token arrives, and a step takes only its share of them.
     """
 
     def __init__(
@@ -40,11 +41,12 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
         paged: bool = True,
         free_rows: int = 0,
+        turns: int = 1,
     ) -> None:
         self._pool = BlockPool(blocks)
         self._speculator = Speculator(free_rows)
         self._step_tokens = step_tokens
-        self._clock, self._paged = clock, paged
+        self._clock, self._paged, self._turns = clock, paged, turns
         self._free_slots = list(reversed(range(max_sequences)))
         self._jobs: dict[int, Job] = {}
         self._timed: dict[int, Job] = {}
@@ -159,15 +161,17 @@ class Scheduler:
             self._notes.append(note)
 
     def _continue_running(self, draft: StepDraft, carried: list[Sequence]) -> None:
-        budget = self._step_tokens
+        budget, share = self._step_tokens, -(-len(self._running) // self._turns)
         for sequence in list(self._running.values()):
             if not budget or sequence.slot < 0:
                 break
             computed = sequence.computed
             if not sequence.pending:
-                if self._make_room(sequence, draft):
+                if len(draft.slots) < share and self._make_room(sequence, draft):
                     self._compute(sequence, draft)
                     budget = self._step_tokens - draft.size
+            elif self._turns > 1:
+                continue
             elif computed + 1 < sequence.max_length and (computed % BLOCK_TOKENS or self._make_room(sequence, draft)):
                 carried.append(sequence)
                 draft.carried_slots.append(sequence.slot)

@@ -58,6 +58,8 @@ class PagedPass:
 
     cache: KvCache
     batch: Batch
+    received: Tensor | None = None
+    """The hidden states from the stage before, [T, width]."""
     _layer: int = 0
 
     def next_pages(self, shape: KvShape, like: Tensor) -> Pages:

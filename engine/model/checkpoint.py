@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 
 from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
+from engine.model.split import SPLITTABLE, Stage, count_weights, divide
 from engine.model.support import cannot_run
 from engine.options import UNSUPPORTED, Options, parse_options
 
@@ -29,7 +30,7 @@ _SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 4096
 class Checkpoint:
     def __init__(self, settings: EngineConfig) -> None:
         """With `weights`, that checkpoint stands in for the model's, which still gives the shape and the defaults."""
-        self._original = Checkpoint(replace(settings, weights=None)) if settings.weights else None
+        self._original = Checkpoint(replace(settings, weights=None, stages=1)) if settings.weights else None
         if settings.weights and settings.weights != settings.model:
             settings = replace(settings, model=settings.weights, revision=None)
         self.name, self._random_weights = settings.model, settings.random_weights
@@ -61,6 +62,27 @@ class Checkpoint:
         if self._original:
             self._generation = self._original._generation
             self._check_shape(self._original)
+        self.stage = self._divide(settings.stages)[settings.stage] if settings.stages > 1 else None
+
+    def weight_count(self) -> int:
+        """Of this stage, or 0 if the model cannot be built without memory."""
+        try:
+            outline = self.outline()
+        except Exception:  # A model's own code may do anything.
+            return 0
+        if self.stage:
+            self.stage.cut(outline)
+        return count_weights(outline)
+
+    def _divide(self, stages: int) -> list[Stage]:
+        if self.config.model_type not in SPLITTABLE:
+            raise ModelError(
+                f"Cannot split {self.name!r} into stages: its type is {self.config.model_type}."
+                f" The types that can be split are {', '.join(SPLITTABLE)}."
+            )
+        if stages > (layers := self.config.num_hidden_layers):
+            raise ModelError(f"Cannot split {self.name!r} into {stages} stages: it has {layers} layers.")
+        return divide(self.outline(), stages)
 
     def outline(self) -> Any:
         """The model without memory for its weights."""
@@ -104,6 +126,8 @@ class Checkpoint:
     def load(self, dtype: torch.dtype, device: torch.device, attention: str | None = "eager") -> Any:
         options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": self._trusted}
         model = self._invent(device, options) if self._random_weights else self._read(device, options)
+        if self.stage:
+            self.stage.cut(model)
         return model.eval().requires_grad_(False)
 
     def _invent(self, device: torch.device, options: dict[str, Any]) -> Any:
@@ -115,8 +139,12 @@ class Checkpoint:
         if self._quantisation:
             options["config"] = deepcopy(self.config)
             options["config"].quantization_config["dequantize"] = True
+        maker: Any = AutoModelForCausalLM
+        if self.stage:
+            maker = self.stage.narrowed(MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)])
+            del options["trust_remote_code"]
         try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = maker.from_pretrained(
                 self.name,
                 revision=self._wanted_revision,
                 device_map=None if device.type == "cpu" else device,  # Each tensor goes straight there.

@@ -42,6 +42,8 @@ def choose_limits(config: EngineConfig, device: torch.device, context_tokens: in
 
 def choose_free_rows(config: EngineConfig, device: torch.device) -> int:
     """The GPU's figure is an H100's FLOP/s over its bytes/s. No card has confirmed it, so there the default is off."""
+    if config.stages > 1:
+        return 0
     if device.type == "cuda":
         return 256 if config.speculate else 0
     return 0 if config.speculate is False else 6

@@ -1,6 +1,7 @@
 """From settings to a checked, warm runner, on the fastest path that is right for the model."""
 
 import gc
+import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +19,7 @@ from engine.model.checkpoint import Checkpoint
 from engine.model.device import choose_device, choose_dtype, choose_free_rows, choose_limits, tuned_kernels
 from engine.model.fusion import fuse
 from engine.model.general import GeneralRunner, Mode
-from engine.model.memory import general_capacity, paged_blocks
+from engine.model.memory import free_bytes, general_capacity, paged_blocks
 from engine.model.network import Network
 from engine.model.probe import PROBE_BLOCKS, GeneralProbe, Probe, fault_in
 from engine.model.runner import Runner
@@ -28,6 +29,8 @@ from engine.model.steering.penalties import Penalties
 from engine.model.steering.piece import Piece
 from engine.model.steering.scores import BeamCandidates, Logprobs
 from engine.text.tokenizer import load_tokenizer
+
+_WEIGHTS_SHARE = 0.7  # of a device, which leaves a useful KV cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +43,13 @@ class _Path:
 
 
 def load_runner(config: EngineConfig) -> tuple[Runner | GeneralRunner, ModelInfo]:
+    _free_memory()
+    loader = _Loader(config)
     try:
-        return _Loader(config).load()
+        return loader.load()
     except torch.OutOfMemoryError as error:
-        raise ModelError(
-            f"{config.model} does not fit on the device. Choose a smaller model, or lower max_sequences, step_tokens or"
-            f" the KV cache's size. ({str(error).split('. If reserved')[0]})"
-        ) from error
+        cure = "lower max_sequences, step_tokens or the KV cache's size"
+        raise loader.does_not_fit(f"{cure}. ({str(error).split('. If reserved')[0]})") from error
 
 
 def check_weights(config: EngineConfig) -> None:
@@ -67,12 +70,26 @@ class _Loader:
         self._limits = choose_limits(config, self._device, context)
         self._warnings = self._checkpoint.warnings()
         self._reading_s, self._flops = 0.0, (0, 0)
+        self._weights, self._free_bytes = self._checkpoint.weight_count(), free_bytes(self._device)
+
+    def does_not_fit(self, other_cure: str) -> ModelError:
+        needed, stages = self._weights * self._dtype.itemsize, self._config.stages
+        enough = max(stages + 1, math.ceil(needed * stages / (_WEIGHTS_SHARE * self._free_bytes)))
+        return ModelError(
+            f"{self._config.model} does not fit on {self._device}, where {self._free_bytes / 2**30:.1f} GiB are free:"
+            f" {'its' if stages == 1 else 'one stage of its'} weights alone need {needed / 2**30:.1f} GiB."
+            f" Split it over several devices with --stages {enough}, or {other_cure}"
+        )
 
     def load(self) -> tuple[Runner | GeneralRunner, ModelInfo]:
+        if self._weights * self._dtype.itemsize > self._free_bytes:
+            raise self.does_not_fit("choose a smaller model.")
         started = time.monotonic()
         found = support.why_not_paged(self._checkpoint.config, self._limits.context_tokens) or self._paged()
         if isinstance(found, str) and self._config.quantize:
             raise ModelError(f"{self._config.model} cannot be quantised, because {found}. Leave quantize out.")
+        if isinstance(found, str) and self._config.stages > 1:
+            raise ModelError(f"Cannot split {self._config.model!r} into stages, because {found}.")
         path = self._general(found) if isinstance(found, str) else found
         return path.runner, ModelInfo(
             revision=self._checkpoint.revision,
@@ -92,6 +109,7 @@ class _Loader:
             path="general" if isinstance(found, str) else "paged",
             path_reason=path.reason,
             quantize=self._config.quantize,
+            stage_weights=(self._weights,),
             token_flops=self._flops[0],
             logit_flops=self._flops[1],
             free_rows=0 if isinstance(found, str) else choose_free_rows(self._config, self._device),
@@ -114,7 +132,11 @@ class _Loader:
         blocks = self._fit(paged_blocks(self._config, trial, self._limits, self._device))
         del trial
         _free_memory()
-        runner = Runner(network, probed.resized(blocks), self._limits, self._device, graphs, self._pieces())
+        inlet = None
+        if self._config.stage:
+            width = self._checkpoint.config.hidden_size
+            inlet = torch.zeros(self._limits.step_tokens, width, dtype=self._dtype, device=self._device)
+        runner = Runner(network, probed.resized(blocks), self._limits, self._device, graphs, self._pieces(), inlet)
         return _Path(
             runner, blocks, "all its layers attend, and there its logits match its own", probed.kernels.name, graphs
         )

@@ -33,11 +33,15 @@ def general_capacity(
     return sequences, _count(budget - sequences * fixed_bytes, block_bytes)
 
 
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
 def _budget_bytes(config: EngineConfig, device: torch.device) -> int:
     if config.kv_cache_bytes:
         return config.kv_cache_bytes
     if device.type != "cuda":
-        return min(_HOST_CACHE_BYTES, psutil.virtual_memory().available // 4)
+        return min(_HOST_CACHE_BYTES, free_bytes(device) // 4)
     free, total = torch.cuda.mem_get_info(device)  # Other programs' memory is not free either.
     return int(free - total * (1 - config.gpu_memory_fraction))
 

@@ -40,7 +40,10 @@ class Runner:
         device: torch.device,
         graphs: bool,
         pieces: Sequence[Piece] = (),
+        inlet: Tensor | None = None,
     ) -> None:
+        """`inlet` is room for a step's hidden states, in a stage that receives them."""
+        self._inlet = inlet
         self.network, self.cache, self._device = network, cache, device
         self.has_graphs, self.graph_steps = graphs, 0
         self._sampler = Sampler(lambda hidden: network.logits(hidden), cache.kernels, limits.sequences, device, pieces)
@@ -51,26 +54,37 @@ class Runner:
         blank = partial(self._inputs.fill, _NO_TOKENS)
         self._graphs = Graphs(limits.step_tokens, blank, self._run_body, device) if graphs else None
 
+    def forward(self, step: Step, received: Tensor | None = None) -> Hidden:
+        tokens = Tokens.of(step)
+        wanted = wanted_rows(step, tokens)
+        states = self._run_step(step, tokens, wanted, received)
+        return Hidden(states, tokens.slots[len(step.token_ids) :], tokens.positions[wanted])
+
+    def relay(self, step: Step, received: Tensor | None = None) -> Tensor:
+        """Every token's hidden states, for the next stage."""
+        tokens = Tokens.of(step)
+        return self._run_step(step, tokens, np.arange(len(tokens)), received)
+
     @torch.inference_mode()
-    def forward(self, step: Step) -> Hidden:
+    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
+        return self._sampler.sample(step, hidden)
+
+    @torch.inference_mode()
+    def _run_step(self, step: Step, tokens: Tokens, wanted: np.ndarray, received: Tensor | None) -> Tensor:
         self._copy_blocks(step.restores)
         if step.new_blocks:
             self._inputs.add_blocks(step.new_blocks)
-        tokens = Tokens.of(step)
-        wanted = wanted_rows(step, tokens)
 
         def run(part: slice) -> Tensor:
+            if self._inlet is not None and received is not None:
+                self._inlet[: part.stop - part.start] = received[part]
             rows = wanted[(wanted >= part.start) & (wanted < part.stop)] - part.start
             return self._run_pass(tokens[part]).index_select(0, upload(rows, self._device))
 
         states = self._passes.run(len(tokens), run)
         self.graph_steps += self.has_graphs
         self._copy_blocks(step.copies)
-        return Hidden(states, tokens.slots[len(step.token_ids) :], tokens.positions[wanted])
-
-    @torch.inference_mode()
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
-        return self._sampler.sample(step, hidden)
+        return states
 
     def _copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:
         if pairs:
@@ -85,4 +99,5 @@ class Runner:
         inputs = self._inputs.views(size)
         carried = self._sampler.last_tokens.index_select(0, inputs.token_slots)
         token_ids = torch.where(inputs.token_ids == CARRIED, carried, inputs.token_ids)
-        return self.network.hidden_states(token_ids, PagedPass(self.cache, inputs.batch))
+        received = None if self._inlet is None else self._inlet[:size].clone()  # Layers add to it in place.
+        return self.network.hidden_states(token_ids, PagedPass(self.cache, inputs.batch, received))

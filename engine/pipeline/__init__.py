@@ -1,0 +1,1 @@
+"""One model as several processes, each with a run of its layers."""

@@ -1,0 +1,92 @@
+"""A stage's work. Also the process of each stage after the first."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from typing import cast
+
+from torch import distributed
+
+from engine.config import ModelInfo
+from engine.errors import ModelError
+from engine.model.loading import check_weights, load_runner
+from engine.model.runner import Runner
+from engine.pipeline.launch import UNANSWERED, Place
+from engine.pipeline.ring import SILENCE, Order, Ring, stage_config
+
+BEAT_S = 1
+
+
+class Part:
+    """The layers that this process holds."""
+
+    runner: Runner
+
+    def __init__(self, ring: Ring, place: Place) -> None:
+        self._ring, self._place = ring, place
+
+    def obey(self, order: Order) -> list[ModelInfo | ModelError | None]:
+        """Pass the order on, carry it out, and return every stage's answer."""
+        if self._place.rank + 1 < self._place.stages:
+            self._ring.send(order)
+        answer: ModelInfo | ModelError | None = None
+        try:
+            config = stage_config(order.config, self._place.rank)
+            if order.only_check:
+                check_weights(config)
+            else:
+                vars(self).pop("runner", None)
+                gc.unfreeze()  # Or the old weights would stay.
+                runner, answer = load_runner(config)
+                self.runner = cast("Runner", runner)
+                gc.freeze()
+        except ModelError as error:
+            answer = error
+        answers = self._ring.gather(answer)
+        if all(isinstance(each, ModelInfo) and each.device.startswith("cuda") for each in answers):
+            self._ring.use_nccl()
+        return answers
+
+
+def _serve(ring: Ring, place: Place) -> None:
+    part = Part(ring, place)
+    while True:
+        message, states = ring.receive()
+        if isinstance(message, Order):
+            part.obey(message)
+        elif place.rank + 1 < place.stages:
+            ring.send(message, part.runner.relay(message, states))
+        else:
+            ring.send(part.runner.sample(message, part.runner.forward(message, states))())
+
+
+def _beat(store: distributed.Store, rank: int) -> None:
+    """Tell the first stage that this one lives, and end with it, whatever the other thread is doing."""
+    try:
+        while True:
+            store.add(f"beats/{rank}", 1)
+            time.sleep(BEAT_S)
+    finally:
+        os._exit(1)
+
+
+def main(place: Place) -> None:
+    try:
+        store = distributed.TCPStore(place.host, place.port, timeout=SILENCE, wait_for_workers=False)
+    except distributed.DistError:
+        sys.exit(UNANSWERED)
+    if store.add(f"joined/{place.rank}", 1) > 1:  # The first stage has not yet missed this one's forerunner.
+        sys.exit(1)
+    threading.Thread(target=_beat, args=(store.clone(), place.rank), daemon=True).start()
+    try:
+        _serve(Ring(store, place, int(store.get("in_flight"))), place)
+    except RuntimeError as error:
+        if "gloo" not in str(error):  # A neighbour's end is for the first stage to report.
+            raise
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Place(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4])))
