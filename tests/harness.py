@@ -13,6 +13,11 @@ from fleet.local.flower import running_flower
 ROOT = Path(__file__).parent.parent
 
 
+def fetch(request):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
+        return response.read()
+
+
 class Site(Sandbox):
     def __init__(self, folder, programs=Path(sys.executable).parent, **variables):
         super().__init__(folder, **{"THREADS": "1"} | variables)
@@ -46,5 +51,4 @@ class Site(Sandbox):
         flower = running_flower(self.servers.home)
         login = base64.b64encode(f"{flower.user}:{password or flower.password}".encode()).decode()
         request = urllib.request.Request(flower.url + path, b"" if post else None, {"Authorization": f"Basic {login}"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
-            return json.load(response)
+        return json.loads(fetch(request))

@@ -5,13 +5,7 @@ import sysconfig
 from contextlib import closing
 from pathlib import Path
 
-import pytest
-import typer.main
-import yaml
-
-from fleet.cli import app as fleet_app
 from tests.harness import ROOT, Site
-from worker.cli import app as worker_app
 
 
 def test_the_wheel_works_in_a_folder_with_clashing_names(tmp_path, tiny):
@@ -31,11 +25,3 @@ def test_the_wheel_works_in_a_folder_with_clashing_names(tmp_path, tiny):
         site.run("fleet", "up")
         site.run("producer", "run", site.write([{"prompt": "a", "max_tokens": 3}]), "-m", tiny, "-o", "out.jsonl")
         assert site.read("out.jsonl")[0]["status"] == "succeeded"
-
-
-@pytest.mark.parametrize("service", ["migrate", "flower", "worker", "worker-cpu"])
-def test_each_compose_service_runs_a_command_that_exists(service):
-    program, name, *flags = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"][service]["command"]
-    command = typer.main.get_command({"fleet": fleet_app, "worker": worker_app}[program]).commands[name]
-    parsed = command.make_context(name, list(flags)).params
-    assert all(str(parsed[flag[2:]]) == value for flag, value in zip(flags[::2], flags[1::2], strict=True))

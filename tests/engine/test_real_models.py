@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from engine import Engine
+from engine import Engine, ModelError
 from tests.models import GPT2, SMOL, Oracle
 
 STORY = "The keeper of the lighthouse climbed the stairs each night, counted the ships, and wrote them down. " * 2
@@ -56,6 +56,17 @@ def test_with_a_cache_so_small_that_it_preempts(model):
         assert engine.info.cache_blocks == 6
         check(engine, oracle, sorted(jobs, key=lambda job: len(job[1])))  # Short prompts start together, then grow.
         assert engine.load.preemptions > 0
+
+
+def test_in_two_stages(model):
+    name, oracle, jobs = model
+    if name == GPT2:
+        with pytest.raises(ModelError, match="its type is gpt2"):
+            Engine(name, device="cpu", stages=2)
+        return
+    with Engine(name, device="cpu", stages=2) as engine:
+        assert max(engine.info.stage_weights) < 0.65 * oracle.model.num_parameters()
+        check(engine, oracle, jobs)
 
 
 def test_a_stop_string_inside_a_token_is_never_streamed():

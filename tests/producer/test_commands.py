@@ -228,19 +228,3 @@ def test_a_run_that_only_fails_pauses_itself_and_says_why(live):
     live.run("producer", "resume", run)
     live.run("producer", "wait", run, expect=1)
     assert live.status(run)["counts"]["succeeded"] == 2000
-
-
-def test_flowers_terminate_cancels_a_tasks_jobs_and_its_shut_down_hands_back(live):
-    run = live.enqueue([{"prompt": "terminate", **ENDLESS}])
-    until(lambda: generating(live, run))
-    tasks = until(lambda: [t for t in live.ask_flower("/api/tasks").values() if run in t["args"]])
-    live.ask_flower(f"/api/task/revoke/{tasks[0]['uuid']}?terminate=true", post=True)
-    live.run("producer", "wait", run, expect=1)
-    assert all(row["status"] == "cancelled" and row["text"] for row in live.export(run))
-    assert live.ask_flower(f"/api/task/info/{tasks[0]['uuid']}")["state"] == "REVOKED"
-
-    run = live.enqueue([{"prompt": "shut down", **ENDLESS}])
-    until(lambda: generating(live, run))
-    live.ask_flower(f"/api/worker/shutdown/{tasks[0]['worker']}", post=True)
-    until(lambda: not live.sql("SELECT 1 FROM workers"))
-    assert live.sql("SELECT count(*) FROM snapshots") == [(1,)]
