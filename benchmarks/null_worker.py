@@ -22,8 +22,8 @@ _STEP_S = 0.01
 
 class NullEngine(Engine):
     def __init__(self) -> None:
-        self.info = ModelInfo("null", 1, 1, frozenset(), Options(), "cpu", max_sequences=1024)
-        self.load, self.failure, self._jobs = Load(), None, {}
+        self.info = ModelInfo("null", 1, 1, frozenset(), Options(), "cpu", max_sequences=1024, cache_blocks=1)
+        self.load, self.failure, self._jobs, self.reloading = Load(), None, {}, False
         self._listeners: SimpleQueue[Listener] = SimpleQueue()
         threading.Thread(target=self._answer, daemon=True).start()
 
@@ -48,4 +48,4 @@ class NullEngine(Engine):
 
 if __name__ == "__main__":
     with connect(Settings.from_environment()) as fleet:
-        Service(fleet, "null", Patience()).run(NullEngine)
+        Service(fleet, "null", Patience()).run(lambda weights: NullEngine(), "127.0.0.1", 0)

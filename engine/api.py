@@ -39,19 +39,15 @@ class Engine:
             except EngineError:
                 self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
                 raise
-            self.info = replace(self._link.wait_until_loaded(), template=self._tokenizer.template_digest)
+            self._adopt(self._link.wait_until_loaded())
         except BaseException:
             self._link.close()
             raise
-        for warning in self.info.warnings:
-            log.warning(warning)
-        self.load = Load()
         self.failure: EngineError | None = None
-        self._submitted = 0
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
         self._lock = threading.Condition()
-        self._reloading = False
+        self.reloading = False
         self._answer: ModelInfo | Refusal | None = None
         self._reader = threading.Thread(target=self._read_forever, name="engine-reader", daemon=True)
         self._reader.start()
@@ -112,7 +108,7 @@ class Engine:
                 request = replace(request, spec=replace(request.spec, choices=tuple((index, ()) for index in choices)))
             job = Generation(request, self._tokenizer, listener, resume)
         with self._lock:
-            self._await(lambda: not self._reloading)
+            self._await(lambda: not self.reloading)
             if self.info is info:
                 self._jobs[job.spec.job_id] = job
                 self._send(replace(job.spec, urgent=True) if urgent else job.spec)
@@ -125,18 +121,17 @@ class Engine:
         After a ModelError the old weights go on serving, unless `failure` is set.
         """
         with self._lock:
-            self._await(lambda: not self._reloading)
-            self._reloading, self._answer = True, None
+            self._await(lambda: not self.reloading)
+            self.reloading, self._answer = True, None
             try:
                 self._await(lambda: not self._jobs)
                 self._link.send(Reload(str(weights)))
                 self._await(lambda: self._answer is not None)
             finally:
-                self._reloading = False
+                self.reloading = False
                 self._lock.notify_all()
             if isinstance(answer := self._answer, Refusal):
                 raise ModelError(answer.cause)
-            self.config = replace(self.config, weights=str(weights))
 
     def cancel(self, job_id: int) -> None:
         if job := self._jobs.get(job_id):
@@ -183,23 +178,29 @@ class Engine:
                     self._dispatch(message)
                 else:
                     self._take_answer(message)
-                if self._reloading:
+                if self.reloading:
                     with self._lock:
                         self._lock.notify_all()
         except EngineError as error:
             failure = error
         except Exception as error:
             log.exception("Cannot handle the step loop's report")
-            failure = EngineError(f"The engine failed: {type(error).__name__}: {error}")
+            failure = EngineError(f"The engine failed with {type(error).__name__}.")
         with self._lock:
             self.failure = self.failure or failure
             self._lock.notify_all()
         while self._jobs:
             self._jobs.popitem()[1].listener(self.failure)
 
+    def _adopt(self, info: ModelInfo) -> None:
+        self.info: ModelInfo = replace(info, template=self._tokenizer.template_digest)
+        self.load, self._submitted = Load(), 0
+        for warning in info.warnings:
+            log.warning(warning)
+
     def _take_answer(self, answer: ModelInfo | Refusal) -> None:
         if isinstance(answer, ModelInfo):
-            self.info, self.load, self._submitted = replace(answer, template=self.info.template), Load(), 0
+            self._adopt(answer)
         self._answer = answer
 
     def _dispatch(self, report: Report) -> None:

@@ -3,30 +3,15 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import SimpleQueue
-from typing import Any
 
 from engine.config import EngineConfig, ModelInfo
 from engine.core.messages import Command, Refusal, Report
 from engine.errors import EngineError, ModelError
-
-_PROCESS_DEFAULTS = {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # Huge pages for the weights, and activations that are reused instead of mapped anew at every layer.
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-}
-
-
-def start_module(name: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
-    """The child finds its modules where this process does, and not in the working folder (-P)."""
-    environment = {**_PROCESS_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.Popen([sys.executable, "-P", "-m", name, *map(str, arguments)], env=environment, **options)
+from engine.processes import start_module
 
 
 class LoopLink:
@@ -60,12 +45,8 @@ class LoopLink:
         self._outbox.put(command)
 
     def wait_until_loaded(self) -> ModelInfo:
-        info: ModelInfo = self._receive()  # type: ignore[assignment]
+        info: ModelInfo = self.receive()  # type: ignore[assignment]
         return info
-
-    def receive(self) -> Report | ModelInfo | Refusal:
-        report: Report | ModelInfo | Refusal = self._receive()  # type: ignore[assignment]
-        return report
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -79,9 +60,9 @@ class LoopLink:
             if self._process.stdin:
                 self._process.stdin.close()
 
-    def _receive(self) -> object:
+    def receive(self) -> Report | ModelInfo | Refusal:
         try:
-            message = self._connection.recv()
+            message: Report | ModelInfo | Refusal | EngineError = self._connection.recv()
         except (EOFError, OSError):
             status = f" with status {self._process.wait()}" if self._process else ""
             raise EngineError(f"The engine's step loop has ended{status}.") from None

@@ -27,15 +27,17 @@ class Request:
     """The choices to generate, if a retry keeps the others."""
     idle_s: float | None = None
     """For a session's step: how long the worker holds the cache for the next."""
+    kept_from: str | None = None
+    """The revision that gave the choices that a retry keeps."""
 
     @classmethod
     def loads(cls, text: str) -> Self:
         data = from_json(text)
         options, choices = Options.model_validate(data["options"]), _frozen(data.get("choices"))
-        return cls(load_prompt(data), options, data["stream"], choices, data.get("idle_s"))
+        return cls(load_prompt(data), options, data["stream"], choices, data.get("idle_s"), data.get("kept_from"))
 
     def dumps(self) -> str:
-        rest = to_json({"choices": self.choices, "idle_s": self.idle_s})
+        rest = to_json({"choices": self.choices, "idle_s": self.idle_s, "kept_from": self.kept_from})
         return f"{dump_request(self.prompt, dump_options(self.options), self.stream)[:-1]},{rest[1:]}"
 
 

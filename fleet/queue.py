@@ -6,6 +6,7 @@ from itertools import groupby
 
 from celery import Celery
 from kombu.exceptions import OperationalError
+from kombu.utils.url import parse_url
 
 from fleet.broker import SOCKET_TIMEOUT_S, redis_errors
 from fleet.store.database import Database
@@ -24,6 +25,11 @@ def own_queue(worker: str) -> str:
     return f"tokenmill.worker.{blake2b(worker.encode(), digest_size=8).hexdigest()}"
 
 
+def _tls_options(redis_url: str) -> dict[str, object]:
+    """Left to itself, kombu checks no certificate, and Flower reads no option from the URL."""
+    return {"ssl_cert_reqs": ssl.CERT_REQUIRED, **parse_url(redis_url).get("ssl", {})}
+
+
 def celery_app(redis_url: str) -> Celery:
     if redis_url.startswith("unix://"):  # kombu has its own spelling for a socket and its database.
         redis_url = redis_url.replace("unix", "redis+socket", 1).replace("?db=", "?virtual_host=")
@@ -33,8 +39,7 @@ def celery_app(redis_url: str) -> Celery:
         broker_url=redis_url,
         broker_read_url=redis_url,
         broker_write_url=redis_url,
-        # Left to itself, kombu checks no certificate. Options in the URL replace these.
-        broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if redis_url.startswith("rediss://") else False,
+        broker_use_ssl=redis_url.startswith("rediss://") and _tls_options(redis_url),
         accept_content=["json"],
         task_ignore_result=True,
         # Leases in Postgres bring lost work back. Redis's own redelivery cannot be renewed,

@@ -6,13 +6,14 @@ import sys
 import time
 import weakref
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.settings import model_name
 from fleet.store import runs
 from fleet.store.reports import Grouping, Spent, read_usage
+from fleet.store.runs import Priority
 from producer.export.plan import check_names
 from producer.link import Link
 from producer.run import Run
@@ -74,7 +75,7 @@ class Client:
         limit: int | None = None,
         skip_invalid: bool = False,
         seed: int | None = None,
-        priority: Literal["high", "normal", "low"] | None = None,
+        priority: Priority | None = None,
         timeout: Duration = None,
         deadline: Duration = None,
         **options: Any,

@@ -20,8 +20,6 @@ class Retry:
     finish_reasons: Collection[str]
     ids: Collection[str] | None
     reseed: bool
-    revision: str | None = None
-    """Of reloaded weights, if the fleet has any."""
 
     def __post_init__(self) -> None:
         for name in self.options.model_fields_set & {"n", "seed"}:
@@ -40,9 +38,9 @@ class Retry:
             raise InputError(f"Nothing was retried. For the job {custom_id!r}, {error}.") from None
         # Beams depend on each other, and choices are kept only if all are there.
         some = 0 < len(choices) < len(job.outcome.choices) == options.n and options.beam_width == 1
-        some &= self.revision in (None, job.outcome.revision)  # No job mixes two sets of weights.
         seed = job_seed(job.seed, -round_number) if self.reseed else job.seed
-        return seed, replace(request, options=options, choices=choices if some else None).dumps()
+        redone, kept_from = (choices, job.outcome.revision) if some else (None, None)
+        return seed, replace(request, options=options, choices=redone, kept_from=kept_from).dumps()
 
     def _choices(self, job: Candidate, request: Request) -> tuple[int, ...] | None:
         """None leaves the job as it is, and an empty tuple redoes all of it."""

@@ -129,7 +129,6 @@ class Run:
         **options: Any,
     ) -> int:
         """Queue again what did not succeed, or the choices or jobs named, and return how many jobs that is."""
-        from fleet.store.reloads import wanted_reload
         from fleet.store.retrying import Sieve, open_round
         from producer.intake.enqueue import announce
         from producer.intake.order import read_options
@@ -138,7 +137,7 @@ class Run:
         named = None if ids is None else frozenset(map(str, [ids] if isinstance(ids, str | int) else ids))
         changes = read_options({"timeout_s": parse_duration(timeout)} | options)
         reasons = check_names("finish reason", finish_reason, FinishReason)
-        retry = Retry(changes, reasons, named, reseed, wanted_reload(self._link.db, self.model).revision)
+        retry = Retry(changes, reasons, named, reseed)
         sieve, fleet = Sieve(None if named is None else tuple(named), tuple(retry.finish_reasons)), self._link.fleet
         while (progress := self.status()).run_state in ("cancelled", "expired") and not progress.ended:
             time.sleep(0.1)  # Its owners are storing their partial text.

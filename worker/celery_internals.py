@@ -12,12 +12,13 @@ from celery.app.trace import setup_worker_optimizations
 from celery.concurrency.thread import TaskPool
 from celery.exceptions import Ignore
 from celery.platforms import EX_OK
-from celery.worker import state
+from celery.worker import WorkController, state
 from kombu.transport import virtual
 from kombu.transport.redis import Channel
 from redis import Redis
 
 from fleet.queue import TASK_NAME
+from fleet.settings import masked
 from fleet.store.tickets import LANES
 
 _GATE_POLL_S = 0.05
@@ -131,12 +132,21 @@ def consume(
         def _get_info(self) -> Any:
             return {**figures(), **super()._get_info()}  # type: ignore[misc]
 
+    class Controller(WorkController):
+        """Unlike `app.Worker`, it leaves signals and logging alone."""
+
+        def stats(self) -> Any:
+            """kombu takes a socket's whole URL for its host, and Flower would show the password."""
+            stats = super().stats()  # type: ignore[misc]
+            if broker := stats.get("broker"):
+                broker["hostname"] = masked(broker["hostname"])
+            return stats
+
     # Tickets that a stopping worker had taken come back through their leases.
     virtual.QoS.restore_at_shutdown = False
     signals.task_revoked.connect(on_revoked)
     app.steps["consumer"].add(Gate)
     setup_worker_optimizations(app, name)  # Without this, the pool's threads look for the task in another app.
-    # Unlike `app.Worker`, the controller leaves signals and logging alone.
-    app.WorkController(
-        hostname=name, pool_cls=Pool, concurrency=threads, queues=queues, without_gossip=True, without_mingle=True
+    Controller(
+        app, hostname=name, pool_cls=Pool, concurrency=threads, queues=queues, without_gossip=True, without_mingle=True
     ).start()

@@ -77,11 +77,13 @@ class HeldChunk:
                 update={"seed": job.seed, "timeout_s": options.timeout_s or self.lease.timeout_s}
             )
             listener = partial(self._listen, job.number)
+            # No job mixes two sets of weights, so under others a retry keeps no choice.
+            choices = job.request.choices if job.request.kept_from in (None, self.engine.info.revision) else None
             times = self._times[job.number]
             times.begun = time.monotonic()
             try:
                 job_id = self.engine.start(
-                    job.request.prompt, options, listener, job.snapshot, self.lease.recovered, job.request.choices
+                    job.request.prompt, options, listener, job.snapshot, self.lease.recovered, choices
                 )
             except EngineError:
                 self.abandon()

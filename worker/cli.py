@@ -10,11 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.errors import ModelError, RequestError
+from engine.errors import RequestError
 from engine.pipeline.launch import Place, follow
 from fleet.connection import connect
 from fleet.durations import parse_duration
-from fleet.errors import InputError
 from fleet.flag_groups import with_flags
 from fleet.settings import Settings, model_name
 from fleet.terminal import new_app, run_app
@@ -78,10 +77,8 @@ def measure(engine_settings: dict[str, Any], model: Model) -> None:
     from engine.measure import Measure
     from fleet.jobs import Request
 
-    try:
+    with engine_errors():
         ruler = Measure(EngineConfig(model_name(model), **engine_settings))
-    except ModelError as error:
-        raise InputError(str(error)) from error
     print(ruler.context_tokens)
     for line in sys.stdin.buffer:
         request = Request.loads(line.decode())

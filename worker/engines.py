@@ -32,5 +32,7 @@ def load_engine(model: str, settings: dict[str, Any]) -> Engine:
         f" {info.precision}, {info.kernels} kernels{' in graphs' if info.graphs else ''},"
         f" {info.cache_blocks} blocks of KV cache, a context of {info.context_tokens} tokens."
     )
+    if len(info.stage_weights) > 1:
+        log.info("Its stages hold %s parameters.", ", ".join(f"{count:,}" for count in info.stage_weights))
     log.info("It runs on the %s path, because %s.", info.path, info.path_reason)
     return engine

@@ -39,6 +39,6 @@ class Feeder:
             self._ledger.close_runs()  # Those that ended while no worker held their jobs.
         self._ledger.sessions.sweep()
         if self._ledger.has_waiting and not any(lane_lengths(self._redis, self._queue.name)):
-            peers = [w for w in live_workers(self._fleet.db) if w.model == self._me.model and w.name != self._me.name]
+            peers = [w for w in live_workers(self._fleet.db, self._me.model) if w.name != self._me.name]
             if hungry := sum(peer.hungry for peer in peers):
                 self._ledger.share(hungry)

@@ -131,7 +131,7 @@ class Ledger:
     def tick(self) -> None:
         """Store what has ended, and now and then renew every lease. After a failure, the next tick repeats it."""
         now, chunks = time.monotonic(), list(self._held)
-        if chunks or self._supervisor.engine.failure:
+        if chunks or self._supervisor.engine.failure or self._supervisor.engine.reloading:
             self._last_busy = now
         elapsed_s, self._last_tick = now - self._last_tick, now
         jobs = max(1, sum(held.unstored for held in chunks))

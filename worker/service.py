@@ -19,6 +19,7 @@ from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
 from worker.celery_internals import consume, request_stop
 from worker.feeder import Feeder
+from worker.gauges import Gauges
 from worker.ledger import Ledger
 from worker.meters import Meters
 from worker.monitor import monitoring
@@ -46,7 +47,7 @@ class Service:
     def run(self, load: Callable[[str | None], Engine], metrics_address: str, metrics_port: int) -> None:
         """`load` takes the weights, if they are not the model's own."""
         vitals, weights = self._vitals, Weights(self._fleet.db, self._me.model, load)
-        self._meters.registry.register(vitals)
+        self._meters.registry.register(Gauges(self._fleet.db, vitals))
         try:
             with monitoring(metrics_address, metrics_port, self._meters.registry, vitals.describe) as url:
                 vitals.me = replace(self._me, metrics_url=url)

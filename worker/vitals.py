@@ -2,17 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-
-from fleet.errors import UnavailableError
 from fleet.store.database import Database
-from fleet.store.runs import open_runs
 from fleet.store.workers import LEASE_S, State, Worker, beat
 from worker.ledger import Ledger
 from worker.supervisor import Supervisor
@@ -66,7 +59,7 @@ class Vitals:
             max_sequences=info.max_sequences,
             kv_use=round(load.used_blocks / info.cache_blocks, 3),
             prefix_hit_rate=round(load.cached_tokens / max(1, load.prompt_tokens), 3),
-            tokens_per_second=round(self._speeds()[0], 1),
+            tokens_per_second=round(self.speeds()[0], 1),
         )
 
     def figures(self) -> dict[str, Any]:
@@ -74,38 +67,6 @@ class Vitals:
         totals = asdict(self.parts.supervisor.engine.load) if self.parts else {}
         shown = {name: value for name, value in asdict(self.describe()).items() if name not in ("name", "pid")}
         return shown | totals
-
-    def collect(self) -> Iterator[Metric]:
-        """For Prometheus."""
-        me = self.describe()
-        labels = {"worker": me.name, "model": me.model, "device": me.device or "", "revision": me.revision or ""}
-        yield (about := GaugeMetricFamily("tokenmill_worker_info", "Always 1.", labels=[*labels, "state"]))
-        about.add_metric([*labels.values(), me.state], 1)
-        yield GaugeMetricFamily("tokenmill_ready", "Whether the worker serves.", me.ready)
-        with suppress(UnavailableError):
-            runs = [each for each in open_runs(self._db) if (each.run.model, each.run_state) == (me.model, "active")]
-            depth = GaugeMetricFamily("tokenmill_queue_depth", "Jobs that wait, in the whole fleet.", labels=["model"])
-            depth.add_metric([me.model], sum(each.counts["queued"] for each in runs))
-            yield depth
-        if not self.parts:
-            return
-        load, info = self.parts.supervisor.engine.load, self.parts.supervisor.engine.info
-        for name, meaning, value in (
-            ("batch_size", "Sequences in the batch.", me.running),
-            ("batch_limit", "The most sequences in the batch.", me.max_sequences),
-            ("waiting_sequences", "Sequences in the engine and not in the batch.", me.waiting),
-            ("kv_use_ratio", "The share of the KV cache that running sequences hold.", me.kv_use),
-            ("flops_per_second", "In the model's matrix products, lately.", self._speeds()[1]),
-            ("warm_up_seconds", "Compiling, checking and recording at the last load.", info.warm_up_s),
-        ):
-            yield GaugeMetricFamily(f"tokenmill_{name}", meaning, value)
-        for name, meaning, value in (
-            ("preemptions", "Sequences taken out of the batch for lack of KV cache.", load.preemptions),
-            ("prompt_tokens", "Tokens in, the cached included.", load.prompt_tokens),
-            ("cached_tokens", "Tokens in that came from the prefix cache.", load.cached_tokens),
-            ("output_tokens", "Tokens out.", load.output_tokens),
-        ):
-            yield CounterMetricFamily(f"tokenmill_{name}", meaning, value)
 
     def _state(self, parts: Parts) -> tuple[State, str | None]:
         if parts.ledger.draining:
@@ -120,7 +81,7 @@ class Vitals:
             return "unfit", trouble
         return "ready" if parts.ledger.is_open else "reloading", None
 
-    def _speeds(self) -> tuple[float, float]:
+    def speeds(self) -> tuple[float, float]:
         """Tokens and FLOPs."""
         if len(samples := list(self._samples)) < 2:
             return 0, 0

@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from engine.api import Engine
 from engine.errors import EngineError, ModelError
 from fleet.errors import InputError
 from fleet.store.database import Database
 from fleet.store.reloads import Reload, judge, wanted_reload
+from fleet.store.workers import live_workers
 from worker.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -19,70 +21,72 @@ _RETRY_S = 30
 class Weights:
     def __init__(self, db: Database, model: str, load: Callable[[str | None], Engine]) -> None:
         self._db, self._model, self._load = db, model, load
-        self.served = Reload()
         self.trouble: str | None = None
-        """Why this worker cannot serve weights that another has accepted."""
-        self._failed, self._retry_at = 0, 0.0
-        self._started = False
+        """Why this worker cannot serve the wanted weights."""
+        self._served: Reload | None = None
+        self._failed = self._crashed = -1
+        self._retry_at = 0.0
 
     @property
     def tried(self) -> int:
-        return self._failed if self.trouble else self.served.number
+        return self._failed if self.trouble or not self._served else self._served.number
 
     def start_engine(self) -> Engine:
         """The first takes the fleet's weights. A replacement takes its forerunner's, and so needs no Postgres."""
-        while not self._started:
-            self.served = wanted_reload(self._db, self._model)
-            try:
-                engine = self._load(self.served.weights)
-            except InputError as error:
-                if self._refuse(self.served, error):
-                    continue
-                raise
-            self._started = True
+        if served := self._served:
+            engine = self._load(served.weights)
+            if cause := _mismatch(served, engine):
+                engine.close()
+                raise InputError(cause)
             return engine
-        return self._load(self.served.weights)
+        self._served, proven = (wanted_reload(self._db, self._model, on_trial) for on_trial in (True, False))
+        if self._served != proven:
+            with suppress(InputError):  # `tick` tries them again, once it is clear that the fault is theirs.
+                return self._load(self._served.weights)
+        self._served = proven
+        return self._load(proven.weights)
 
     def tick(self, engine: Engine, ledger: Ledger) -> None:
-        if engine.failure or ledger.draining:
+        if engine.failure or ledger.draining or not self._served:
             return
-        self._confirm(engine)
+        if self._served.on_trial:
+            self._served = judge(self._db, self._model, self._served.number, revision=engine.info.revision)
         wanted = wanted_reload(self._db, self._model)
-        if wanted.number == self.served.number and self.served.revision in (None, engine.info.revision):
+        if wanted.number == self._served.number and not _mismatch(wanted, engine):
             self.trouble = None
             ledger.reopen()
-        elif wanted.number != self._failed or time.monotonic() >= self._retry_at:
-            self.trouble = None
-            ledger.wind_down()
-            self._change(engine, wanted, ledger)
+            return
+        ledger.wind_down()
+        if wanted.number == self._failed and time.monotonic() < self._retry_at:
+            if wanted.on_trial and self._all_have_failed(wanted):
+                judge(self._db, self._model, wanted.number, refusal=self.trouble)
+            return
+        self.trouble = None
+        if (cause := self._change(engine, wanted)) and not ledger.draining:
+            log.error("Cannot take the new weights. %s", cause)
+            self.trouble, self._failed, self._retry_at = cause, wanted.number, time.monotonic() + _RETRY_S
 
-    def _change(self, engine: Engine, wanted: Reload, ledger: Ledger) -> None:
+    def _change(self, engine: Engine, wanted: Reload) -> str | None:
+        """Return why the weights cannot be served, if that is known."""
         weights = wanted.weights or self._model
         log.info("Finishing the running jobs, and then loading %s.", weights)
         try:
             engine.reload(weights)
         except EngineError as error:
-            # A crash while the old jobs were finishing, or a stop, is no fault of the checkpoint.
-            if ledger.draining or (engine.failure and not isinstance(error, ModelError)):
-                return
-            if not self._refuse(wanted, error):
-                self._give_up(wanted, str(error))
-            log.error("Cannot load %s: %s", weights, error)
-            return
-        self.served = wanted
-        log.info("Serving revision %s.", engine.info.revision)
-        self._confirm(engine)
+            # The first crash may have been the doing of a job that was finishing.
+            is_certain, self._crashed = isinstance(error, ModelError) or self._crashed == wanted.number, wanted.number
+            return str(error) if is_certain else None
+        self._served = wanted
+        log.info("Loaded revision %s.", engine.info.revision)
+        return _mismatch(wanted, engine)
 
-    def _confirm(self, engine: Engine) -> None:
-        if self.served.number and not self.served.revision:
-            self.served = judge(self._db, self._model, self.served.number, revision=engine.info.revision)
-        if self.served.revision not in (None, engine.info.revision) and not self.trouble:
-            cause = f"{self.served.weights} holds revision {engine.info.revision} here, not {self.served.revision}."
-            self._give_up(self.served, cause)
+    def _all_have_failed(self, wanted: Reload) -> bool:
+        """One worker's failure may be only its own machine's."""
+        workers = live_workers(self._db, self._model)
+        return bool(workers) and all((each.state, each.tried) == ("unfit", wanted.number) for each in workers)
 
-    def _give_up(self, wanted: Reload, cause: str) -> None:
-        self.trouble, self._failed, self._retry_at = cause, wanted.number, time.monotonic() + _RETRY_S
 
-    def _refuse(self, wanted: Reload, error: Exception) -> bool:
-        """Return whether the checkpoint stands refused. It does not if another worker has loaded it."""
-        return bool(wanted.number and judge(self._db, self._model, wanted.number, refusal=str(error)).refusal)
+def _mismatch(reload: Reload, engine: Engine) -> str | None:
+    if reload.revision in (None, engine.info.revision):
+        return None
+    return f"{reload.weights} holds revision {engine.info.revision} here, not {reload.revision}."

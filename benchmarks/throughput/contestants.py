@@ -50,7 +50,8 @@ def time_fleet(setup: Setup, case: Case) -> Timing:
     rows = [{"prompt": job.prompt, **job.options} for job in case.jobs]
     with sandbox(**variables) as box, patch.dict(os.environ, box.env):
         box.run("fleet", "up", "-m", setup.model)
-        with _measuring(box.processes) as timing, Client() as client, box.redis().pubsub() as frames:
+        processes = box.processes()  # Looking for them again and again would slow them.
+        with _measuring(lambda: processes) as timing, Client() as client, box.redis().pubsub() as frames:
             list(client.enqueue([{"prompt": list(range(100, 120)), "max_tokens": 4}], setup.model).results())
             frames.subscribe(channel(_RUN))
             frames.get_message(timeout=_SILENCE_S)
@@ -116,10 +117,14 @@ def _measuring(processes: Callable[[], list[psutil.Process]]) -> Iterator[Timing
     """Notes the peak of the processes' resident memory, in sum."""
     timing, over = Timing(), threading.Event()
 
+    def resident_bytes(process: psutil.Process) -> int:
+        with suppress(psutil.NoSuchProcess):
+            return process.memory_info().rss
+        return 0
+
     def watch() -> None:
         while True:
-            with suppress(psutil.NoSuchProcess):
-                timing.peak_bytes = max(timing.peak_bytes, sum(process.memory_info().rss for process in processes()))
+            timing.peak_bytes = max(timing.peak_bytes, sum(map(resident_bytes, processes())))
             if over.wait(_MEMORY_EVERY_S):
                 return
 

@@ -6,16 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, count, repeat
 from typing import Literal
 
 from engine.config import BLOCK_TOKENS
 from engine.core.beams import BeamSearch
-from engine.core.block_pool import BlockPool, blocks_for
 from engine.core.messages import PROMPT, Abort, Ended, Load, Note, Report, Scores, Submit
+from engine.core.seating import Seating
 from engine.core.sequence import Job, Sequence
 from engine.core.speculation import Speculator
-from engine.core.step import Seat, Step, StepDraft
+from engine.core.step import Step, StepDraft
 
 
 @lru_cache(maxsize=64)
@@ -43,19 +42,15 @@ class Scheduler:
         free_rows: int = 0,
         turns: int = 1,
     ) -> None:
-        self._pool = BlockPool(blocks)
+        self._seats = Seating(blocks, max_sequences, clock, paged)
         self._speculator = Speculator(free_rows)
         self._step_tokens = step_tokens
         self._clock, self._paged, self._turns = clock, paged, turns
-        self._free_slots = list(reversed(range(max_sequences)))
         self._jobs: dict[int, Job] = {}
         self._timed: dict[int, Job] = {}
-        self._waiting: deque[Sequence] = deque()
-        self._running: dict[int, Sequence] = {}  # by slot, oldest first
         self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
         self._tokens: list[int] = []
         self._notes: list[Note] = []
-        self._released: list[int] = []
         self._ended: list[Ended] = []
         self._totals = Load()
 
@@ -81,22 +76,23 @@ class Scheduler:
             self._finish(job.unfinished[command.index])
 
     def release(self, hold: str) -> None:
-        self._pool.end_hold(hold)
+        self._seats.pool.end_hold(hold)
 
     def plan(self) -> Step | None:
-        if self._sampling and self._speculator.needs_tokens(len(self._running)):
+        if self._sampling and self._speculator.needs_tokens(len(self._seats.running)):
             return None
-        draft, preemptions = StepDraft(), self._totals.preemptions
+        draft, preemptions = StepDraft(), self._seats.preemptions
         carried: list[Sequence] = []
         self._continue_running(draft, carried)
-        if self._totals.preemptions == preemptions:
-            while draft.size < self._step_tokens and (admitted := self._admit(draft)):
+        if self._seats.preemptions == preemptions:
+            while draft.size < self._step_tokens and (admitted := self._seats.admit(draft)):
+                self._note_admission(admitted)
                 self._compute(admitted, draft)
         if not draft.size:
             return None
-        draft.released, self._released = self._released, []
+        draft.released, self._seats.released = self._seats.released, []
         step = draft.freeze()
-        self._sampling.append([self._running[slot] for slot in step.sample_slots] + carried)
+        self._sampling.append([self._seats.running[slot] for slot in step.sample_slots] + carried)
         self._totals.steps += 1
         self._totals.computed_tokens += draft.size
         return step
@@ -129,9 +125,10 @@ class Scheduler:
         self._totals.output_tokens += len(self._tokens) // 3
         load = replace(
             self._totals,
-            running=len(self._running),
-            waiting=len(self._waiting),
-            used_blocks=self._pool.size - self._pool.free,
+            running=len(self._seats.running),
+            waiting=len(self._seats.waiting),
+            used_blocks=self._seats.pool.size - self._seats.pool.free,
+            preemptions=self._seats.preemptions,
             graph_steps=graph_steps,
             guesses=self._speculator.tried,
             right_guesses=self._speculator.confirmed,
@@ -147,9 +144,9 @@ class Scheduler:
             max_length = len(prompt) + (len(output) + 1 if job.search else spec.max_tokens)
             job.unfinished[index] = Sequence(job, index, prompt + array("i", output), max_length, spec.job_id, eos)
         if urgent:
-            self._waiting.extendleft(reversed(job.unfinished.values()))
+            self._seats.waiting.extendleft(reversed(job.unfinished.values()))
         else:
-            self._waiting += job.unfinished.values()
+            self._seats.waiting += job.unfinished.values()
 
     def _take_note(self, note: Note) -> None:
         job = self._jobs.get(note.job_id)
@@ -161,18 +158,20 @@ class Scheduler:
             self._notes.append(note)
 
     def _continue_running(self, draft: StepDraft, carried: list[Sequence]) -> None:
-        budget, share = self._step_tokens, -(-len(self._running) // self._turns)
-        for sequence in list(self._running.values()):
+        budget, share = self._step_tokens, -(-len(self._seats.running) // self._turns)
+        for sequence in list(self._seats.running.values()):
             if not budget or sequence.slot < 0:
                 break
             computed = sequence.computed
             if not sequence.pending:
-                if len(draft.slots) < share and self._make_room(sequence, draft):
+                if len(draft.slots) < share and self._seats.make_room(sequence, draft):
                     self._compute(sequence, draft)
                     budget = self._step_tokens - draft.size
             elif self._turns > 1:
                 continue
-            elif computed + 1 < sequence.max_length and (computed % BLOCK_TOKENS or self._make_room(sequence, draft)):
+            elif computed + 1 < sequence.max_length and (
+                computed % BLOCK_TOKENS or self._seats.make_room(sequence, draft)
+            ):
                 carried.append(sequence)
                 draft.carried_slots.append(sequence.slot)
                 draft.carried_starts.append(computed)
@@ -190,126 +189,39 @@ class Scheduler:
             return
         draft.add_tokens(sequence.slot, start, tokens)
         if self._paged:
-            self._pool.publish(sequence)
+            self._seats.pool.publish(sequence)
         if job.unscored is not None and job.unscored < sequence.computed:
             draft.add_scores(job.spec, job.unscored, sequence.computed)
             job.unscored = sequence.computed if sequence.computed < len(job.spec.prompt) else None
         if sequence.computed == len(sequence.tokens):
             draft.add_logits()
-            for sampled in (sequence,) if sequence.has_output else (sequence, *self._fork(sequence, draft)):
+            for sampled in (sequence,) if sequence.has_output else (sequence, *self._seats.fork(sequence, draft)):
                 draft.add_sample(sampled.slot)
                 sampled.pending += 1
 
     def _speculate(self, sequence: Sequence, draft: StepDraft, room: int) -> bool:
         """Compute the sequence's last token and guesses after it, if there are any."""
-        others = len(self._running)
+        others = len(self._seats.running)
         if self._sampling or not sequence.has_output:
             return False
         if not (guesses := self._speculator.guess(sequence, others, room - others)):
             return False
         draft.add_guessing(sequence.slot, sequence.computed - 1, sequence.tokens[-1:] + guesses)
-        self._pool.publish(sequence)
+        self._seats.pool.publish(sequence)
         sequence.pending += 1
         return True
 
-    def _make_room(self, sequence: Sequence, draft: StepDraft) -> bool:
-        """Give the sequence a block for its next token, at the cost of the newest, which may be itself."""
-        if sequence.computed < len(sequence.blocks) * BLOCK_TOKENS:
-            return True
-        while not self._pool.free:
-            if self._pool.drop_oldest_hold():
-                continue
-            newest = next(reversed(self._running.values()))
-            self._pool.publish(newest)  # What is not overwritten meanwhile need not be computed again.
-            self._evict(newest)
-            self._waiting.appendleft(newest)
-            self._totals.preemptions += 1
-            if newest is sequence:
-                return False
-        sequence.blocks.append(self._pool.allocate())
-        draft.new_blocks += sequence.slot, len(sequence.blocks) - 1, sequence.blocks[-1]
-        return True
-
-    def _admit(self, draft: StepDraft) -> Sequence | None:
-        # A preempted sequence has lost its slot, and with it any token that has not reached the host.
-        if not self._waiting or not self._free_slots or self._waiting[0].pending:
-            return None
-        sequence, job = self._waiting[0], self._waiting[0].job
-        shared = self._pool.find_prefix(sequence) if self._paged else []
-        while not self._has_room(self._pool.cost(shared, len(sequence.tokens))):
-            if (self._running and not job.spec.urgent) or not self._pool.drop_oldest_hold():
-                return None
-        tail = self._pool.find_tail(sequence, len(shared)) if self._paged and job.spec.keeps_tail else None
-        self._seat(shared, draft)
-        if tail:
-            source, sequence.computed = tail
-            draft.restores.append((source, sequence.blocks[len(shared)]))
+    def _note_admission(self, sequence: Sequence) -> None:
+        job = sequence.job
         if job.cached_tokens is None:
             job.cached_tokens = min(sequence.computed, len(job.spec.prompt))
             self._totals.prompt_tokens += len(job.spec.prompt)
             self._totals.cached_tokens += job.cached_tokens
             if job.spec.timeout_s is not None:
                 self._timed[job.spec.job_id] = job
-        return sequence
-
-    def _fork(self, parent: Sequence, draft: StepDraft) -> list[Sequence]:
-        """Start as many of the job's other choices as fit, from the prompt that `parent` completes."""
-        full, rest = divmod(parent.computed, BLOCK_TOKENS)
-        forks = []
-        while self._waiting and self._free_slots and self._has_room(1):
-            if self._waiting[0].job is not parent.job or self._waiting[0].has_output:
-                break
-            fork = self._seat(parent.blocks[:full], draft)
-            fork.computed, fork.digests = parent.computed, parent.digests[:full]
-            if rest:
-                draft.copies.append((parent.blocks[full], fork.blocks[full]))
-            forks.append(fork)
-        return forks
-
-    def _has_room(self, blocks: int) -> bool:
-        # One spare block for each running sequence, or a newcomer would be preempted at once.
-        return blocks + len(self._running) <= self._pool.free
-
-    def _seat(self, shared: list[int], draft: StepDraft) -> Sequence:
-        """Move the first waiting sequence into the batch, with blocks for all its tokens."""
-        sequence = self._waiting.popleft()
-        self._pool.share(shared)
-        own = [self._pool.allocate() for _ in range(blocks_for(len(sequence.tokens)) - len(shared))]
-        sequence.blocks = shared + own
-        sequence.published = len(shared)
-        sequence.computed = len(shared) * BLOCK_TOKENS
-        sequence.slot = slot = self._free_slots.pop()
-        sequence.job.enter_batch(self._clock())
-        self._running[slot] = sequence
-        spec = sequence.job.spec
-        draft.admitted.append((slot, spec.sampling, sequence.index))
-        if spec.steering:
-            draft.steered.append(Seat(slot, spec, spec.steering, sequence.index, tuple(sequence.tokens)))
-        draft.new_blocks += chain.from_iterable(zip(repeat(slot), count(), sequence.blocks))
-        return sequence
-
-    def _evict(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks)
-        del self._running[sequence.slot]
-        self._free_slots.append(sequence.slot)
-        self._released.append(sequence.slot)
-        sequence.job.leave_batch(self._clock())
-        sequence.slot, sequence.blocks, sequence.computed = -1, [], 0
-
-    def _remove(self, sequence: Sequence) -> None:
-        if sequence.slot >= 0:
-            if sequence.job.spec.keeps_tail:
-                self._pool.publish_tail(sequence)
-            if sequence.job.spec.hold:
-                self._pool.hold(sequence.job.spec.hold, sequence.blocks)
-            self._evict(sequence)
-        else:
-            self._waiting.remove(sequence)
-        sequence.finished = True
-        del sequence.job.unfinished[sequence.index]
 
     def _finish(self, sequence: Sequence) -> None:
-        self._remove(sequence)
+        self._seats.remove(sequence)
         job = sequence.job
         if job.unfinished:
             return
@@ -320,7 +232,7 @@ class Scheduler:
 
     def _end(self, job: Job, cause: Literal["finished", "timeout", "aborted"]) -> None:
         for sequence in list(job.unfinished.values()):
-            self._remove(sequence)
+            self._seats.remove(sequence)
         if job.search:
             self._tokens += job.search.flat_tokens(complete=cause == "finished")
         job_id = job.spec.job_id

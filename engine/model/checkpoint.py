@@ -53,6 +53,8 @@ class Checkpoint:
         self._quantisation = self._check_kind()
         # The Hub's cache keeps a snapshot in a folder named after its commit.
         self.revision = _fingerprint(Path(self.name)) if Path(self.name).is_dir() else config_file.parent.name
+        if self._original and self.name != self._original.name and Path(self.name).is_dir():
+            self.revision = _fingerprint(Path(self.name), each_tensor=True)  # Training may have changed only a few.
         if self._random_weights:
             self.revision = "random"
         file = cached_file(
@@ -182,13 +184,17 @@ class Checkpoint:
         ]
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(folder: Path, each_tensor: bool = False) -> str:
     """Names a folder's weights alike on every machine, without reading them all."""
     digest = blake2b(digest_size=8)
     for path in sorted([folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("*.bin")]):
         size = path.stat().st_size
         with path.open("rb") as file:
-            for sample in range(_SAMPLES_OF_A_FILE):
-                file.seek(size * sample // _SAMPLES_OF_A_FILE)
+            places = [size * sample // _SAMPLES_OF_A_FILE for sample in range(_SAMPLES_OF_A_FILE)]
+            if each_tensor and path.suffix == ".safetensors":
+                header = json.loads(file.read(min(size, int.from_bytes(file.read(8), "little"))))
+                places += [file.tell() + entry["data_offsets"][0] for entry in header.values() if "shape" in entry]
+            for place in places:
+                file.seek(place)
                 digest.update(file.read(_SAMPLE_BYTES))
     return f"local-{digest.hexdigest()}"

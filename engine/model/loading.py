@@ -19,7 +19,7 @@ from engine.model.checkpoint import Checkpoint
 from engine.model.device import choose_device, choose_dtype, choose_free_rows, choose_limits, tuned_kernels
 from engine.model.fusion import fuse
 from engine.model.general import GeneralRunner, Mode
-from engine.model.memory import free_bytes, general_capacity, paged_blocks
+from engine.model.memory import NoRoomError, free_bytes, general_capacity, paged_blocks
 from engine.model.network import Network
 from engine.model.probe import PROBE_BLOCKS, GeneralProbe, Probe, fault_in
 from engine.model.runner import Runner
@@ -50,11 +50,23 @@ def load_runner(config: EngineConfig) -> tuple[Runner | GeneralRunner, ModelInfo
     except torch.OutOfMemoryError as error:
         cure = "lower max_sequences, step_tokens or the KV cache's size"
         raise loader.does_not_fit(f"{cure}. ({str(error).split('. If reserved')[0]})") from error
+    except NoRoomError as error:
+        if config.kv_cache_bytes:
+            raise
+        raise loader.does_not_fit(f"make room otherwise. {error}") from error
 
 
 def check_weights(config: EngineConfig) -> None:
     """Raise ModelError if the checkpoint cannot stand in for the model's. This takes no memory on a GPU."""
-    Checkpoint(config).load(choose_dtype(config, choose_device(config)), torch.device("cpu"))
+    try:
+        checkpoint = Checkpoint(config)
+        # In its own dtype it is only mapped, so a machine's workers share one copy.
+        checkpoint.load(checkpoint.config.dtype or torch.bfloat16, torch.device("cpu"))
+    except ModelError:
+        raise
+    except Exception as error:  # Each of its files can be broken in a way of its own.
+        cause = f"{type(error).__name__}: {str(error).strip():.300}".splitlines()[0]
+        raise ModelError(f"Cannot load {config.weights!r}: {cause}") from error
 
 
 class _Loader:

@@ -14,6 +14,10 @@ _HOST_CACHE_BYTES = 4 << 30
 _COPIES_OF_A_STATE = 4  # its own, one in the stack, the stack's padding, and room for a prompt's pass
 
 
+class NoRoomError(ModelError):
+    """For the KV cache."""
+
+
 def paged_blocks(config: EngineConfig, trial: Runner, limits: Limits, device: torch.device) -> int:
     """On a GPU, what is left after the graphs and the worst step of `trial`, a runner with a tiny cache."""
     if device.type == "cuda" and not config.kv_cache_bytes:
@@ -48,7 +52,7 @@ def _budget_bytes(config: EngineConfig, device: torch.device) -> int:
 
 def _count(budget: int, needed: int) -> int:
     if budget < needed:
-        raise ModelError(
+        raise NoRoomError(
             f"The KV cache needs at least {needed} bytes. Give it more, raise gpu_memory_fraction, or free memory."
         )
     return budget // needed

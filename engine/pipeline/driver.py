@@ -21,6 +21,8 @@ from engine.pipeline.stage import BEAT_S, Part
 
 log = logging.getLogger(__name__)
 
+_JOINING = 10 * SILENCE
+
 
 class Pipeline:
     def __init__(self, config: EngineConfig) -> None:
@@ -98,8 +100,8 @@ def _watch(store: distributed.Store, stages: int, children: list[subprocess.Pope
         time.sleep(BEAT_S)
         for rank, before in beats.items():
             beats[rank] = store.add(f"beats/{rank}", 0)
-            missed[rank] = missed[rank] + 1 if before and beats[rank] == before else 0
+            missed[rank] = missed[rank] + 1 if beats[rank] == before else 0
             died = (children and children[rank - 1].poll() is not None) or store.add(f"joined/{rank}", 0) > 1
-            if died or missed[rank] * BEAT_S > SILENCE.total_seconds():
+            if died or missed[rank] * BEAT_S > (SILENCE if before else _JOINING).total_seconds():
                 log.error("Stage %d of %d has %s.", rank + 1, stages, "ended" if died else "fallen silent")
                 os._exit(1)

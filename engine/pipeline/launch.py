@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from engine.errors import EngineError, ModelError
-from engine.link import start_module
+from engine.processes import start_module
 
 UNANSWERED = 3
 """The exit status of a stage that found no first stage to join."""

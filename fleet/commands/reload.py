@@ -10,7 +10,7 @@ from fleet.errors import InputError, UnavailableError
 from fleet.settings import Settings, model_name
 from fleet.store.database import Database
 from fleet.store.reloads import add_reload, read_reload
-from fleet.store.workers import Worker, live_workers
+from fleet.store.workers import Worker, live_workers, served_models
 from fleet.terminal import say
 
 _POLL_S = 0.25
@@ -23,7 +23,7 @@ def reload(
     """Change a model's weights on every worker, and print their revision. Running jobs finish with the old ones."""
     model, weights = model_name(model), model_name(weights)
     with connect(Settings.from_environment(), with_redis=False) as fleet:
-        served = sorted({worker.model for worker in live_workers(fleet.db)})
+        served = served_models(fleet.db)
         if served and model not in served:
             raise InputError(f"No worker serves {model}; they serve {' and '.join(served)}. Nothing was changed.")
         number = add_reload(fleet.db, model, weights).number
@@ -40,18 +40,19 @@ def _await_workers(db: Database, model: str, number: int) -> str:
         return worker.tried >= number and worker.state in ("ready", "unfit")
 
     while True:
-        workers = [worker for worker in live_workers(db) if worker.model == model]
+        workers = live_workers(db, model)
         verdict = read_reload(db, model, number)
         if verdict.refusal:
             raise InputError(f"The old weights go on serving. {verdict.refusal}")
         if not workers:
             raise UnavailableError("The workers have gone. The next to start will take these weights.")
-        if all(map(has_answered, workers)):
+        is_decided = not verdict.on_trial or any(worker.tried > number for worker in workers)
+        if is_decided and all(map(has_answered, workers)):
             break
         time.sleep(_POLL_S)
     if unfit := [f"\n  {worker.name}: {worker.trouble}" for worker in workers if worker.state == "unfit"]:
         raise UnavailableError(f"These workers take no work until they can load the new weights:{''.join(unfit)}")
     if not verdict.revision or any(worker.revision != verdict.revision for worker in workers):
         raise InputError("A later reload has replaced this one.")
-    say(f"{len(workers)} of {len(workers)} workers serve the new weights.")
+    say("Every worker serves the new weights.")
     return verdict.revision

@@ -31,10 +31,10 @@ def status(
     """Show the servers, the workers, the open runs, and what is wrong."""
     settings = Settings.from_environment()
     local = LocalServers(settings)
-    if not (settings.external_urls() or local.is_up):
+    if not (settings.external_urls() or local.postgres.daemon.pid):
         print(_as_json(local, None) if as_json else "The local fleet is down. `fleet up` starts it.")
         return
-    with connect(settings) as fleet:
+    with connect(settings, with_redis=False) as fleet:
         describe = partial(_as_json if as_json else _as_text, local, fleet)
         if watch:
             _watch(describe, as_json)
@@ -73,7 +73,7 @@ def _problems(fleet: Fleet, overview: Overview) -> list[str]:
 def _as_json(local: LocalServers, fleet: Fleet | None) -> str:
     overview, flower = Overview.read(fleet.db) if fleet else Overview([], [], set()), running_flower(local.home)
     report = {
-        "up": fleet is not None,
+        "up": bool(fleet and (not fleet.home or local.redis.daemon.pid)),
         "redis_url": masked(fleet.redis_url if fleet else local.redis.url),
         "database_url": masked(fleet.db.url if fleet else local.postgres.url),
         "flower": asdict(flower) if flower else {"url": None},

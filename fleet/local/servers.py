@@ -29,10 +29,6 @@ class LocalServers:
     def running(self) -> bool:
         return bool(self.postgres.daemon.pid or self.redis.daemon.pid)
 
-    @property
-    def is_up(self) -> bool:
-        return bool(self.postgres.daemon.pid and self.redis.daemon.pid)
-
     def listen(self, name: str) -> Listening:
         """Start the servers, open to other machines until they stop."""
         address = resolve(name)

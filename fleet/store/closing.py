@@ -6,6 +6,7 @@ from fleet.outcomes import Outcome
 from fleet.store.database import Database
 from fleet.store.results import Ending, insert_results
 from fleet.store.runs import LIVE_LEASE, RUN_COLUMNS, RUN_STATE, Run
+from fleet.store.workers import STALL_S
 
 WATCHED_JOBS, TOO_MANY_FAILURES = 200, 190
 
@@ -39,7 +40,7 @@ def close_runs(db: Database, model: str) -> list[Run]:
 
     Jobs of a stopped run that had been handed back get their saved text as their result.
     """
-    with db.transaction(stall_s=5) as connection:
+    with db.transaction(stall_s=STALL_S) as connection:
         rows = connection.execute(_MARK_FINISHED, {"model": model}).all()
         for run_id, *_, state in rows:
             partials = connection.execute(_PARTIALS, {"run": run_id})

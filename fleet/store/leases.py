@@ -13,13 +13,11 @@ from fleet.outcomes import Outcome
 from fleet.store.database import Database
 from fleet.store.results import Ending, insert_results
 from fleet.store.runs import RUN_STATE, RunState
-from fleet.store.workers import LEASE_S
-
-_STALL_S = 5
+from fleet.store.workers import EXPIRY, STALL_S
 
 _CLAIM = text(f"""
     UPDATE chunks SET state = 'leased', worker = :worker, attempt = attempt + 1,
-                      expires_at = now() + interval '{LEASE_S}s'
+                      expires_at = {EXPIRY}
     FROM runs WHERE chunks.id = :chunk AND epoch = :epoch AND chunks.state = 'queued'
         AND runs.id = run_id AND model = :model AND {RUN_STATE} = 'active'
     RETURNING attempt, run_id, name, timeout_s, crashes, recovered, chunks.round,
@@ -48,7 +46,7 @@ _SPLIT_OFF = text("""
 
 _RENEW = text(f"""
     UPDATE chunks SET numbers = :numbers, open_tokens = :open_tokens, recovered = false,
-                      expires_at = now() + interval '{LEASE_S}s'
+                      expires_at = {EXPIRY}
     WHERE id = :chunk
 """)
 
@@ -115,7 +113,7 @@ class Entry:
 
 def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tuple[Lease, list[Job], Orders] | None:
     """Take the chunk, unless the ticket is an old or a repeated one, or its run has stopped."""
-    with db.transaction(stall_s=_STALL_S) as connection:
+    with db.transaction(stall_s=STALL_S) as connection:
         row = connection.execute(_CLAIM, {"worker": worker, "model": model, "chunk": chunk, "epoch": epoch}).first()
         if row is None:
             return None
@@ -130,7 +128,7 @@ def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tupl
 def settle(db: Database, worker: str, entries: list[Entry]) -> dict[Lease, Orders]:
     """Write the entries whose leases still stand, and return the orders for those. It is safe to repeat."""
     leases = {"ids": [e.lease.chunk for e in entries], "epochs": [e.lease.epoch for e in entries]}
-    with db.transaction(stall_s=_STALL_S) as connection:
+    with db.transaction(stall_s=STALL_S) as connection:
         rows = connection.execute(_STILL_HELD, leases)
         held = {(chunk, epoch): Orders(state, tuple(cancelled)) for chunk, epoch, state, cancelled in rows}
         entries = [e for e in entries if (e.lease.chunk, e.lease.epoch) in held]

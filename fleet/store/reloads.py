@@ -10,7 +10,11 @@ _ADD = f"""
     SELECT %(model)s, coalesce(max(number), 0) + 1, %(weights)s FROM reloads WHERE model = %(model)s
     RETURNING {_COLUMNS}
 """
-_WANTED = f"SELECT {_COLUMNS} FROM reloads WHERE model = %(model)s AND refusal IS NULL ORDER BY number DESC LIMIT 1"
+_WANTED = f"""
+    SELECT {_COLUMNS} FROM reloads
+    WHERE model = %(model)s AND refusal IS NULL AND (revision IS NOT NULL OR %(on_trial)s)
+    ORDER BY number DESC LIMIT 1
+"""
 _ONE = f"SELECT {_COLUMNS} FROM reloads WHERE model = %(model)s AND number = %(number)s"
 _JUDGE = """
     UPDATE reloads SET revision = %(revision)s, refusal = %(refusal)s
@@ -27,6 +31,10 @@ class Reload:
     revision: str | None = None
     refusal: str | None = None
 
+    @property
+    def on_trial(self) -> bool:
+        return self.number > 0 and not (self.revision or self.refusal)
+
 
 def add_reload(db: Database, model: str, weights: str) -> Reload:
     with db.transaction() as connection:
@@ -34,8 +42,9 @@ def add_reload(db: Database, model: str, weights: str) -> Reload:
         return Reload(*connection.exec_driver_sql(_ADD, {"model": model, "weights": weights}).one())
 
 
-def wanted_reload(db: Database, model: str) -> Reload:
-    rows = db.rows(_WANTED, model=model)
+def wanted_reload(db: Database, model: str, on_trial: bool = True) -> Reload:
+    """The latest that is not refused, or without `on_trial` the latest that a worker has loaded."""
+    rows = db.rows(_WANTED, model=model, on_trial=on_trial)
     return Reload(*rows[0]) if rows else Reload()
 
 

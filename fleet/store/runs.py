@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from fleet.errors import InputError
 from fleet.outcomes import STATUSES, Status
@@ -10,7 +10,8 @@ from fleet.store.database import Database
 
 RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
 """A halted run has paused itself."""
-PRIORITIES = ("high", "normal", "low")
+Priority = Literal["high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 RUN_COLUMNS = "id, name, model, total"
 # Expiry is read off the clock, so it needs no living process.

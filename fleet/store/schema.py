@@ -157,7 +157,7 @@ Table(
     Column("figures", Text, nullable=False, server_default="{}"),  # the other fields of `Worker`
 )
 
-# Other weights for a model. The first worker that tries them sets the revision or the refusal.
+# Other weights for a model. The first worker to load them sets the revision. If all fail, one sets the refusal.
 Table(
     "reloads",
     metadata,

@@ -7,7 +7,7 @@ from sqlalchemy import text
 
 from fleet.store.database import Database
 from fleet.store.runs import PRIORITIES, RUN_STATE
-from fleet.store.workers import LEASE_S, LIVE_WORKER
+from fleet.store.workers import EXPIRY, LEASE_S, LIVE_WORKER, STALL_S
 
 LANES = 1 + 2 * len(PRIORITIES)
 """Workers empty the lowest lane first. Lane 0 has a dead worker's chunks and sessions' steps. Each priority has
@@ -15,13 +15,12 @@ two more: one for the first ticket of a run that has nothing under way, and one 
 
 _TICKETS_A_WORKER = 16
 _RUNS_AT_ONCE = 64
-_EXPIRY = f"now() + interval '{LEASE_S}s'"
 _OPEN = f"model = :model AND finished_at IS NULL AND {RUN_STATE} = 'active'"
 
 _TRY_LOCK = text("SELECT pg_try_advisory_xact_lock(hashtext('tokenmill:feed:' || :model))")
 
 _KEEP_TICKETS = text(f"""
-    UPDATE chunks SET expires_at = {_EXPIRY} WHERE id IN (
+    UPDATE chunks SET expires_at = {EXPIRY} WHERE id IN (
         SELECT id FROM chunks JOIN unnest(CAST(:ids AS bigint[]), CAST(:epochs AS int[])) AS seen (id, epoch)
             USING (id, epoch)
         WHERE state = 'queued' AND expires_at < now() + interval '{LEASE_S / 2}s' FOR UPDATE SKIP LOCKED)
@@ -48,7 +47,7 @@ _WAITING_RUNS = text(f"""
 """)
 
 _ISSUE = text(f"""
-    UPDATE chunks SET state = 'queued', epoch = epoch + 1, expires_at = {_EXPIRY}
+    UPDATE chunks SET state = 'queued', epoch = epoch + 1, expires_at = {EXPIRY}
     WHERE state = 'pending' AND id = ANY(ARRAY(
         (SELECT id FROM chunks WHERE run_id = :run AND state = 'pending' ORDER BY id LIMIT :room)
         UNION SELECT id FROM chunks WHERE run_id = :run AND recovered))
@@ -75,7 +74,7 @@ def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | Non
     the (chunk, epoch) of each ticket now in Redis, lapsed chunks are taken back first.
     """
     turns: list[tuple[int, Ticket]] = []
-    with db.transaction(stall_s=5) as connection:
+    with db.transaction(stall_s=STALL_S) as connection:
         if not connection.scalar(_TRY_LOCK, {"model": model}):
             return []
         if waiting is not None:

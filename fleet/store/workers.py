@@ -9,6 +9,9 @@ from fleet.store.database import Database
 
 LEASE_S = 8
 """How long a lease, a ticket or a worker's heartbeat counts without being renewed."""
+EXPIRY = f"now() + interval '{LEASE_S}s'"
+STALL_S = 5
+"""How long a worker may sit in a transaction, holding locks."""
 LIVE_WORKER = f"seen_at > now() - interval '{LEASE_S}s'"
 
 State = Literal["loading", "ready", "reloading", "draining", "restarting", "stuck", "unfit"]
@@ -63,5 +66,10 @@ def leave(db: Database, worker: Worker) -> None:
     db.rows(_LEAVE, name=worker.name)
 
 
-def live_workers(db: Database) -> list[Worker]:
-    return [Worker(*columns, **json.loads(figures)) for *columns, figures in db.rows(_LIVE)]
+def live_workers(db: Database, model: str | None = None) -> list[Worker]:
+    workers = (Worker(*columns, **json.loads(figures)) for *columns, figures in db.rows(_LIVE))
+    return [worker for worker in workers if model in (None, worker.model)]
+
+
+def served_models(db: Database) -> list[str]:
+    return sorted({worker.model for worker in live_workers(db)})

@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic_core import from_json
@@ -8,6 +8,7 @@ from pydantic_core import from_json
 from fleet.errors import InputError
 from fleet.flag_groups import with_flags
 from fleet.flag_text import flag_text
+from fleet.store.runs import Priority
 from fleet.terminal import say
 from producer.export.plan import Format, Plan
 
@@ -19,7 +20,6 @@ JobId = Annotated[str | None, typer.Option("--job", help="Only the job with this
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[str | None, typer.Option(help="A job's time in the batch, such as 90s.")]
 Deadline = Annotated[str | None, typer.Option(help="Expire what is unfinished after this, such as 6h.")]
-Priority = Literal["high", "normal", "low"]
 
 
 def _option(*names: str, help: str) -> Any:

@@ -1,6 +1,5 @@
 """The commands that follow runs and read them."""
 
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from producer.client import Client
 from producer.commands import display
 from producer.commands.flags import AsJson, JobId, RunName, read_plan, required
 from producer.commands.spotlight import print_stream
+from producer.commands.summary import conclude, explain, write_and_report
 from producer.export.plan import Plan
 from producer.run import Run
 
@@ -49,7 +49,7 @@ def status(
                 display.print_runs(list(found.values()))
             for run, progress in found.items():
                 if progress.halted:
-                    _explain(run, progress)
+                    explain(run, progress)
             waiting = {run.model: run for run, p in found.items() if not p.ended and p.state != "paused"}
             for run in waiting.values():
                 run.warn_if_unserved()
@@ -97,7 +97,7 @@ def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
         else:
             print_stream(events(), one_job=job is not None)
         if (progress := run.status()).halted:
-            _explain(run, progress)
+            explain(run, progress)
         if progress.halted or statuses != {"succeeded"}:
             raise typer.Exit(1)
 
@@ -123,44 +123,9 @@ def usage(
         display.print_usage(rows, by)
 
 
-def write_and_report(run: Run, plan: Plan) -> None:
-    progress = run.status()
-    done = run.write(plan)
-    if done.files:
-        more = f" and {len(done.files) - 1:,} more" * (len(done.files) > 1)
-        say(f"Wrote {done.rows:,} rows to {done.files[0]}{more}.")
-    if plan.format == "sft":
-        say(f"Left out {done.left_out:,} choices that did not end with stop, or have no text prompt.")
-    elif done.left_out:
-        say(f"Left out {done.left_out:,} jobs that have no choice.")
-    if not progress.ended:
-        say(f"The run is not finished: {display.describe_counts(progress)}.")
-
-
-def conclude(run: Run) -> None:
-    progress, details, name = run.status(), run.details(), shlex.quote(run.name)
-    say(f"{run.name}: {display.describe_counts(progress)}; {progress.completion_tokens:,} tokens out.")
-    _explain(run, progress)
-    for warning in details.warnings:
-        say(f"Warning: {warning}")
-    if cut := details.finish_reasons.get("length"):
-        say(f"{cut:,} choices were cut off. To redo them: producer retry {name} --finish-reason length --max-tokens N")
-    say(f"To read it: producer show {name}")
-    if progress.counts["succeeded"] < run.total:
-        raise typer.Exit(1)
-
-
 def _print_status(run: Run, progress: Progress, as_json: bool) -> None:
     details = run.details()
     if as_json:
         print(json_line(progress.as_dict() | asdict(details)), flush=True)
     else:
         display.print_run(progress, details)
-
-
-def _explain(run: Run, progress: Progress) -> None:
-    if progress.halted:
-        resume = f"producer resume {shlex.quote(run.name)}"
-        say(f"{run.name} paused itself, because nearly all its first jobs failed. To go on anyway: {resume}")
-    if progress.counts["failed"] and (first := run.first_failure()) and first.error:
-        say(f"The first failure is job {first.custom_id}: {first.error.message}")

@@ -13,7 +13,7 @@ from fleet.terminal import say
 from producer.client import Client
 from producer.commands import display
 from producer.commands.flags import AsJson, read_order, read_plan, required
-from producer.commands.reading import conclude, write_and_report
+from producer.commands.summary import conclude, write_and_report
 from producer.export.plan import Plan
 from producer.run import Run
 

@@ -13,7 +13,7 @@ from fleet.store.database import Database
 from fleet.store.intake import NewRun, store_run
 from fleet.store.reloads import wanted_reload
 from fleet.store.runs import PRIORITIES, Run
-from fleet.store.workers import live_workers
+from fleet.store.workers import live_workers, served_models
 from fleet.terminal import say
 from producer.bars import bar
 from producer.intake.batches import make_batches
@@ -54,7 +54,7 @@ def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
         priority=PRIORITIES.index(order.priority) if order.priority else None,
         deadline_s=order.deadline_s,
     )
-    workers = sum(worker.model == model for worker in live_workers(fleet.db))
+    workers = len(live_workers(fleet.db, model))
     run, is_new = store_run(fleet.db, new, make_batches(spool, workers), order.source.name_lines)
     announce(fleet, run)
     return run, is_new
@@ -69,7 +69,7 @@ def announce(fleet: Fleet, run: Run) -> None:
 
 
 def model_of_workers(db: Database) -> str:
-    models = sorted({worker.model for worker in live_workers(db)})
+    models = served_models(db)
     if len(models) != 1:
         cause = f"workers serve {' and '.join(models)}" if models else "no worker is running"
         raise InputError(f"No model is named, and {cause}. Name one with -m MODEL.")

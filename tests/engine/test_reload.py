@@ -1,8 +1,12 @@
+import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from engine import Engine, ModelError
+from engine.config import EngineConfig
+from engine.model.checkpoint import Checkpoint
 from tests.models import Oracle, save_tiny
 
 PROMPT = list(range(2, 42))
@@ -24,11 +28,24 @@ def test_running_jobs_end_on_the_old_weights_and_no_prefix_outlives_them(tiny, t
         Oracle(other).check(PROMPT, result.choices[0].token_ids, 12)
 
 
+def test_a_change_to_one_small_tensor_is_another_revision(tmp_path):
+    def revision(folder, factor):
+        weights = load_file(shutil.copytree(large, folder) / "model.safetensors")
+        weights["model.layers.0.input_layernorm.weight"] *= factor
+        save_file(weights, folder / "model.safetensors")
+        return Checkpoint(EngineConfig(large, weights=str(folder))).revision
+
+    large = save_tiny(tmp_path / "large", intermediate_size=20_000)
+    assert revision(tmp_path / "a", 1) == revision(tmp_path / "b", 1) != revision(tmp_path / "c", 2)
+
+
 def test_a_bad_checkpoint_is_refused_and_the_old_one_serves(tiny, tmp_path):
     cut, lying = Path(save_tiny(tmp_path / "cut")), Path(save_tiny(tmp_path / "lying", intermediate_size=8))
     (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:-99])
     (lying / "config.json").write_text(Path(tiny, "config.json").read_text())
+    Path(save_tiny(tmp_path / "garbled"), "generation_config.json").write_text("{")
     causes = {
+        tmp_path / "garbled": "JSONDecodeError",
         tmp_path / "absent": "Cannot find",
         save_tiny(tmp_path / "deeper", num_hidden_layers=3): "lacks the shape",
         save_tiny(tmp_path / "other", "mistral"): "its model_type is mistral, not llama",

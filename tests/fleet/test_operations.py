@@ -122,6 +122,8 @@ def test_logs_name_the_run_and_the_job_but_no_text_and_no_password(homes):
 def test_a_reload_changes_every_worker_and_a_bad_checkpoint_none(homes, tiny, tmp_path):
     first, second = homes
     old_run, (old,) = finished(first, [SHORT])
+    mixed, (before,) = finished(first, [{"prompt": "a", "n": 8, "seed": 1, "max_tokens": 24, "stop": list("aeiou")}])
+    assert len({choice["finish_reason"] for choice in before["choices"]}) == 2
     engines = [psutil.Process(worker["pid"]).children() for worker in report(first)["workers"]]
     broken = variant(tiny, tmp_path / "broken", lambda name, weight: weight * torch.nan if "up_" in name else weight)
     assert "old weights go on" in first.run("fleet", "reload", tiny, "--weights", broken, expect=2).stderr
@@ -136,6 +138,10 @@ def test_a_reload_changes_every_worker_and_a_bad_checkpoint_none(homes, tiny, tm
     assert (new_run != old_run, new["revision"]) == (True, revision)
     Oracle(trained).check(SHORT["prompt"], new["choices"][0]["token_ids"], 8)
     assert engines == [psutil.Process(worker["pid"]).children() for worker in report(first)["workers"]]
+    first.run("producer", "retry", mixed, "--finish-reason", "length")
+    first.run("producer", "wait", mixed)
+    _, (fresh,) = finished(first, [before["input"]])
+    assert first.export(mixed)[0]["choices"] == fresh["choices"]
 
     second.run("fleet", "down")
     second.run("fleet", "up", "-m", tiny)
