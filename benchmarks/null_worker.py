@@ -25,7 +25,7 @@ class NullEngine(Engine):
         self.info = ModelInfo("null", 1, 1, frozenset(), Options(), "cpu", max_sequences=1024, cache_blocks=1)
         self.load, self.failure, self._jobs, self.reloading = Load(), None, {}, False
         self._listeners: SimpleQueue[Listener] = SimpleQueue()
-        threading.Thread(target=self._answer, daemon=True).start()
+        threading.Thread(target=self._answer_forever, daemon=True).start()
 
     @property
     def backlog(self) -> int:
@@ -38,7 +38,7 @@ class NullEngine(Engine):
     def close(self, reason: str = "") -> None:
         pass
 
-    def _answer(self) -> None:
+    def _answer_forever(self) -> None:
         while True:
             time.sleep(_STEP_S)
             for listener in [self._listeners.get() for _ in range(self.backlog)]:

@@ -137,7 +137,7 @@ def consume(
 
         def stats(self) -> Any:
             """kombu takes a socket's whole URL for its host, and Flower would show the password."""
-            stats = super().stats()  # type: ignore[misc]
+            stats = super().stats()
             if broker := stats.get("broker"):
                 broker["hostname"] = masked(broker["hostname"])
             return stats

@@ -32,7 +32,7 @@ def free_devices(cache: Path, count: int) -> Iterator[str]:
     folder = cache / "devices"
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as locks:
-        held = []
+        held: list[str] = []
         with hold(folder / "choosing"):  # Or two workers could each get a part of what one needs.
             for device in devices:
                 if len(held) < count and (

@@ -19,8 +19,9 @@ class Gauges:
     def collect(self) -> Iterator[Metric]:
         me = self._vitals.describe()
         labels = {"worker": me.name, "model": me.model, "device": me.device or "", "revision": me.revision or ""}
-        yield (about := GaugeMetricFamily("tokenmill_worker_info", "Always 1.", labels=[*labels, "state"]))
+        about = GaugeMetricFamily("tokenmill_worker_info", "Always 1.", labels=[*labels, "state"])
         about.add_metric([*labels.values(), me.state], 1)
+        yield about
         yield GaugeMetricFamily("tokenmill_ready", "Whether the worker serves.", me.ready)
         with suppress(UnavailableError):
             runs = [each for each in open_runs(self._db) if (each.run.model, each.run_state) == (me.model, "active")]

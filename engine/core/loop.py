@@ -16,7 +16,8 @@ Drawn = tuple[list[int], list[Note]]
 class StepRunner(Protocol[Hidden]):
     """Neither call waits for the device. What `sample` returns does, and gives the tokens."""
 
-    graph_steps: int
+    @property
+    def graph_steps(self) -> int: ...
 
     def forward(self, step: Step) -> Hidden: ...
 
@@ -26,7 +27,7 @@ class StepRunner(Protocol[Hidden]):
 def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> Reload | None:
     """Serve `front` until it sends None or a `Reload`, launching up to `depth` steps before it reads tokens."""
     in_flight: deque[Callable[[], Drawn]] = deque()
-    reload = None
+    reload: Reload | None = None
     while not (reload and scheduler.idle):
         while front.poll(None if scheduler.idle else 0):
             if (commands := front.recv()) is None:

@@ -9,14 +9,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import distributed
-
 from engine.config import EngineConfig, ModelInfo
 from engine.core.loop import Drawn
 from engine.core.step import Step
 from engine.errors import ModelError
 from engine.pipeline.launch import Place, start_stage
-from engine.pipeline.ring import SILENCE, Order, Ring, stage_config
+from engine.pipeline.ring import SILENCE, Order, Ring, Store, open_store, stage_config
 from engine.pipeline.stage import BEAT_S, Part
 
 log = logging.getLogger(__name__)
@@ -33,15 +31,7 @@ class Pipeline:
         except OSError as error:
             raise ModelError(f"The first stage cannot listen on the port after torchrun's: {error}") from error
         place = Place(0, config.stages, *listener.getsockname())
-        # By itself the store would listen on every address.
-        store = distributed.TCPStore(
-            place.host,
-            place.port,
-            is_master=True,
-            timeout=SILENCE,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        store = open_store(place, listener)
         store.set("in_flight", str(config.depth))
         children, self._threads = [], config.threads
         if not given:
@@ -93,7 +83,7 @@ class Pipeline:
         return [answer for answer in answers if isinstance(answer, ModelInfo)]
 
 
-def _watch(store: distributed.Store, stages: int, children: list[subprocess.Popen[bytes]]) -> None:
+def _watch(store: Store, stages: int, children: list[subprocess.Popen[bytes]]) -> None:
     """End this process, and so the pipeline, when a stage dies or falls silent. Its owner starts another."""
     beats, missed = dict.fromkeys(range(1, stages), 0), dict.fromkeys(range(1, stages), 0)
     while True:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import socket
 from collections import deque
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -14,6 +15,8 @@ from engine.config import EngineConfig
 from engine.errors import ModelError
 from engine.pipeline.launch import Place
 
+Store = Any
+"""torch's shared dictionary, whose stubs are incomplete."""
 SILENCE = timedelta(seconds=60)
 _FOREVER = timedelta(days=365)  # A stage waits for as long as the fleet is idle. Heartbeats tell if it waits in vain.
 
@@ -24,6 +27,13 @@ class Order:
 
     config: EngineConfig
     only_check: bool
+
+
+def open_store(place: Place, listener: socket.socket | None = None) -> Store:
+    """The first stage serves it, on `listener`. By itself it would listen on every address."""
+    serving = {"is_master": True, "master_listen_fd": listener.detach()} if listener else {}
+    library: Any = distributed
+    return library.TCPStore(place.host, place.port, timeout=SILENCE, wait_for_workers=False, **serving)
 
 
 def stage_config(config: EngineConfig, rank: int) -> EngineConfig:
@@ -41,7 +51,7 @@ def stage_config(config: EngineConfig, rank: int) -> EngineConfig:
 class Ring:
     """Steps travel by gloo, and so do hidden states between CPUs. Between GPUs those travel by NCCL."""
 
-    def __init__(self, store: distributed.Store, place: Place, in_flight: int) -> None:
+    def __init__(self, store: Store, place: Place, in_flight: int) -> None:
         distributed.init_process_group("gloo", store=store, rank=place.rank, world_size=place.stages, timeout=_FOREVER)
         self._before, self._next = (place.rank - 1) % place.stages, (place.rank + 1) % place.stages
         self._stages, self._in_flight = place.stages, in_flight

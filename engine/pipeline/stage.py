@@ -14,7 +14,7 @@ from engine.errors import ModelError
 from engine.model.loading import check_weights, load_runner
 from engine.model.runner import Runner
 from engine.pipeline.launch import UNANSWERED, Place
-from engine.pipeline.ring import SILENCE, Order, Ring, stage_config
+from engine.pipeline.ring import Order, Ring, Store, open_store, stage_config
 
 BEAT_S = 1
 
@@ -62,7 +62,7 @@ def _serve(ring: Ring, place: Place) -> None:
             ring.send(part.runner.sample(message, part.runner.forward(message, states))())
 
 
-def _beat(store: distributed.Store, rank: int) -> None:
+def _beat(store: Store, rank: int) -> None:
     """Tell the first stage that this one lives, and end with it, whatever the other thread is doing."""
     try:
         while True:
@@ -74,7 +74,7 @@ def _beat(store: distributed.Store, rank: int) -> None:
 
 def main(place: Place) -> None:
     try:
-        store = distributed.TCPStore(place.host, place.port, timeout=SILENCE, wait_for_workers=False)
+        store = open_store(place)
     except distributed.DistError:
         sys.exit(UNANSWERED)
     if store.add(f"joined/{place.rank}", 1) > 1:  # The first stage has not yet missed this one's forerunner.
