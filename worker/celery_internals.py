@@ -21,7 +21,7 @@ from fleet.queue import TASK_NAME
 from fleet.settings import masked
 from fleet.store.tickets import LANES
 
-_GATE_POLL_S = 0.05
+_GATE_POLL_S = 0.1
 
 
 class ChunkRunner(Protocol):

@@ -56,8 +56,9 @@ class HeldChunk:
         self._setup = _setup_of(engine.info)
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._outcomes or self._returned)
+    def is_due(self) -> bool:
+        """Whether someone waits on its next entry. Other results go with the lease's renewal, at no extra cost."""
+        return bool(self._returned or (self._outcomes and not self._open))
 
     @property
     def stopping(self) -> bool:

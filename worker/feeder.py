@@ -11,7 +11,7 @@ from fleet.store.workers import Worker, live_workers
 from worker.celery_internals import has_urgent_tickets, lane_lengths, waiting_tickets
 from worker.ledger import Ledger
 
-_SWEEP_S = 0.5
+_SWEEP_S = 1
 
 
 class Feeder:
@@ -29,7 +29,7 @@ class Feeder:
             elif taken:
                 self._queue.top_up()
             queues = (self._queue.name, own_queue(self._me.name))
-            self._ledger.urgent = has_urgent_tickets(self._redis, queues)
+            self._ledger.urgent = self._ledger.is_full and has_urgent_tickets(self._redis, queues)
 
     def _sweep(self) -> None:
         # One worker at a time reads the whole window. If the key is lost, two do, which does no harm.

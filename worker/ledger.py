@@ -60,6 +60,10 @@ class Ledger:
     def has_waiting(self) -> bool:
         return self._supervisor.engine.load.waiting > 0
 
+    @property
+    def is_full(self) -> bool:
+        return not self._supervisor.engine.wants_more
+
     def wants_more(self) -> bool:
         engine, last = self._supervisor.engine, self._held[-1:]
         if self.draining or not self.is_open or engine.failure or time.monotonic() < self._closed_until:
@@ -145,7 +149,7 @@ class Ledger:
             if held.engine.failure:
                 held.abandon()
         renewing = now >= self._next_renewal
-        released = self._settle([held for held in chunks if renewing or held.has_news])
+        released = self._settle([held for held in chunks if renewing or held.is_due])
         if self._failing_runs:
             closing.halt_failing(self._db, list(self._failing_runs))
             self._failing_runs.clear()

@@ -84,10 +84,10 @@ class Service:
 
             with (
                 Ticker("supervisor", TICK_S, supervise, patience_s=1),
-                Ticker("reloader", 0.5, lambda: weights.tick(supervisor.engine, ledger), patience_s=0.1),
+                Ticker("reloader", 1, lambda: weights.tick(supervisor.engine, ledger), patience_s=0.1),
                 Ticker("publisher", FRAME_S, publisher.flush),
                 Ticker("ledger", FRAME_S, ledger.tick),
-                Ticker("feeder", FRAME_S, Feeder(self._fleet, self._me, queue, redis, ledger).tick),
+                Ticker("feeder", 2 * FRAME_S, Feeder(self._fleet, self._me, queue, redis, ledger).tick),
             ):
                 log.info("%s is ready.", self._me.name)
                 threads = 2 * info.max_sequences + CHUNK_JOBS  # At worst a chunk is one sequence, running or waiting.

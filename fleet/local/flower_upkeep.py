@@ -15,7 +15,8 @@ _LOST = "Its worker is gone. The jobs that have no result go back to the queue."
 
 def keep_current(flower: Any, db: Database) -> None:
     async def tick() -> None:
-        flower.update_workers()  # A worker's page shows what was last asked.
+        # A worker's page shows what was last asked. `update_workers` would put seven more questions to each.
+        await flower.io_loop.run_in_executor(None, flower.inspector._inspect, "stats", None)
         try:
             workers = await flower.io_loop.run_in_executor(None, live_workers, db)
         except UnavailableError:
