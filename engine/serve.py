@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from engine.config import EngineConfig
-from engine.core.loop import StepRunner, run_loop
+from engine.core.loop import run_loop
 from engine.core.messages import Refusal
 from engine.core.scheduler import Scheduler
 from engine.errors import EngineError, ModelError
@@ -29,7 +29,7 @@ def _serve_weights(
     model: _Alone | Pipeline, config: EngineConfig, front: Connection, own_process: bool
 ) -> EngineConfig | None:
     """Serve until the front closes, or names other weights that pass the check. Return the settings with those."""
-    runner: StepRunner[Any]
+    runner: Any  # Each kind has hidden states of its own type.
     runner, info = model.load(config)
     if own_process:
         gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
