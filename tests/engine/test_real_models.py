@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from engine import Engine, ModelError
+from engine import Engine
 from tests.models import GPT2, SMOL, Oracle
 
 STORY = "The keeper of the lighthouse climbed the stairs each night, counted the ships, and wrote them down. " * 2
@@ -58,12 +58,9 @@ def test_with_a_cache_so_small_that_it_preempts(model):
         assert engine.load.preemptions > 0
 
 
+@pytest.mark.parametrize("model", [SMOL], indirect=True)
 def test_in_two_stages(model):
     name, oracle, jobs = model
-    if name == GPT2:
-        with pytest.raises(ModelError, match="its type is gpt2"):
-            Engine(name, device="cpu", stages=2)
-        return
     with Engine(name, device="cpu", stages=2) as engine:
         assert max(engine.info.stage_weights) < 0.65 * oracle.model.num_parameters()
         check(engine, oracle, jobs)

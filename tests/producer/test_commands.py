@@ -181,7 +181,9 @@ def generating(live, run):
 
 
 def test_cancel_keeps_results_and_partial_text(live):
-    run = live.enqueue([{"prompt": "a", "max_tokens": 3}, *[{"prompt": "cancel", **ENDLESS}] * 300])
+    # The rows look alike to the ordering, so they start in turn.
+    short = {"prompt": "cancel", "max_tokens": ENDLESS["max_tokens"], "choice": ["a"]}
+    run = live.enqueue([short, *[{"prompt": "cancel", **ENDLESS}] * 300])
     until(lambda: generating(live, run))
     live.run("producer", "cancel", run, "--job", "2")
     until(lambda: live.status(run)["counts"]["cancelled"] == 1)

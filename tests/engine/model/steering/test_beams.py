@@ -26,7 +26,8 @@ def test_beams_are_those_of_transformers_beside_other_jobs(engine, oracle):
 
 
 def test_a_search_wider_than_the_batch_and_the_cache_gives_the_same(tiny):
-    with Engine(tiny, in_process=True, device="cpu", max_sequences=2, kv_cache_bytes=5 * 4096) as engine:
+    with Engine(tiny, in_process=True, device="cpu", max_sequences=2, kv_cache_bytes=30 << 10) as engine:
+        assert engine.info.cache_blocks < 8  # A block's size depends on the processor's vectors.
         check_searches(engine, Oracle(tiny))
 
 
