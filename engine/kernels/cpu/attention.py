@@ -113,6 +113,12 @@ def _copy_scaled(source: Array, factor: float, target: Array) -> None:
 
 
 @compiled
+def _clear(padding: Array) -> None:
+    """In a kernel's own body, this would wake every thread."""
+    padding[:] = 0
+
+
+@compiled
 def _list_tiles(query_starts: Array, group: int) -> Array:
     """Each tile's sequence, and its first row among the pass's (token, head of the group) pairs."""
     tiles, count = np.empty((query_starts[-1] * group // ROWS + len(query_starts), 2), np.int64), 0
@@ -187,6 +193,7 @@ def attend(
     threads: int,
 ) -> None:
     """`query` may have more heads than `out`, which are not looked at."""
+    _clear(out[starts[-1] :])
     tiles, claimed = _list_tiles(starts, out.shape[1] // keys.shape[1]), counters(1)
     for _ in prange(threads):
         _attend_tiles(
@@ -197,18 +204,24 @@ def attend(
 @inlined
 def _rotate(heads: Array, cos: Array, sin: Array) -> None:
     half = heads.shape[1] // 2
-    for head in range(heads.shape[0]):
-        for feature in range(half):
-            low, high = heads[head, feature], heads[head, feature + half]
-            heads[head, feature] = low * cos[feature] - high * sin[feature]
-            heads[head, feature + half] = high * cos[feature + half] + low * sin[feature + half]
+    whole = half // LANES * LANES
+    for index in range(len(heads)):
+        head = heads[index]
+        for feature in range(0, whole, LANES):
+            lows, highs = load(head, feature), load(head, feature + half)
+            store(head, feature, lows * load(cos, feature) - highs * load(sin, feature))
+            store(head, feature + half, highs * load(cos, feature + half) + lows * load(sin, feature + half))
+        for feature in range(whole, half):
+            low, high = head[feature], head[feature + half]
+            head[feature] = low * cos[feature] - high * sin[feature]
+            head[feature + half] = high * cos[feature + half] + low * sin[feature + half]
 
 
 @kernel(f"void({_HEADS}, {_HEADS}, {_HEADS}, f4[:,::1], f4[:,::1], i4[::1], {_PAGES}, {_PAGES})")
 def rotate_and_store(
     query: Array, key: Array, value: Array, cos: Array, sin: Array, places: Array, keys: Array, values: Array
 ) -> None:
-    """Rotates `query` and `key` in place, unless `cos` is empty."""
+    """Rotates `query` and `key` in place, unless `cos` is empty. A head's features lie side by side."""
     for token in prange(len(places)):
         if places[token] < 0:
             continue
@@ -219,5 +232,4 @@ def rotate_and_store(
         for head in range(key.shape[1]):
             for feature in range(key.shape[2]):
                 keys[block, head, feature, offset] = key[token, head, feature]
-            for feature in range(value.shape[2]):
-                values[block, head, offset, feature] = value[token, head, feature]
+            _copy_scaled(value[token, head], np.float32(1), values[block, head, offset, : value.shape[2]])

@@ -47,11 +47,12 @@ class CpuKernels(Kernels):
         self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: Batch
     ) -> Tensor:
         places, *_ = self._arrays(batch)
+        query, key, value = (heads if heads.stride(2) == 1 else heads.contiguous() for heads in (query, key, value))
         attention.rotate_and_store(query.numpy(), key.numpy(), value.numpy(), *_angles(rotary), places, *_memory(pages))
         return query
 
     def attend(self, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
-        out = np.zeros((*query.shape[:2], pages.shape.value_width), np.float32)
+        out = np.empty((*query.shape[:2], pages.shape.value_width), np.float32)
         _, *where = self._arrays(batch)
         attention.attend(
             query.contiguous().numpy(), *_memory(pages), *where, *_options(spec, query.shape[1]), out, self._threads
@@ -62,13 +63,14 @@ class CpuKernels(Kernels):
         packed, (outputs, inputs) = matmul.pack(weight, bias, self.quantize and not exact), weight.shape
 
         def project(x: Tensor) -> Tensor:
-            out = matmul.project(x.contiguous().numpy().reshape(-1, inputs), packed, self._threads)
+            out = matmul.project(x.contiguous().numpy().reshape(-1, inputs), packed, False, self._threads)
             return torch.from_numpy(out).view(*x.shape[:-1], outputs)
 
         return project
 
     def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
-        packed = tuple(matmul.pack(*linear, self.quantize) for linear in matrices)
+        packers = matmul.pack, matmul.pack, matmul.pack_gated, matmul.pack
+        packed = tuple(pack(*linear, self.quantize) for pack, linear in zip(packers, matrices, strict=True))
         of_heads = Norm(torch.empty(0, 0), 0.0)
         if spec.head_norms:
             query, key = spec.head_norms

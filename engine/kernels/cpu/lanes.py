@@ -181,27 +181,41 @@ _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
 
 
+def _exp(builder: Any, value: Any) -> Any:
+    floats, count = value.type, value.type.count
+    ints = ir.VectorType(_INT, count)
+
+    def constant(number: float) -> Any:
+        return floats([number] * count)
+
+    def multiply_add(*operands: Any) -> Any:
+        return call(builder, f"fmuladd.v{count}f32", floats, *operands)
+
+    vanishes = builder.fcmp_ordered("<", value, constant(-87.0))
+    x = builder.select(vanishes, constant(0.0), value)
+    x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
+    # exp(x) = 2**k * exp(r), with r = x - k ln 2. ln 2 has two parts, so that the first product is exact.
+    k = call(builder, f"rint.v{count}f32", floats, builder.fmul(x, constant(1 / math.log(2))))
+    r = multiply_add(k, constant(355 / 512 - math.log(2)), multiply_add(k, constant(-355 / 512), x))
+    series = constant(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = multiply_add(series, r, constant(1 / math.factorial(power)))
+    exponent = builder.shl(builder.add(builder.fptosi(k, ints), ints([127] * count)), ints([23] * count))
+    return builder.select(vanishes, constant(0.0), builder.fmul(series, builder.bitcast(exponent, floats)))
+
+
 @intrinsic
 def exp(_: Any, value: Any) -> Any:
     """Accurate to a few units in the last place. Below -87 it is zero, and above 88 it stays finite."""
+    return _lanes(_lanes), lambda c, b, s, args: _exp(b, *args)
+
+
+@intrinsic
+def silu(_: Any, value: Any) -> Any:
+    """For a vector of any length."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def constant(number: float) -> Any:
-            return _FLOATS([number] * LANES)
+        ones = value.vector([1.0] * value.vector.count)
+        return builder.fdiv(args[0], builder.fadd(ones, _exp(builder, builder.fneg(args[0]))))
 
-        def multiply_add(*operands: Any) -> Any:
-            return _call(builder, "fmuladd", _FLOATS, *operands)
-
-        vanishes = builder.fcmp_ordered("<", args[0], constant(-87.0))
-        x = builder.select(vanishes, constant(0.0), args[0])
-        x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
-        # exp(x) = 2**k * exp(r), with r = x - k ln 2. ln 2 has two parts, so that the first product is exact.
-        k = _call(builder, "rint", _FLOATS, builder.fmul(x, constant(1 / math.log(2))))
-        r = multiply_add(k, constant(355 / 512 - math.log(2)), multiply_add(k, constant(-355 / 512), x))
-        series = constant(1 / math.factorial(7))
-        for power in reversed(range(7)):
-            series = multiply_add(series, r, constant(1 / math.factorial(power)))
-        exponent = builder.shl(builder.add(builder.fptosi(k, _INTS), _INTS([127] * LANES)), _INTS([23] * LANES))
-        return builder.select(vanishes, constant(0.0), builder.fmul(series, builder.bitcast(exponent, _FLOATS)))
-
-    return _lanes(_lanes), build
+    return value(value), build

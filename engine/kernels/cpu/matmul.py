@@ -26,6 +26,7 @@ from engine.kernels.cpu.lanes import (
     maximum,
     parallel,
     prefetch,
+    silu,
     splat,
     store,
     total,
@@ -35,6 +36,8 @@ from engine.kernels.cpu.tiles import ROWS, WIDE, Tile, add_products, for_any_hei
 _BLOCK_BYTES = 256 << 10  # of inputs, which stay in the L2 cache while every panel passes
 _HELPED = 2
 _MOST_WEIGHT, _MOST_INPUT = 127, 32767
+_STORE, _ADD, _GATE = range(3)
+"""What becomes of a tile's sums. A pass of its own would move every row between the cores once more."""
 
 
 Packed = tuple[Array, Array, Array, int]
@@ -56,6 +59,17 @@ def pack(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
     else:
         panels = weight.reshape(-1, WIDE, inputs).transpose(1, 2)
     return panels.contiguous().flatten(2).numpy(), scales.numpy(), offsets.numpy(), outputs
+
+
+def pack_gated(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
+    """For a gate's outputs followed by those that it gates. Their panels take turns."""
+    outputs = len(weight) // 2
+
+    def in_turns(matrix: Tensor) -> Tensor:
+        halves = torch.nn.functional.pad(matrix.reshape(2, outputs, -1), (0, 0, 0, -outputs % WIDE))
+        return halves.unflatten(1, (-1, WIDE)).transpose(0, 1).flatten(0, 2)
+
+    return *pack(in_turns(weight), None if bias is None else in_turns(bias)[:, 0], quantize)[:3], outputs
 
 
 @inlined
@@ -101,63 +115,101 @@ def _(panels: Any, x: Any) -> Any:
 
 @for_any_height
 def _tile(
-    tile: Tile, x: Array, x_scales: Array, weights: Packed, out: Array, row: int, panel: int, ahead: int, pace: int
+    tile: Tile,
+    x: Array,
+    x_scales: Array,
+    weights: Packed,
+    out: Array,
+    ending: int,
+    row: int,
+    panel: int,
+    ahead: int,
+    pace: int,
 ) -> None:
     (panels, scales, bias, _), inputs = weights, x.shape[1]
+    corner = row * out.shape[1] + (panel // 2 if ending == _GATE else panel) * WIDE
     for done in range(len(tile)):  # A wide output, such as the logits, is in no cache.
         for column in range(0, WIDE + 1, LANES):
-            prefetch(out, (row + done) * out.shape[1] + panel * WIDE + column)
+            prefetch(out, corner + done * out.shape[1] + column)
     for column in range(inputs):
         prefetch(panels, ahead + column * pace)
         factors = load_row(panels, (panel * inputs + column) * panels.shape[2])
         tile = add_products(tile, x, row * inputs + column, inputs, factors)
     for done in range(len(tile)):
         sums = scaled(tile[done], x_scales[row + done] if len(x_scales) else np.float32(1))
-        sums = sums * load_row(scales, panel * WIDE) + load_row(bias, panel * WIDE)
-        store(out, (row + done) * out.shape[1] + panel * WIDE, sums)
+        sums, place = sums * load_row(scales, panel * WIDE) + load_row(bias, panel * WIDE), corner + done * out.shape[1]
+        if ending == _ADD:
+            sums = load_row(out, place) + sums
+        elif ending == _GATE:
+            sums = load_row(out, place) * sums if panel % 2 else silu(sums)
+        store(out, place, sums)
 
 
 @inlined
-def _panel(x: Array, x_scales: Array, weights: Packed, out: Array, first: int, end: int, panel: int) -> None:
+def _panel(
+    x: Array, x_scales: Array, weights: Packed, out: Array, ending: int, first: int, end: int, panel: int
+) -> None:
     _, inputs, width = weights[0].shape
     # The tiles share out the fetching of the next panel.
     ahead, pace = (panel + 1) * inputs * width, -(-width // -(-(end - first) // ROWS))
     for row in range(first, end, ROWS):
-        _tile(end - row, zeros_like(x), x, x_scales, weights, out, row, panel, ahead, pace)
+        _tile(end - row, zeros_like(x), x, x_scales, weights, out, ending, row, panel, ahead, pace)
         ahead += inputs * pace
 
 
 @compiled
 def _share(
-    x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, claimed: Array, thread: int
+    x: Array,
+    x_scales: Array,
+    panels: Array,
+    scales: Array,
+    bias: Array,
+    out: Array,
+    ending: int,
+    claimed: Array,
+    thread: int,
 ) -> None:
-    """A thread's own panels, and then what is left of its neighbours'."""
+    """A thread's own strips of the output, and then what is left of its neighbours'."""
     (rows, inputs), threads, weights = x.shape, len(claimed), (panels, scales, bias, 0)
-    block = max(1, _BLOCK_BYTES // (4 * inputs * ROWS)) * ROWS
+    block, strips = max(1, _BLOCK_BYTES // (4 * inputs * ROWS)) * ROWS, out.shape[1] // WIDE
+    span = len(panels) // strips
     for turn in range(min(threads, 1 + _HELPED)):
         owner = (thread + turn) % threads
-        lowest = len(panels) * owner // threads
-        count = len(panels) * (owner + 1) // threads - lowest
+        lowest = strips * owner // threads
+        count = strips * (owner + 1) // threads - lowest
         while True:
             task = claim(claimed, owner)
             if task >= count * -(-rows // block):
                 break
-            first = task // count * block
-            _panel(x, x_scales, weights, out, first, min(rows, first + block), lowest + task % count)
+            first, strip = task // count * block, lowest + task % count
+            for panel in range(strip * span, (strip + 1) * span):
+                _panel(x, x_scales, weights, out, ending, first, min(rows, first + block), panel)
 
 
 @parallel
-def _multiply(x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, threads: int) -> None:
+def _multiply(
+    x: Array, x_scales: Array, panels: Array, scales: Array, bias: Array, out: Array, ending: int, threads: int
+) -> None:
     claimed = counters(threads)
     for thread in prange(threads):
-        _share(x, x_scales, panels, scales, bias, out, claimed, np.int64(thread))
+        _share(x, x_scales, panels, scales, bias, out, ending, claimed, np.int64(thread))
 
 
 @cached
-def project(x: Array, weights: Packed, threads: int) -> Array:
-    """`x @ weight.T + bias`, for [rows, inputs]."""
+def project(x: Array, weights: Packed, gated: bool, threads: int) -> Array:
+    """`x @ weight.T + bias`, for [rows, inputs]. With weights from `pack_gated`, it is `silu(gate) * up`."""
     panels, scales, bias, outputs = weights
-    out = np.empty((len(x), len(bias)), np.float32)
+    out = np.empty((len(x), len(bias) // (1 + gated)), np.float32)
     rows, row_scales = _inputs_for(panels, x)
-    _multiply(rows, row_scales, panels, scales, bias, out, threads)
-    return out if outputs == len(bias) else out[:, :outputs].copy()
+    _multiply(rows, row_scales, panels, scales, bias, out, _GATE if gated else _STORE, threads)
+    return out if outputs == out.shape[1] else out[:, :outputs].copy()
+
+
+@compiled
+def add_projection(target: Array, x: Array, weights: Packed, threads: int) -> None:
+    panels, scales, bias, outputs = weights
+    if outputs == len(bias):
+        rows, row_scales = _inputs_for(panels, x)
+        _multiply(rows, row_scales, panels, scales, bias, target, np.int64(_ADD), threads)
+    else:  # The last panel would reach into the next row.
+        target += project(x, weights, np.bool_(False), threads)

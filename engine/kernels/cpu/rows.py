@@ -1,9 +1,9 @@
-"""Norms and activations, each in one pass over a row."""
+"""Norms, each in one pass over a row."""
 
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu.lanes import LANES, Array, exp, fma, inlined, load, parallel, splat, store, total
+from engine.kernels.cpu.lanes import LANES, Array, fma, inlined, load, parallel, splat, total
 
 Norm = tuple[Array, float]
 """Weights, and epsilon."""
@@ -38,24 +38,3 @@ def norm_heads(heads: Array, norm: Norm) -> None:
     for token in range(len(heads)):
         for head in range(len(weights)):
             _norm_row(heads[token, head], weights[head], eps, heads[token, head])
-
-
-@inlined
-def add_rows(x: Array, more: Array) -> None:
-    for row in range(len(x)):
-        for column in range(x.shape[1]):
-            x[row, column] += more[row, column]
-
-
-@parallel
-def gated_silu(gate_and_up: Array) -> Array:
-    width = gate_and_up.shape[1] // 2
-    whole, out = width // LANES * LANES, np.empty((len(gate_and_up), width), np.float32)
-    for row in prange(len(out)):
-        source, target = gate_and_up[row], out[row]
-        for column in range(0, whole, LANES):
-            gates = load(source, column)
-            store(target, column, gates / (splat(1) + exp(splat(0) - gates)) * load(source, width + column))
-        for column in range(whole, width):
-            target[column] = source[column] / (1 + np.exp(-source[column])) * source[width + column]
-    return out

@@ -47,7 +47,7 @@ def test_products_on_a_processor_with_narrower_vectors(processor):
         from engine.kernels.cpu import matmul
         weight, x = torch.randn(53, 70).bfloat16().float(), torch.randn(8, 70)
         for quantize, tolerance in ((False, 1e-4), (True, 0.5)):
-            found = matmul.project(x.numpy(), matmul.pack(weight, None, quantize), 1)
+            found = matmul.project(x.numpy(), matmul.pack(weight, None, quantize), False, 1)
             assert matmul.WIDE == 16 and abs(found - (x @ weight.T).numpy()).max() < tolerance
     """
     subprocess.run([sys.executable, "-c", script], env=os.environ | features, check=True)
