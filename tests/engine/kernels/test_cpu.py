@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from engine.kernels.cpu import matmul
 from engine.kernels.cpu.kernels import CpuKernels
 from tests.engine.kernels import checks
 
@@ -27,6 +28,18 @@ def test_projection(rows, stored_as):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(53, 700).to(stored_as).float(), torch.randn(53), torch.randn(1, rows, 700)
     assert_close(TUNED.projection(weight, bias)(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("outputs", [53, 96])
+def test_a_product_gated_or_added_whether_or_not_its_outputs_fill_whole_panels(outputs):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(2 * outputs, 70) / 8, torch.randn(2 * outputs), torch.randn(13, 70)
+    gate, up = (x @ weight.T + bias).chunk(2, 1)
+    gated = matmul.project(x.numpy(), matmul.pack_gated(weight, bias, False), True, 2)
+    assert_close(torch.from_numpy(gated), torch.nn.functional.silu(gate) * up)
+    up, expected = up.contiguous(), up + gate
+    matmul.add_projection(up.numpy(), x.numpy(), matmul.pack(weight[:outputs], bias[:outputs], False), 2)
+    assert_close(up, expected)
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 7), (13, 700), (2, 40_000)])
