@@ -11,7 +11,7 @@ from fleet.store.workers import EXPIRY, LEASE_S, LIVE_WORKER, STALL_S
 
 LANES = 1 + 2 * len(PRIORITIES)
 """Workers empty the lowest lane first. Lane 0 has a dead worker's chunks and sessions' steps. Each priority has
-two more: one for the first ticket of a run that has nothing under way, and one for the rest."""
+two more: one for the first tickets of a run that has nothing under way, and one for the rest."""
 
 _TICKETS_A_WORKER = 16
 _RUNS_AT_ONCE = 64
@@ -89,9 +89,8 @@ def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | Non
                 continue
             room = max(0, share - run.queued)
             issued = connection.execute(_ISSUE, {"run": run.id, "model": model, "room": room}).all()
-            for turn, (chunk, epoch, numbers, recovered, worker) in enumerate(
-                sorted(map(tuple, issued)), run.under_way
-            ):
-                lane = 0 if recovered else 1 + 2 * run.priority + (turn > 0)
-                turns.append((turn - run.under_way, Ticket(chunk, epoch, run.name, tuple(numbers), lane, worker)))
+            ahead = 0 if run.under_way else max(1, run.workers)  # A small run has a chunk for each worker.
+            for turn, (chunk, epoch, numbers, recovered, worker) in enumerate(sorted(map(tuple, issued))):
+                lane = 0 if recovered else 1 + 2 * run.priority + (turn >= ahead)
+                turns.append((turn, Ticket(chunk, epoch, run.name, tuple(numbers), lane, worker)))
     return [ticket for _, ticket in sorted(turns, key=lambda item: (item[1].lane, item[0]))]

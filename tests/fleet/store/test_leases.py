@@ -12,6 +12,7 @@ from fleet.store.leases import Entry, claim, settle
 from fleet.store.records import read_records
 from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets
+from fleet.store.workers import Worker, beat
 
 PARTIAL = Outcome("cancelled", (Answer(0, "so far", "cancelled"),), Usage(3, 2, 5))
 SAVED = Snapshot("r", ((4, 5),), 1.5, 0, 0.2), PARTIAL
@@ -102,6 +103,15 @@ def test_the_window_is_bounded_and_a_new_run_goes_ahead_of_a_long_one(fleet):
         new_run(fleet.db, name, chunks=2, priority=priority)
     order = [ticket.run for ticket in sorted([large[-1], *issue_tickets(fleet.db, "m")], key=lambda t: t.lane)]
     assert order == ["high", "high", "small", "large", "small", "low", "low"]
+
+
+def test_a_small_run_that_is_cut_for_each_worker_goes_ahead_whole(fleet):
+    for name in "abc":
+        beat(fleet.db, Worker(name, "m", 1))
+    new_run(fleet.db, "large", chunks=100)
+    *_, last = issue_tickets(fleet.db, "m")
+    new_run(fleet.db, "small", chunks=4)
+    assert [ticket.lane < last.lane for ticket in issue_tickets(fleet.db, "m")] == [True, True, True, False]
 
 
 def test_a_dead_workers_chunk_goes_ahead_of_a_full_window(fleet, idle):
