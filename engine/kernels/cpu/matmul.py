@@ -67,7 +67,7 @@ def pack_gated(weight: Tensor, bias: Tensor | None, quantize: bool) -> Packed:
 
     def in_turns(matrix: Tensor) -> Tensor:
         halves = torch.nn.functional.pad(matrix.reshape(2, outputs, -1), (0, 0, 0, -outputs % WIDE))
-        return halves.unflatten(1, (-1, WIDE)).transpose(0, 1).flatten(0, 2)
+        return halves.reshape(2, -1, WIDE, halves.shape[2]).transpose(0, 1).flatten(0, 2)
 
     return *pack(in_turns(weight), None if bias is None else in_turns(bias)[:, 0], quantize)[:3], outputs
 
