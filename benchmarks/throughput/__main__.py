@@ -13,7 +13,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.roofline import measure_peaks, roofline_s
+from benchmarks.roofline import Peaks, measure_peaks, roofline_s
 from benchmarks.throughput.chart import draw_chart
 from benchmarks.throughput.contestants import Setup, Timing, running_peer, time_engine, time_fleet
 from benchmarks.throughput.peer import PEERS
@@ -62,18 +62,19 @@ def main(
 def _compete(contestants: dict[str, Contestant], cases: list[Case], rounds: int) -> tuple[Timings, dict[str, float]]:
     """The timings, and the fleet's share of the roofline for each workload."""
     timings: Timings = defaultdict(list)
-    shares: dict[str, list[float]] = defaultdict(list)
+    best = Peaks(0, 0)  # A peak that was measured in a slow moment would flatter the share.
     for number in range(1, rounds + 1):
         for case in cases:
             peaks = measure_peaks("cpu", torch.float32, _PEAK_SIDE)
+            best = Peaks(max(best.flops_s, peaks.flops_s), max(best.bytes_s, peaks.bytes_s))
             print(f"Round {number}, {case.name}: {peaks.flops_s / 1e9:.0f} GFLOP/s, {peaks.bytes_s / 1e9:.0f} GB/s")
             for name, contestant in contestants.items():
                 if (timing := contestant(case)).tokens != case.output_tokens:
                     raise SystemExit(f"{name} generated {timing.tokens} tokens instead of {case.output_tokens}.")
                 timings[case.name, name].append(timing)
                 print(f"  {name}: {timing.tokens / timing.seconds:.1f} tokens/s", flush=True)
-            shares[case.name].append(roofline_s(case, 4, peaks) / timings[case.name, _FLEET][-1].seconds)
-    return timings, {name: median(each) for name, each in shares.items()}
+    seconds = {case.name: median(run.seconds for run in timings[case.name, _FLEET]) for case in cases}
+    return timings, {case.name: roofline_s(case, 4, best) / seconds[case.name] for case in cases}
 
 
 def _report(timings: Timings, shares: dict[str, float], rivals: list[str]) -> dict[str, dict[str, float]]:
