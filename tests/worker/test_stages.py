@@ -20,7 +20,8 @@ def test_two_hosts_are_one_worker_and_lose_nothing_when_a_stage_dies(idle, tiny,
     monkeypatch.setattr(idle, "env", own)
     run = idle.enqueue([{"prompt": "long", "max_tokens": 1500, "ignore_eos": True}] * 4, "-m", tiny)
     until(lambda: idle.sql("SELECT 1 FROM chunks WHERE open_tokens > 0"), 300)
-    assert idle.sql("SELECT pid, device FROM workers") == [(hosts[0].pid, "cpu,cpu")]
+    described = until(lambda: idle.sql("SELECT pid, device FROM workers WHERE device IS NOT NULL"))
+    assert described == [(hosts[0].pid, "cpu,cpu")]
     hosts[1].children()[0].kill()
     idle.run("producer", "wait", run)
     assert faults.violations(idle, run) == []
