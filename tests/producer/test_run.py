@@ -3,7 +3,6 @@
 import os
 import signal
 from functools import partial
-from signal import SIGINT
 
 from benchmarks.faults import joined, stored
 from benchmarks.sandbox import until
@@ -27,11 +26,12 @@ def test_the_demo_makes_a_dataset_and_leaves_no_process(site):
 def test_after_ctrl_c_the_same_command_goes_on_from_the_saved_tokens(site, tiny):
     command = ("producer", "run", site.write(ROWS), "-m", tiny, "-o", "out.jsonl", "--name", "again")
     # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
-    first = site.start(*command, start_new_session=True, preexec_fn=partial(signal.signal, SIGINT, signal.SIG_DFL))
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    first = site.start(*command, start_new_session=True, preexec_fn=heed)
     assert any("Enqueued" in line for line in first.stderr)
     with site.subscribed("tokenmill:stream:again") as read:
         events = read(lambda event: event["type"] == "done")
-    os.killpg(first.pid, SIGINT)
+    os.killpg(first.pid, signal.SIGINT)
     assert "goes on" in first.communicate(timeout=60)[1]
     assert first.returncode == 130
     assert not site.processes()

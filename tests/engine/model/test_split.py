@@ -52,7 +52,10 @@ def test_stages_are_balanced_with_the_embedding_and_the_head(tmp_path):
         assert part.weight_count() < 0.45 * whole.weight_count()
 
 
-@pytest.mark.parametrize(("kind", "stages", "cause"), [("bloom", 2, "its type is bloom"), ("llama", 3, "has 2 layers")])
+@pytest.mark.parametrize(
+    ("kind", "stages", "cause"),
+    [("bloom", 2, "its type is bloom"), ("gpt2", 2, "its type is gpt2"), ("llama", 3, "has 2 layers")],
+)
 def test_what_cannot_be_split_is_refused_by_name(kind, stages, cause, tmp_path):
     with pytest.raises(ModelError, match=cause):
         loading.load_runner(EngineConfig(save_tiny(tmp_path, kind), stages=stages))

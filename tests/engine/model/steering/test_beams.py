@@ -1,4 +1,5 @@
 from engine import Engine
+from engine.kernels.cpu.tiles import WIDE
 from tests.models import Oracle, handed_back
 
 ENDS = list(range(1, 14))  # So that beams end at unlike lengths.
@@ -26,8 +27,9 @@ def test_beams_are_those_of_transformers_beside_other_jobs(engine, oracle):
 
 
 def test_a_search_wider_than_the_batch_and_the_cache_gives_the_same(tiny):
-    with Engine(tiny, in_process=True, device="cpu", max_sequences=2, kv_cache_bytes=30 << 10) as engine:
-        assert engine.info.cache_blocks < 8  # A block's size depends on the processor's vectors.
+    block_bytes = 2048 + 256 * WIDE  # Values are padded to the processor's vectors.
+    with Engine(tiny, in_process=True, device="cpu", max_sequences=2, kv_cache_bytes=3 * block_bytes) as engine:
+        assert engine.info.cache_blocks == 3
         check_searches(engine, Oracle(tiny))
 
 
