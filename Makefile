@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/producer run examples/prompts.jsonl -m $(MODEL) -o out.jsonl
 
-test: install
+test: install .venv/oldest-triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,3 +25,7 @@ install: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# torch 2.11 brings this Triton, so the tests compile the kernels with it too.
+.venv/oldest-triton: | install
+	$(BIN)/pip install --no-deps --no-compile --target $@ triton==3.6.0

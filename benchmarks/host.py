@@ -60,7 +60,7 @@ class _NullKernels(Kernels):
 
 def time_steps(jobs: list[Submit], sequences: int) -> tuple[list[float], list[bytes]]:
     """Seconds of each step with a full batch, from planning to the pickled report; and all the reports."""
-    limits = Limits(sequences, 8192, 8192)
+    limits = Limits(sequences, 8192, 16384)
     runner = Runner(_NullNetwork(), KvCache(_NullKernels(), _BLOCKS), limits, torch.device("cpu"), graphs=True)
     scheduler = Scheduler(_BLOCKS, sequences, limits.step_tokens)
     gc.freeze()  # as the step loop and the worker do once they have loaded
@@ -113,22 +113,32 @@ def time_text(jobs: list[Submit], reports: list[bytes], tokenizer: Tokenizer, pu
     return tokens / seconds
 
 
-def main(sequences: int = 1024) -> None:
-    torch.set_num_threads(1)
-    rng, eos = random.Random(0), frozenset({_VOCAB})
+def make_workloads(sequences: int) -> dict[str, list[Submit]]:
+    rng = random.Random(0)
+    eos = frozenset({_VOCAB})
 
-    def job(job_id: int, prefix: tuple[int, ...], own: int, n: int, max_tokens: int) -> Submit:
-        prompt = prefix + tuple(rng.randrange(_VOCAB) for _ in range(own))
+    def job(job_id: int, prefix_tokens: int, own_tokens: int, n: int, max_tokens: int) -> Submit:
+        prompt = (*range(prefix_tokens), *(rng.randrange(_VOCAB) for _ in range(own_tokens)))
         choices: Any = tuple((index, ()) for index in range(n))
         return Submit(job_id, prompt, choices, Sampling(0.8, 0, 0.95, job_id), max_tokens, eos)
 
-    stem = tuple(range(700))
-    workloads = {
-        "distinct prompts": [
-            job(i, (), rng.randint(100, 1024), 1, rng.randint(100, 1024)) for i in range(3 * sequences)
-        ],
-        "samples of a shared prefix": [job(i, stem, 60, 64, rng.randint(100, 140)) for i in range(sequences // 8)],
+    def distinct(prefix_tokens: int) -> list[Submit]:
+        return [job(i, prefix_tokens, rng.randint(100, 1024), 1, rng.randint(100, 1024)) for i in range(3 * sequences)]
+
+    def samples(prefix_tokens: int) -> list[Submit]:
+        return [job(i, prefix_tokens, 60, 64, rng.randint(100, 140)) for i in range(sequences // 8)]
+
+    return {
+        "distinct prompts": distinct(0),
+        "samples of a shared prefix": samples(700),
+        "distinct prompts after a prefix of 7,000 tokens": distinct(7000),
+        "samples of a prefix of 7,000 tokens": samples(7000),
     }
+
+
+def main(sequences: int = 1024) -> None:
+    torch.set_num_threads(1)
+    workloads = make_workloads(sequences)
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = Tokenizer(EngineConfig(save_shape(Path(folder), shape("llama", _VOCAB, 64, 64, 1, (1, 1, 64)))))
         with connect(Settings(Path(folder, "home"), Settings.from_environment().cache)) as fleet:

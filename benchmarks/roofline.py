@@ -21,7 +21,8 @@ def measure_peaks(device: str, dtype: torch.dtype, side: int) -> Peaks:
     left, right = torch.randn(2, side, side, dtype=dtype, device=device)
     source, target = torch.ones(2, 16, side, side, dtype=dtype, device=device)
     product_s = _best_time(lambda: left @ right)
-    if device == "cpu":  # On some processors torch's product is well below the peak, which would flatter the share.
+    # On some processors torch's product is well below the peak, which would flatter the share.
+    if device == "cpu" and dtype == torch.float32:
         from engine.kernels.cpu.kernels import CpuKernels
 
         project = CpuKernels(torch.get_num_threads()).projection(right, None)

@@ -14,8 +14,15 @@ def pytest_configure():
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
-# The engine's tests also run on a GPU machine that lacks the fleet's packages.
-pytest_plugins = ["tests.fleets"] if find_spec("celery") else []
+# A GPU machine may have only the engine's packages. There, only the tests that need a GPU are collected.
+HAS_FLEET = find_spec("celery") is not None
+pytest_plugins = ["tests.fleets"] if HAS_FLEET else []
+
+
+def pytest_ignore_collect(collection_path):
+    if not HAS_FLEET and collection_path.match("test_*.py") and collection_path.name != "test_gpu.py":
+        return True
+    return None
 
 
 @pytest.fixture(scope="session")

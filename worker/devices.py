@@ -1,21 +1,33 @@
 """Which device a worker takes when none is named."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from engine.gpus import find_gpus, gpu_maker
 from fleet.errors import InputError, UnavailableError
 from fleet.local.locks import hold, try_hold
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, AMD
+log = logging.getLogger(__name__)
 
 
 def list_devices() -> list[str]:
-    if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+    """The GPUs that torch can use, or else the CPU. A GPU is never passed over in silence."""
+    if gpu_maker() is None:
         return ["cpu"]  # Known without the seconds that importing torch takes.
     import torch
 
-    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+    gpus = find_gpus()
+    if gpus.problems and not gpus.usable:
+        problems = " ".join(gpus.problems)
+        if torch.cuda.device_count():  # With a driver and a CUDA build of torch, the GPU was surely meant to work.
+            raise UnavailableError(f"{problems} To use the CPU instead, set TOKENMILL_DEVICE=cpu.")
+        log.warning("THE MODEL RUNS ON THE CPU. %s If the CPU is what you want, set TOKENMILL_DEVICE=cpu.", problems)
+    else:
+        for problem in gpus.problems:
+            log.warning(problem)
+    return gpus.usable or ["cpu"]
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The GPU benchmark: `python -m benchmarks.gpu`. It needs no network, weights or servers."""
+"""Checks and benchmarks of the GPU path. Start with `check`. None needs a network, weights or servers."""

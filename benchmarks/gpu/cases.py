@@ -28,7 +28,12 @@ def cases(smoke: bool) -> list[Case]:
     mixed = [Job(tokens(rng.randint(100, 1024)), small(rng.randint(100, 1024))) for _ in range(small(1024))]
     long = [Job(tokens(1000), small(128)) for _ in range(small(512))]
     return [
-        Case("Llama-3.2-1B", config("llama", 128256, 2048, 8192, 16, (32, 8, 64)), samples, "80,000 tokens/s"),
+        Case(
+            "Llama-3.2-1B",
+            config("llama", 128256, 2048, 8192, 16, (32, 8, 64)),
+            samples,
+            "80,000 tokens/s, and then 100,000",
+        ),
         Case("Qwen3-0.6B", config("qwen3", 151936, 1024, 3072, 28, (16, 8, 128)), mixed, "65% of the roofline"),
         Case("Llama-3.1-8B", config("llama", 128256, 4096, 14336, 32, (32, 8, 128)), long, "70% of the roofline"),
     ]

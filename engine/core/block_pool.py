@@ -1,7 +1,12 @@
 """Who owns each block of the KV cache, and which blocks can be shared."""
 
+from bisect import bisect_left
 from collections import OrderedDict
+from functools import partial
 from hashlib import blake2b
+from itertools import takewhile
+from operator import is_not
+from typing import cast
 
 from engine.config import BLOCK_TOKENS
 from engine.core.sequence import Sequence
@@ -22,6 +27,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._holds: dict[str, list[int]] = {}  # oldest first
         self._names: dict[int, list[bytes]] = {}
+        self._last_looked_up: Sequence | None = None
 
     @property
     def free(self) -> int:
@@ -29,13 +35,13 @@ class BlockPool:
 
     def find_prefix(self, sequence: Sequence) -> list[int]:
         """The blocks that hold the sequence's beginning."""
-        found = []
-        for place in range(sequence.reusable // BLOCK_TOKENS):
-            block = self._block_of.get(_digest(sequence, place))
-            if block is None:
-                break
+        self._reuse_digests(sequence)
+        most = sequence.reusable // BLOCK_TOKENS
+        found = list(takewhile(partial(is_not, None), map(self._block_of.get, sequence.digests[:most])))
+        # Digests are computed only as far as the cache has blocks.
+        while len(found) < most and (block := self._block_of.get(_digest(sequence, len(found)))) is not None:
             found.append(block)
-        return found
+        return cast("list[int]", found)
 
     def find_tail(self, sequence: Sequence, full_blocks: int) -> tuple[int, int] | None:
         """A block to copy, which goes on after `full_blocks`, and the sequence's length with it."""
@@ -47,12 +53,14 @@ class BlockPool:
 
     def cost(self, shared: list[int], tokens: int) -> int:
         """The free blocks that `tokens` tokens take when they begin with the `shared` blocks."""
-        return blocks_for(tokens) - sum(self._owners[block] > 0 for block in shared)
+        return blocks_for(tokens) - len(shared) + len(self._idle.keys() & shared)
 
     def share(self, blocks: list[int]) -> None:
+        owners = self._owners
         for block in blocks:
-            self._idle.pop(block, None)
-            self._owners[block] += 1
+            if not owners[block]:
+                del self._idle[block]
+            owners[block] += 1
 
     def allocate(self) -> int:
         if self._empty:
@@ -70,8 +78,10 @@ class BlockPool:
         writes all of a step's keys and values before it reads any.
         """
         full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
+        if full > sequence.published:
+            _digest(sequence, full - 1)  # This computes the earlier ones too.
         for place in range(sequence.published, full):
-            self._name(sequence.blocks[place], _digest(sequence, place))
+            self._name(sequence.blocks[place], sequence.digests[place])
         sequence.published = full
 
     def publish_tail(self, sequence: Sequence) -> None:
@@ -104,15 +114,32 @@ class BlockPool:
         self.release(blocks)
 
     def release(self, blocks: list[int]) -> None:
+        owners = self._owners
         # Backwards, so that a prefix outlives the blocks that continue it.
         for block in reversed(blocks):
-            self._owners[block] -= 1
-            if self._owners[block]:
+            owners[block] -= 1
+            if owners[block]:
                 continue
             if block in self._names:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
+
+    def _reuse_digests(self, sequence: Sequence) -> None:
+        """Take the digests of the blocks that the last sequence began with too. Comparing is far faster than hashing.
+
+        Jobs that begin alike are queued together, so a long prefix is hashed about once.
+        """
+        last = self._last_looked_up or sequence
+        self._last_looked_up = sequence
+        if sequence.digests:
+            return
+        tokens = sequence.tokens.tobytes()
+
+        def differ_within(blocks: int) -> bool:
+            return not tokens.startswith(memoryview(last.tokens)[: blocks * BLOCK_TOKENS])
+
+        sequence.digests = last.digests[: bisect_left(range(1, len(last.digests) + 1), True, key=differ_within)]
 
     def _forget(self, block: int) -> None:
         for digest in self._names.pop(block, ()):

@@ -1,7 +1,6 @@
 """Which tokens each step computes."""
 
 import time
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,7 +11,7 @@ from engine.config import BLOCK_TOKENS
 from engine.core.beams import BeamSearch
 from engine.core.messages import PROMPT, Abort, Ended, Load, Note, Report, Scores, Submit
 from engine.core.seating import Seating
-from engine.core.sequence import Job, Sequence
+from engine.core.sequence import Job, Sequence, compact
 from engine.core.speculation import Speculator
 from engine.core.step import Step, StepDraft
 
@@ -139,10 +138,10 @@ class Scheduler:
 
     def _enqueue(self, job: Job, outputs: Iterable[tuple[int, tuple[int, ...]]], urgent: bool) -> None:
         spec = job.spec
-        prompt, eos = array("i", spec.prompt), _one_copy(spec.eos_token_ids)
+        prompt, eos = compact(spec.prompt), _one_copy(spec.eos_token_ids)
         for index, output in outputs:
             max_length = len(prompt) + (len(output) + 1 if job.search else spec.max_tokens)
-            job.unfinished[index] = Sequence(job, index, prompt + array("i", output), max_length, spec.job_id, eos)
+            job.unfinished[index] = Sequence(job, index, prompt + compact(output), max_length, spec.job_id, eos)
         if urgent:
             self._seats.waiting.extendleft(reversed(job.unfinished.values()))
         else:

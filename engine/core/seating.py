@@ -2,11 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable
-from itertools import chain, count, repeat
 
 from engine.config import BLOCK_TOKENS
 from engine.core.block_pool import BlockPool, blocks_for
-from engine.core.sequence import Sequence
+from engine.core.sequence import Sequence, compact
 from engine.core.step import Seat, StepDraft
 
 
@@ -87,7 +86,7 @@ class Seating:
         draft.admitted.append((slot, spec.sampling, sequence.index))
         if spec.steering:
             draft.steered.append(Seat(slot, spec, spec.steering, sequence.index, tuple(sequence.tokens)))
-        draft.new_blocks += chain.from_iterable(zip(repeat(slot), count(), sequence.blocks))
+        draft.block_tables.append((slot, compact(sequence.blocks)))
         return sequence
 
     def _evict(self, sequence: Sequence) -> None:

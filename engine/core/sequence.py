@@ -1,10 +1,16 @@
 """The scheduler's state for a job and for each of its choices."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from engine.core.beams import BeamSearch
 from engine.core.messages import Submit
+
+
+def compact(numbers: Iterable[int]) -> "array[int]":
+    """Token ids or block numbers. CPython fills an array of unsigned integers several times as fast as a signed one."""
+    return array("I", numbers)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,7 +1,9 @@
 """The description of one forward pass, from the scheduler to the runner."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 
 from engine.core.messages import Sampling, Steering, Submit
 
@@ -54,11 +56,16 @@ class Step:
     # The slots that have lost their owner since the last step. Some may have a new one.
     released: tuple[int, ...]
     scored: tuple[Scored, ...]
-    # Slot, place in its block table, and block, for each new block in turn.
+    # (slot, blocks) for each slot with a new owner.
+    block_tables: tuple[tuple[int, "array[int]"], ...]
+    # Slot, place in its block table, and block, for each block in turn that a running sequence gains.
     new_blocks: tuple[int, ...]
     # (source, target) blocks, copied before the pass, and after it.
     restores: tuple[tuple[int, int], ...]
     copies: tuple[tuple[int, int], ...]
+
+
+_step_columns = attrgetter(*(column.name for column in fields(Step)))
 
 
 @dataclass(slots=True)
@@ -79,6 +86,7 @@ class StepDraft:
     released: list[int] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
     restores: list[tuple[int, int]] = field(default_factory=list)
+    block_tables: list[tuple[int, "array[int]"]] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
 
@@ -116,4 +124,4 @@ class StepDraft:
         self.sample_slots.append(slot)
 
     def freeze(self) -> Step:
-        return Step(**{column.name: tuple(getattr(self, column.name)) for column in fields(Step)})
+        return Step(*map(tuple, _step_columns(self)))

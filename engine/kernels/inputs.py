@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 PADDING = -1
-SPAN_TOKENS = 64
+SPAN_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 
 from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
+from engine.model.offload import projections
 from engine.model.split import SPLITTABLE, Stage, count_weights, divide
 from engine.model.support import cannot_run
 from engine.options import UNSUPPORTED, Options, parse_options
@@ -68,13 +69,22 @@ class Checkpoint:
 
     def weight_count(self) -> int:
         """Of this stage, or 0 if the model cannot be built without memory."""
+        outline = self._stage_outline()
+        return 0 if outline is None else count_weights(outline)
+
+    def projection_weight_count(self) -> int:
+        """The part of `weight_count` that can be quantised."""
+        outline = self._stage_outline()
+        return 0 if outline is None else sum(linear.weight.numel() for _, linear in projections(outline))
+
+    def _stage_outline(self) -> Any:
         try:
             outline = self.outline()
         except Exception:  # A model's own code may do anything.
-            return 0
+            return None
         if self.stage:
             self.stage.cut(outline)
-        return count_weights(outline)
+        return outline
 
     def _divide(self, stages: int) -> list[Stage]:
         if self.config.model_type not in SPLITTABLE:

@@ -7,23 +7,61 @@ import torch
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
+from engine.gpus import Gpus, find_gpus
 from engine.kernels.disk_cache import use_kernel_cache
+from engine.kernels.gpu.tiles import Card, read_tiles
 from engine.kernels.reference import Kernels
 from engine.model.runner import Limits
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def choose_device(config: EngineConfig) -> torch.device:
-    name = config.device or ("cuda" if torch.cuda.is_available() else "cpu")
+def choose_device(config: EngineConfig) -> tuple[torch.device, list[str]]:
+    """The device, and the warnings that the operator should see about it."""
+    name = config.device
+    gpus = find_gpus() if not name or name.startswith("cuda") else Gpus()
+    warnings = []
+    if not name:
+        warnings += gpus.problems
+        if not gpus.usable:
+            name = "cpu"
+        elif gpus.problems:
+            name = gpus.usable[0]
+        else:
+            name = "cuda"
+    if name == "cpu" and gpus.problems:
+        warnings.append("THE MODEL RUNS ON THE CPU, which is far slower. Name the device cpu if that is what you want.")
     try:
         device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
+        if gpus.problems:
+            raise ModelError(" ".join(gpus.problems)) from error
         cause = str(error).splitlines()[0]
         raise ModelError(f"Cannot use the device {name!r}; choose another, such as cpu. ({cause})") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return device
+        if config.kernels != "reference":
+            warnings += slow_card_warnings(describe_card(device))
+    return device, warnings
+
+
+def describe_card(device: torch.device) -> Card:
+    """On a CPU, Triton's interpreter gets the tiles of an H100."""
+    if device.type != "cuda":
+        return Card("Triton's interpreter", capability=90, processors=1)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def slow_card_warnings(card: Card) -> list[str]:
+    if not find_spec("triton"):
+        return ["THE TUNED PATH IS OFF, because Triton is not installed. Install the version that torch names."]
+    if card.capability < 80:
+        return [
+            f"ATTENTION IS SLOW on the {card.name}: Triton uses tensor cores only from compute capability 8.0,"
+            f" and this card has {card.capability / 10}. Long prompts run far faster on an A10, an L4 or a later card."
+        ]
+    return []
 
 
 def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
@@ -71,9 +109,8 @@ def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype
     if config.kernels == "triton" or (device.type == "cuda" and find_spec("triton")):
         from engine.kernels.gpu.kernels import TritonKernels
 
-        on_gpu = device.type == "cuda"
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
-        return TritonKernels(processors, config.quantize == "fp8")
+        card = describe_card(device)
+        return TritonKernels(card.processors, read_tiles(card), config.quantize == "fp8")
     if device.type == "cpu" and dtype == torch.float32:
         threads = torch.get_num_threads()
         from engine.kernels.cpu.kernels import CpuKernels

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from engine.kernels.inputs import AttentionSpec, KvShape, LayerMatrices, LayerSpec, Linear, Norm, Rotary
 from engine.kernels.reference import Kernels, Projection
 from engine.model.cache import PagedPass
+from engine.model.offload import HostLinear
 from engine.model.support import layer_window
 
 _LLAMA_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
@@ -22,7 +23,7 @@ def fuse(module: nn.Module, kernels: Kernels) -> None:
         child: Any = getattr(module, name)
         if type(child).__name__ in _LLAMA_LAYERS and child.mlp.config.hidden_act == "silu":
             setattr(module, name, FusedLayer(child, kernels))
-        elif type(child) is nn.Linear:
+        elif type(child) in (nn.Linear, HostLinear):
             exact = name in _ROUTERS or (name == "lm_head" and not kernels.quantizes_head)
             setattr(module, name, PackedLinear(kernels.projection(child.weight, child.bias, exact)))
         elif type(child) is Conv1D:

@@ -1,5 +1,7 @@
 """A pass's inputs in one buffer, which keeps its address and is filled by one copy."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -11,6 +13,7 @@ from torch import Tensor
 from engine.config import BLOCK_TOKENS
 from engine.core.step import Step
 from engine.kernels.inputs import PADDING, SPAN_TOKENS, Batch, SpanList, Spans
+from engine.model.prefixes import SharedPrefixes
 from engine.model.spans import plan_spans
 from engine.model.transfer import staging, upload
 
@@ -51,7 +54,8 @@ class Tokens:
 
 
 def integers(values: tuple[int, ...]) -> np.ndarray:
-    return np.fromiter(values, np.int64, len(values))
+    """None may be negative. Going through an `array` is faster than `np.fromiter`."""
+    return np.frombuffer(array("Q", values), np.int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +72,18 @@ class InputBuffer:
         self._slots, self._with_spans, self._device = slots, with_spans, device
         self._layout = lru_cache(maxsize=256)(self._lay_out)
         self._host_table = np.zeros((slots, table_blocks), np.int32)
+        self._prefixes = SharedPrefixes(self._host_table)
         self._table = torch.zeros(slots, table_blocks, dtype=torch.int32, device=device)
         self._buffer = torch.zeros(self._layout(most_tokens)[1], dtype=torch.int32, device=device)
+
+    def set_block_tables(self, tables: Sequence[tuple[int, Sequence[int]]]) -> None:
+        """Each is a slot with a new sequence, and that sequence's blocks."""
+        for slot, blocks in tables:
+            self._host_table[slot, : len(blocks)] = blocks
+        slots = np.array([slot for slot, _ in tables])
+        width = max(len(blocks) for _, blocks in tables)
+        self._table[upload(slots, self._device), :width] = upload(self._host_table[slots, :width], self._device)
+        self._prefixes.forget(slots)
 
     def add_blocks(self, new_blocks: tuple[int, ...]) -> None:
         changes = integers(new_blocks).reshape(-1, 3).T
@@ -92,7 +106,7 @@ class InputBuffer:
             "slots": slots,
         }
         if self._with_spans:
-            plan = plan_spans(query_starts, slots, tokens.positions, self._host_table)
+            plan = plan_spans(query_starts, slots, tokens.positions, self._prefixes)
             columns["order"] = plan.order
             for name in _SPAN_LISTS:
                 table = getattr(plan, name)

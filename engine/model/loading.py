@@ -21,6 +21,7 @@ from engine.model.fusion import fuse
 from engine.model.general import GeneralRunner, Mode
 from engine.model.memory import NoRoomError, free_bytes, general_capacity, paged_blocks
 from engine.model.network import Network
+from engine.model.offload import move_all_but_projections
 from engine.model.probe import PROBE_BLOCKS, GeneralProbe, Probe, fault_in
 from engine.model.runner import Runner
 from engine.model.steering.bias import Bias
@@ -28,6 +29,7 @@ from engine.model.steering.grammar import Grammar
 from engine.model.steering.penalties import Penalties
 from engine.model.steering.piece import Piece
 from engine.model.steering.scores import BeamCandidates, Logprobs
+from engine.model.warm_up import warm_up
 from engine.text.tokenizer import load_tokenizer
 
 _WEIGHTS_SHARE = 0.7  # of a device, which leaves a useful KV cache
@@ -74,18 +76,22 @@ class _Loader:
         if config.threads:
             torch.set_num_threads(config.threads)
         self._config = config
-        self._device = choose_device(config)
+        self._device, self._warnings = choose_device(config)
         self._dtype = choose_dtype(config, self._device)
         self._checkpoint = Checkpoint(config)
         self._vocab_size = self._checkpoint.vocab_size
         context = support.context_tokens(config.model, self._checkpoint.config, config.max_model_len)
         self._limits = choose_limits(config, self._device, context)
-        self._warnings = self._checkpoint.warnings()
+        self._warnings += self._checkpoint.warnings()
         self._reading_s, self._flops = 0.0, (0, 0)
         self._weights, self._free_bytes = self._checkpoint.weight_count(), free_bytes(self._device)
+        self._weight_bytes = self._weights * self._dtype.itemsize
+        if config.quantize == "fp8":
+            self._weight_bytes -= self._checkpoint.projection_weight_count() * (self._dtype.itemsize - 1)
 
     def does_not_fit(self, other_cure: str) -> ModelError:
-        needed, stages = self._weights * self._dtype.itemsize, self._config.stages
+        needed = self._weight_bytes
+        stages = self._config.stages
         enough = max(stages + 1, math.ceil(needed * stages / (_WEIGHTS_SHARE * self._free_bytes)))
         return ModelError(
             f"{self._config.model} does not fit on {self._device}, where {self._free_bytes / 2**30:.1f} GiB are free:"
@@ -94,7 +100,7 @@ class _Loader:
         )
 
     def load(self) -> tuple[Runner | GeneralRunner, ModelInfo]:
-        if self._weights * self._dtype.itemsize > self._free_bytes:
+        if self._weight_bytes > self._free_bytes:
             raise self.does_not_fit("choose a smaller model.")
         started = time.monotonic()
         found = support.why_not_paged(self._checkpoint.config, self._limits.context_tokens) or self._paged()
@@ -141,13 +147,17 @@ class _Loader:
             return f"over a paged cache {trial}"
         _free_memory()
         network, probed, graphs = trial.network, trial.cache, trial.has_graphs
-        blocks = self._fit(paged_blocks(self._config, trial, self._limits, self._device))
-        del trial
-        _free_memory()
         inlet = None
         if self._config.stage:
             width = self._checkpoint.config.hidden_size
             inlet = torch.zeros(self._limits.step_tokens, width, dtype=self._dtype, device=self._device)
+        if self._device.type == "cuda" or self._config.kernels == "triton":
+            # Recording a graph runs each pass once without one, beside the graphs' own memory. So does this warm-up,
+            # while `trial` holds its graphs. torch keeps the memory afterwards, so the cache's budget leaves it out.
+            warm_up(Runner(network, probed, self._limits, self._device, False, self._pieces()), self._limits)
+        blocks = self._fit(paged_blocks(self._config, probed, self._device))
+        del trial
+        _free_memory()
         runner = Runner(network, probed.resized(blocks), self._limits, self._device, graphs, self._pieces(), inlet)
         return _Path(
             runner, blocks, "all its layers attend, and there its logits match its own", probed.kernels.name, graphs
@@ -194,9 +204,13 @@ class _Loader:
     def _read(self, attention: str | None) -> Any:
         _free_memory()
         started = time.monotonic()
-        model = self._checkpoint.load(self._dtype, self._device, attention)
-        self._reading_s += time.monotonic() - started
+        # Read straight to a GPU, a model gets one block of its full size there, of which quantising frees nothing.
+        through_host = self._config.quantize == "fp8" and not self._config.random_weights
+        model = self._checkpoint.load(self._dtype, torch.device("cpu") if through_host else self._device, attention)
         self._flops = support.flops(model)
+        if through_host:
+            move_all_but_projections(model, self._device)
+        self._reading_s += time.monotonic() - started
         return model
 
     def _fit(self, blocks: int) -> int:

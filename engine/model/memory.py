@@ -4,11 +4,10 @@ import psutil
 import torch
 
 from engine.config import BLOCK_TOKENS, EngineConfig
-from engine.core.messages import Sampling
-from engine.core.step import Step, StepDraft
 from engine.errors import ModelError
+from engine.model.cache import KvCache
 from engine.model.general import GeneralRunner
-from engine.model.runner import Limits, Runner
+from engine.model.runner import Limits
 
 _HOST_CACHE_BYTES = 4 << 30
 _COPIES_OF_A_STATE = 4  # its own, one in the stack, the stack's padding, and room for a prompt's pass
@@ -18,12 +17,9 @@ class NoRoomError(ModelError):
     """For the KV cache."""
 
 
-def paged_blocks(config: EngineConfig, trial: Runner, limits: Limits, device: torch.device) -> int:
-    """On a GPU, what is left after the graphs and the worst step of `trial`, a runner with a tiny cache."""
-    if device.type == "cuda" and not config.kv_cache_bytes:
-        step = worst_step(limits)
-        trial.sample(step, trial.forward(step))()  # torch keeps what the step used, so the driver counts it.
-    return _count(_budget_bytes(config, device), trial.cache.block_bytes)
+def paged_blocks(config: EngineConfig, cache: KvCache, device: torch.device) -> int:
+    """How many blocks like those of `cache` fit. On a GPU, whatever torch holds at this moment is left to it."""
+    return _count(_budget_bytes(config, device), cache.block_bytes)
 
 
 def general_capacity(
@@ -56,16 +52,3 @@ def _count(budget: int, needed: int) -> int:
             f"The KV cache needs at least {needed} bytes. Give it more, raise gpu_memory_fraction, or free memory."
         )
     return budget // needed
-
-
-def worst_step(limits: Limits) -> Step:
-    """The most tokens and the most samples at once. Its results mean nothing."""
-    draft = StepDraft()
-    sequences = min(limits.sequences, limits.step_tokens)
-    for slot in range(sequences):
-        length = min(limits.context_tokens, limits.step_tokens - draft.size - (sequences - slot - 1))
-        draft.admitted.append((slot, Sampling(1, 50, 0.9, slot), 0))
-        draft.add_tokens(slot, 0, [0] * length)
-        draft.add_logits()
-        draft.add_sample(slot)
-    return draft.freeze()

@@ -15,9 +15,9 @@ from engine.core.step import StepDraft
 from engine.kernels.reference import Kernels
 from engine.model.general import GeneralRunner
 from engine.model.inputs import integers
+from engine.model.prefixes import LEAST_SHARED_BLOCKS, LEAST_SHARERS
 from engine.model.runner import Limits, Runner
 from engine.model.sampler import Hidden, Sampler
-from engine.model.spans import LEAST_SHARED_BLOCKS, LEAST_SHARERS
 
 T = TypeVar("T")
 

@@ -72,6 +72,8 @@ class Runner:
     @torch.inference_mode()
     def _run_step(self, step: Step, tokens: Tokens, wanted: np.ndarray, received: Tensor | None) -> Tensor:
         self._copy_blocks(step.restores)
+        if step.block_tables:
+            self._inputs.set_block_tables(step.block_tables)
         if step.new_blocks:
             self._inputs.add_blocks(step.new_blocks)
 

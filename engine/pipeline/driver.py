@@ -26,6 +26,9 @@ class Pipeline:
     def __init__(self, config: EngineConfig) -> None:
         stage_config(config, 0)
         given = Place.from_torchrun(config.stages)
+        cards = [name for name in (config.device or "").split(",") if name.startswith("cuda")]
+        if not given and len(set(cards)) < len(cards) and not config.kv_cache_bytes:
+            raise ModelError("Stages that share a GPU would each take all its memory. Give --kv-cache a size for each.")
         try:
             listener = socket.create_server((given.host, given.port) if given else ("127.0.0.1", 0))
         except OSError as error:

@@ -13,6 +13,7 @@ from torch import Tensor, distributed
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
+from engine.gpus import find_gpus
 from engine.pipeline.launch import Place
 
 Store = Any
@@ -38,7 +39,9 @@ def open_store(place: Place, listener: socket.socket | None = None) -> Store:
 
 def stage_config(config: EngineConfig, rank: int) -> EngineConfig:
     """With this stage's own device."""
-    names = config.device.split(",") if config.device else ["cuda" if torch.cuda.is_available() else "cpu"]
+    if not config.device and not find_gpus().usable:
+        return replace(config, stage=rank)  # The loader takes the CPU, and warns if there is a GPU that it cannot use.
+    names = (config.device or "cuda").split(",")
     if names == ["cuda"]:
         names = [f"cuda:{os.environ.get('LOCAL_RANK', rank)}"] * config.stages
     elif names == ["cpu"]:
@@ -49,7 +52,7 @@ def stage_config(config: EngineConfig, rank: int) -> EngineConfig:
 
 
 class Ring:
-    """Steps travel by gloo, and so do hidden states between CPUs. Between GPUs those travel by NCCL."""
+    """Steps travel by gloo. Hidden states travel by NCCL if each stage has a GPU of its own, and else by gloo."""
 
     def __init__(self, store: Store, place: Place, in_flight: int) -> None:
         distributed.init_process_group("gloo", store=store, rank=place.rank, world_size=place.stages, timeout=_FOREVER)
@@ -65,6 +68,8 @@ class Ring:
     def send(self, message: object, states: Tensor | None = None) -> None:
         """Does not wait for the receiver. A tensor is kept until its step is certain to have come round."""
         layout = None if states is None else (states.shape, states.dtype, states.device.type)
+        if states is not None and not self._fast:
+            states = states.cpu()  # gloo sends only from the host.
         payload = torch.frombuffer(bytearray(pickle.dumps((message, layout))), dtype=torch.uint8)
         parts = [(torch.tensor([len(payload)]), None), (payload, None), (states, self._fast)]
         self._sent.append([(distributed.isend(x, self._next, group), x) for x, group in parts if x is not None])
@@ -79,8 +84,9 @@ class Ring:
         if layout is None:
             return message, None
         shape, dtype, device = layout
-        distributed.recv(states := torch.empty(shape, dtype=dtype, device=device), self._before, self._fast)
-        return message, states
+        states = torch.empty(shape, dtype=dtype, device=device if self._fast else "cpu")
+        distributed.recv(states, self._before, self._fast)
+        return message, states.to(device)
 
     def gather(self, answer: object) -> list[Any]:
         """Every stage's, in order. Every stage must call this."""

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import cast
 
+import torch
 from torch import distributed
 
 from engine.config import ModelInfo
@@ -46,7 +47,9 @@ class Part:
             answer = error
         answers = self._ring.gather(answer)
         if all(isinstance(each, ModelInfo) and each.device.startswith("cuda") for each in answers):
-            self._ring.use_nccl()
+            cards = self._ring.gather(str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid))
+            if len(set(cards)) == len(cards):  # NCCL refuses two ranks on one card.
+                self._ring.use_nccl()
         return answers
 
 

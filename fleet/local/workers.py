@@ -7,6 +7,7 @@ from pathlib import Path
 from fleet.errors import InputError, UnavailableError
 from fleet.local.daemon import Daemon, last_lines, own_command, stop_all
 from fleet.local.home import Home
+from fleet.terminal import say
 
 _KEPT, _TEMPORARY = "worker", "run-worker"
 
@@ -57,6 +58,11 @@ def ending_of(daemon: Daemon) -> InputError | UnavailableError:
 
 def _count_devices() -> int:
     done = subprocess.run(own_command("worker", "devices"), capture_output=True, text=True, check=False)
+    said = done.stderr.strip()
+    if done.returncode == UnavailableError.exit_status:
+        raise UnavailableError(said.rpartition("Error: ")[2])
     if done.returncode:
-        raise UnavailableError(f"Cannot list this machine's devices: {done.stderr.strip()[-500:]}")
+        raise UnavailableError(f"Cannot list this machine's devices: {said[-500:]}")
+    if said:
+        say(said)  # Such as a GPU that cannot be used. The workers say it too, but only in their logs.
     return len(done.stdout.split())

@@ -28,7 +28,7 @@ def test_the_throughput_benchmark_runs_beside_a_peer(tiny, tmp_path):
 
 
 def test_the_host_benchmark_runs():
-    assert output_of("host", "--sequences", "32").count("ms a step") == 2
+    assert output_of("host", "--sequences", "32").count("ms a step") == 4
 
 
 def test_the_scale_benchmark_runs():

@@ -34,3 +34,8 @@ def test_three_stages_generate_as_one_does_and_reload(tmp_path):
             engine.reload(save_tiny(tmp_path / "wrong", num_hidden_layers=4))
         engine.reload(trained)
         Oracle(trained).check([*STEM, 60], generate(engine)[0][0], 20)
+
+
+def test_stages_that_share_a_gpu_need_a_size_for_their_cache(tiny):
+    with pytest.raises(ModelError, match=r"share a GPU.*--kv-cache"):
+        Engine(tiny, device="cuda:0,cuda:0", stages=2)

@@ -8,11 +8,10 @@ from triton import cdiv, next_power_of_2
 
 from engine.config import BLOCK_TOKENS
 from engine.kernels.gpu import attention, rows, sampling
+from engine.kernels.gpu.tiles import Tile, TileTable, choose_tiles
 from engine.kernels.inputs import SPAN_TOKENS, AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch, SpanList
 from engine.kernels.reference import Kernels, Projection
 
-_NARROW_ROWS, _WIDE_ROWS = 16, 64  # The smallest matrix product, and the smallest that Hopper's wgmma takes.
-_KEY_TILE_BYTES = 16 << 10  # So that two stages of keys and values fit in a consumer card's shared memory.
 _SPARE_SPANS = 8
 _MOST_SPLITS, _THIN_TOKENS = 16, 512  # Each split has a float32 copy of the output.
 _PROGRAMS_A_PROCESSOR = 4
@@ -28,9 +27,10 @@ class TritonKernels(Kernels):
     name = "triton"
     needs_spans = True
 
-    def __init__(self, processors: int, quantize: bool = False) -> None:
-        """`processors` counts the device's multiprocessors."""
+    def __init__(self, processors: int, tiles: TileTable, quantize: bool = False) -> None:
+        """`processors` counts the card's multiprocessors, and `tiles` are attention's tiles for that card."""
         self._busy_programs = processors * _PROGRAMS_A_PROCESSOR
+        self._tiles = tiles
         self.quantize = quantize
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
@@ -72,28 +72,28 @@ class TritonKernels(Kernels):
         partials = query.new_empty(parts, tokens, heads, shape.value_width, dtype=torch.float32)
         log_sums = query.new_empty(parts, tokens, heads, dtype=torch.float32)
         constants = _shape_constants(shape)
-        tile_keys = _KEY_TILE_BYTES // (max(constants["KEY_LANES"], constants["VALUE_LANES"]) * query.element_size())
+        tiles = choose_tiles(self._tiles, max(shape.key_width, shape.value_width), query.element_size())
 
-        def run(work: SpanList, programs: int, span_tokens: int, splits: int = 1, **flags: bool) -> None:
-            tile_rows = _NARROW_ROWS if span_tokens == 1 or query.element_size() > 2 else _WIDE_ROWS
+        def run(work: SpanList, programs: int, span_tokens: int, tile: Tile, splits: int = 1, **flags: bool) -> None:
             launch(
                 attention.attend,
-                (shape.heads * cdiv(span_tokens * group, tile_rows), programs, splits),
+                (shape.heads * cdiv(span_tokens * group, tile.rows), programs, splits),
                 *(query, pages.keys, pages.values, out, partials, log_sums),
                 *(work.table, work.count, spans.order, batch.positions, batch.block_table, spec.sinks),
                 *(*query.stride()[:2], batch.block_table.stride(0), tokens * heads, spec.scale, spec.window or 2**30),
                 SOFTCAP=float(spec.softcap or 0),
                 GROUP=group,
-                ROWS=tile_rows,
-                KEYS=max(16, min(64, tile_keys)),
+                ROWS=tile.rows,
+                KEYS=tile.keys,
                 SPLIT=splits > 1,
-                num_stages=2,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
                 **{"PREFIX": False, "AFTER_PREFIX": False} | flags | constants,
             )
 
-        run(spans.runs, cdiv(tokens, SPAN_TOKENS) + _SPARE_SPANS, SPAN_TOKENS)
-        run(spans.prefixes, cdiv(singles, _SPARE_SPANS), SPAN_TOKENS, PREFIX=True)
-        run(spans.singles, singles, 1, splits, AFTER_PREFIX=True)
+        run(spans.runs, cdiv(tokens, SPAN_TOKENS) + _SPARE_SPANS, SPAN_TOKENS, tiles.prefill)
+        run(spans.prefixes, cdiv(singles, _SPARE_SPANS), SPAN_TOKENS, tiles.prefill, PREFIX=True)
+        run(spans.singles, singles, 1, tiles.decode, splits, AFTER_PREFIX=True)
         if splits > 1:
             launch(
                 attention.merge_splits,

@@ -28,6 +28,16 @@ def test_an_equal_block_after_another_beginning_is_not_shared():
     assert pool.find_prefix(sequence([2] * 17)) == []
 
 
+@pytest.mark.parametrize("equal_tokens", [0, 15, 16, 47, 48, 79, 80, 96])
+def test_digests_are_taken_from_the_last_sequence_only_as_far_as_the_tokens_are_equal(equal_tokens):
+    pool = BlockPool(8)
+    first = fill(pool, range(81))
+    tokens = [*range(equal_tokens), *[999] * 40]
+    second = sequence(tokens)
+    assert pool.find_prefix(second) == first.blocks[: min(equal_tokens, 81) // 16]
+    assert second.digests == fill(BlockPool(9), tokens).digests[: len(second.digests)]
+
+
 def test_a_released_prefix_is_given_up_from_its_end():
     pool = BlockPool(3)
     first = fill(pool, range(48))

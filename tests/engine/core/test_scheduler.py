@@ -49,6 +49,7 @@ class Rig:
     def execute(self, step):
         assert 0 < size(step) <= self.budget
         self.owner |= {slot: (sampling.seed, index) for slot, sampling, index in step.admitted}
+        self.tables |= {slot: dict(enumerate(blocks)) for slot, blocks in step.block_tables}
         for slot, place, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
             self.tables[slot][place] = block
         for source, target in step.restores:

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks import kernel_checks as checks
 from engine.kernels.cpu import matmul
 from engine.kernels.cpu.kernels import CpuKernels
-from tests.engine.kernels import checks
 
 TUNED = CpuKernels(torch.get_num_threads())
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from benchmarks.kernel_checks import sampling_batch
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.noise import choice_key
 from engine.kernels.reference import Kernels
-from tests.engine.kernels.checks import sampling_batch
 
 TUNED, REFERENCE = CpuKernels(torch.get_num_threads()), Kernels()
 

@@ -1,12 +1,9 @@
-"""The Triton kernels without a GPU: run by the interpreter, and compiled for real cards."""
-
-import os
-import subprocess
-import sys
+"""The Triton kernels without a GPU: run by the interpreter."""
 
 import pytest
 import torch
 
+from benchmarks import kernel_checks as checks
 from engine import Engine
 from engine.config import EngineConfig
 from engine.core.messages import Sampling, Steering, Submit
@@ -19,15 +16,17 @@ from engine.model.runner import Limits, Runner
 from engine.model.steering.bias import Bias
 from engine.model.steering.penalties import Penalties
 from engine.model.steering.scores import Logprobs
-from tests.engine.kernels import checks
 from tests.models import save_tiny
 
 pytest.importorskip("triton")
 from engine.kernels.gpu import kernels as gpu
+from engine.kernels.gpu.tiles import Card, Tile, Tiles, read_tiles
+from engine.kernels.inputs import SPAN_TOKENS
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the interpreter is off")
-WHOLE, SPLIT = gpu.TritonKernels(processors=0), gpu.TritonKernels(processors=6)
+TILES = read_tiles(Card("", 90, 132))
+WHOLE, SPLIT = gpu.TritonKernels(0, TILES), gpu.TritonKernels(6, TILES)
 
 
 @interpreted
@@ -47,10 +46,19 @@ def test_attention_over_ragged_steps_and_scattered_blocks(kernels, shape, extra,
 
 @interpreted
 @pytest.mark.parametrize(
-    ("processors", "extra", "sharers"), [(0, {}, 70), (18, {"sinks": True, "window": 12, "softcap": 3.0}, 32)]
+    ("processors", "extra", "sharers"),
+    [(0, {}, SPAN_TOKENS + 6), (18, {"sinks": True, "window": 12, "softcap": 3.0}, 32)],
 )
 def test_a_shared_prefix_is_read_once_and_merged(processors, extra, sharers):
-    checks.check_shared_prefix(gpu.TritonKernels(processors), (2, 1, 64, 64), extra, sharers, torch.float16)
+    checks.check_shared_prefix(gpu.TritonKernels(processors, TILES), (2, 1, 64, 64), extra, sharers, torch.float16)
+
+
+@interpreted
+@pytest.mark.parametrize("extra", [{}, {"window": 200}])
+def test_tiles_between_a_windows_edge_and_the_diagonal_go_without_a_mask(extra):
+    tile = Tile(rows=64, keys=32, warps=4, stages=5)
+    kernels = gpu.TritonKernels(1, {16: Tiles(tile, tile)})
+    checks.check_long_sequence(kernels, (1, 1, 16, 16), extra, torch.float16)
 
 
 @interpreted
@@ -73,13 +81,7 @@ def test_sampling_gives_the_references_tokens_for_any_mix_of_options(dtype):
 
 @interpreted
 def test_an_fp8_product_keeps_each_rows_and_each_outputs_own_scale():
-    torch.manual_seed(0)
-    weight, x = torch.randn(32, 48) * torch.logspace(-4, 4, 32)[:, None], torch.randn(1, 3, 48)
-    x *= torch.tensor([1e-3, 1, 1e4])[:, None]
-    kernels = gpu.TritonKernels(0, quantize=True)
-    error = (kernels.projection(weight, None)(x) - x @ weight.T) / weight.norm(dim=1) / x.norm(dim=2, keepdim=True)
-    assert 1e-4 < error.abs().max() < 0.1
-    checks.close(kernels.projection(weight, None, exact=True)(x), x @ weight.T)
+    checks.check_fp8(gpu.TritonKernels(0, TILES, quantize=True), 48)
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +118,29 @@ def test_a_wrong_merge_of_shared_prefixes_is_found_at_load(small, monkeypatch):
         assert "logits differ" in engine.info.warnings[0]
 
 
+@interpreted
+def test_no_job_needs_a_kernel_that_the_start_has_not_compiled(small, monkeypatch):
+    variants = set()
+
+    def record(kernel, grid, *arguments, launch=gpu.launch, **constants):
+        dtypes = tuple(argument.dtype for argument in arguments if isinstance(argument, torch.Tensor))
+        variants.add((kernel, dtypes, *constants.items()))
+        launch(kernel, grid, *arguments, **constants)
+
+    monkeypatch.setattr(gpu, "launch", record)
+    settings = {"dtype": "float16", "max_sequences": 4, "step_tokens": 24, "kv_cache_bytes": 1 << 20}
+    with Engine(small, in_process=True, kernels="triton", **settings) as engine:
+        at_start = set(variants)
+        variants.clear()
+        engine.submit("Hi", max_tokens=2).result()
+        engine.submit("A longer prompt, which is cut in two.", n=4, max_tokens=2, repetition_penalty=1.2).result()
+    assert {dtypes[0] for kernel, dtypes, *_ in variants if kernel is gpu.sampling.sample} == {
+        torch.float16,
+        torch.float32,
+    }
+    assert variants <= at_start
+
+
 def test_no_step_makes_the_host_wait_for_the_device(tiny, monkeypatch):
     """Torch's meta device has no data, so on it whatever reads a value back raises."""
     monkeypatch.setattr(gpu, "launch", lambda *arguments, **constants: None)
@@ -135,17 +160,3 @@ def test_no_step_makes_the_host_wait_for_the_device(tiny, monkeypatch):
     assert len(launched) == 4
     with pytest.raises(NotImplementedError, match="meta"):
         launched[-1]()
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_in_bfloat16_and_fits_in_shared_memory(capability):
-    command = [sys.executable, "-m", "tests.engine.kernels.compile_for", str(capability)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    compiled = [line.split() for line in done.stdout.splitlines()]
-    names = {"attend", "merge_splits", "rotate_and_store", "rms_norm", "gated_silu", "sample"} | (
-        {"to_fp8"} if capability == 90 else set()
-    )
-    assert {name for name, _, _ in compiled} == names
-    assert max(int(shared) for _, shared, _ in compiled) <= 99 << 10  # what a consumer card has
-    assert any(uses_wgmma == "True" for _, _, uses_wgmma in compiled) == (capability == 90)

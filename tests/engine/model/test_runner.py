@@ -1,18 +1,20 @@
 """Buckets, padding and running out of memory, none of which needs CUDA."""
 
-import numpy as np
+import weakref
+
 import pytest
 import torch
 
 from engine import Engine, EngineError
 from engine.config import EngineConfig
 from engine.core.step import StepDraft
+from engine.kernels.reference import Kernels
+from engine.model import loading
 from engine.model.graphs import Graphs, bucket_sizes
 from engine.model.loading import load_runner
-from engine.model.memory import worst_step
 from engine.model.network import Network
-from engine.model.runner import Limits
-from engine.model.spans import plan_spans
+from engine.model.runner import Limits, Runner
+from engine.model.warm_up import worst_step
 
 SETTINGS = {"device": "cpu", "max_sequences": 8, "step_tokens": 100, "kv_cache_bytes": 1 << 20}
 
@@ -92,12 +94,22 @@ def test_the_warm_ups_worst_step_fills_both_limits_and_runs(tiny):
     assert len(runner.sample(step, runner.forward(step))()[0]) == 8
 
 
-@pytest.mark.parametrize(("choices", "groups", "shared_blocks"), [(2, 1, 10), (8, 8, 14)])
-def test_sequences_group_by_the_longest_prefix_that_many_share(choices, groups, shared_blocks):
-    slots = np.arange(64)
-    table = 1000 + np.arange(64 * 16).reshape(64, 16)
-    table[:, :10] = np.arange(10)  # a system prompt
-    table[:, 10:14] = 100 + slots[:, None] // choices * 4 + np.arange(4)  # each job's question
-    plan = plan_spans(np.arange(65), slots, np.full(64, 15 * 16), table)
-    assert len(plan.prefixes) == groups
-    assert set(plan.prefixes[:, 3]) == set(plan.singles[:, 3]) == {shared_blocks * 16}
+def test_the_cache_is_sized_after_a_full_pass_without_graphs_while_the_graphs_are_held(tiny, monkeypatch):
+    """Recording needs the memory of both at once."""
+    events, alive = [], weakref.WeakSet()
+    record, forward, size_cache = Graphs.__init__, Runner.forward, loading.paged_blocks
+
+    def recording(self, *arguments):
+        record(self, *arguments)
+        alive.add(self)
+
+    def running(self, step):
+        events.append((self.has_graphs, len(step.token_ids), len(alive)))
+        return forward(self, step)
+
+    monkeypatch.setattr(Graphs, "__init__", recording)
+    monkeypatch.setattr(Runner, "forward", running)
+    monkeypatch.setattr(loading, "paged_blocks", lambda *arguments: events.append("sized") or size_cache(*arguments))
+    monkeypatch.setattr(loading, "tuned_kernels", lambda *arguments: Kernels())
+    load_runner(EngineConfig(tiny, kernels="triton", graphs=True, **SETTINGS))
+    assert events.index((False, 100, 1)) < events.index("sized")
