@@ -74,7 +74,7 @@ def write_checkpoint(machine: Machine) -> None:
 
 def check(machine: Machine, quantize: str | None) -> None:
     if quantize == "fp8" and not machine.has_fp8:
-        raise SkippedError("This card has no fp8.")
+        raise SkippedError("This machine has no fp8 product.")
     config = cases(machine.smoke)[-1].config
     started = time.monotonic()
     with machine.engine(str(_folder(machine)), in_process=True, quantize=quantize) as engine:

@@ -54,7 +54,7 @@ class Verdict:
 def check(machine: Machine, name: str) -> Verdict:
     scenario = SCENARIOS[name](machine.smoke)
     if scenario.settings.get("quantize") == "fp8" and not machine.has_fp8:
-        raise SkippedError("This card has no fp8.")
+        raise SkippedError("This machine has no fp8 product.")
     with contestants(machine, scenario) as (engine, oracle):
         verdict = compare(engine, oracle, scenario)
         load = engine.load

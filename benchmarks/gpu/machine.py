@@ -47,6 +47,8 @@ class Machine:
 
     @property
     def has_fp8(self) -> bool:
+        if self.smoke:
+            return torch.__version__ >= "2.13"  # On a CPU, torch 2.11 has no product with a scale for each row.
         return self.card.capability >= 89
 
     def kernels(self, quantize: bool = False) -> TritonKernels:
