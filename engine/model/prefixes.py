@@ -95,4 +95,5 @@ def _count_equals(blocks: np.ndarray) -> np.ndarray:
     index_of_block = np.empty(blocks.max(initial=0) + 1, np.int32)
     index_of_block[blocks] = np.arange(len(blocks))
     representatives = index_of_block[blocks]
-    return np.take(np.bincount(representatives), representatives)
+    counts: np.ndarray = np.bincount(representatives)[representatives]
+    return counts
