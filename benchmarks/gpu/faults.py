@@ -58,8 +58,10 @@ def _planted(fault: Fault) -> Iterator[None]:
 
 def check_kernel_gate(machine: Machine) -> None:
     def check() -> None:
-        heads = (2, 1, 16, 16) if machine.smoke else (32, 8, 64, 64)
-        kernel_checks.check_long_sequence(machine.kernels(), heads, {}, machine.dtype, machine.device)
+        if machine.smoke:  # The interpreter's time grows with the tokens.
+            kernel_checks.check_attention(machine.kernels(), (2, 1, 16, 16), {}, machine.dtype, steps=({0: 20}, {0: 9}))
+        else:
+            kernel_checks.check_long_sequence(machine.kernels(), (32, 8, 64, 64), {}, machine.dtype, machine.device)
 
     check()
     for name, fault in FAULTS.items():

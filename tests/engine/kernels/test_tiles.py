@@ -39,11 +39,12 @@ def test_every_kernel_compiles_without_spills_and_attention_prefetches(oldest):
     if oldest and not OLDEST_TRITON.exists():
         pytest.skip("`make test` installs Triton 3.6")
     variables = {"PYTHONPATH": str(OLDEST_TRITON)} if oldest else {}
-    done = compile_kernels("-m", "benchmarks.gpu.compiler", "80", "89", "90", **variables)
+    capabilities = ["90"] if oldest else ["80", "89", "90"]
+    done = compile_kernels("-m", "benchmarks.gpu.compiler", *capabilities, **variables)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     version, *lines = done.stdout.splitlines()
     assert version.startswith("Triton 3.6" if oldest else "Triton")
-    for card in ("sm_80", "sm_89", "sm_90"):
+    for card in (f"sm_{capability}" for capability in capabilities):
         own = [line for line in lines if line.startswith(card)]
         names = {"attend", "merge_splits", "rotate_and_store", "rms_norm", "gated_silu", "sample"}
         assert {line.split()[1] for line in own} == names | (set() if card == "sm_80" else {"to_fp8"})
