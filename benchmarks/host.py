@@ -22,18 +22,18 @@ from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
 from engine.kernels.inputs import SamplingBatch
 from engine.kernels.reference import Kernels
-from engine.model.cache import KvCache, PagedPass
-from engine.model.network import Network
-from engine.model.runner import Limits, Runner
+from engine.model.layers.kv_cache import KvCache, PagedPass
+from engine.model.layers.network import Network
+from engine.model.paged.runner import Limits, PagedRunner
 from engine.options import Options
 from engine.results import Delta
 from engine.text.generation import Event, Generation
-from engine.text.request import Request
+from engine.text.request import ResolvedRequest
 from engine.text.tokenizer import Tokenizer
-from fleet.broker import connect_redis
 from fleet.connection import connect
+from fleet.queue.broker import connect_redis
 from fleet.settings import Settings
-from fleet.streams.frames import Source
+from fleet.streams.frames import JobStream
 from fleet.streams.publisher import Publisher
 
 _VOCAB, _BLOCKS = 128256, 130_000
@@ -61,7 +61,7 @@ class _NullKernels(Kernels):
 def time_steps(jobs: list[Submit], sequences: int) -> tuple[list[float], list[bytes]]:
     """Seconds of each step with a full batch, from planning to the pickled report; and all the reports."""
     limits = Limits(sequences, 8192, 16384)
-    runner = Runner(_NullNetwork(), KvCache(_NullKernels(), _BLOCKS), limits, torch.device("cpu"), graphs=True)
+    runner = PagedRunner(_NullNetwork(), KvCache(_NullKernels(), _BLOCKS), limits, torch.device("cpu"), graphs=True)
     scheduler = Scheduler(_BLOCKS, sequences, limits.step_tokens)
     gc.freeze()  # as the step loop and the worker do once they have loaded
     for job in jobs:
@@ -86,16 +86,16 @@ def time_steps(jobs: list[Submit], sequences: int) -> tuple[list[float], list[by
 def time_text(jobs: list[Submit], reports: list[bytes], tokenizer: Tokenizer, publisher: Publisher) -> float:
     """Tokens/s from the pickled reports to frames in Redis, on one thread."""
 
-    def listen(source: Source, event: Event) -> None:
+    def listen(source: JobStream, event: Event) -> None:
         if isinstance(event, Delta):
             publisher.add(source, event)
 
     gc.freeze()
     options = Options(stop=("\n\nQ:",))
     started, tokens = time.perf_counter(), 0
-    sources = [Source("run", f"job-{job.job_id}", job.job_id, 1) for job in jobs]
+    sources = [JobStream("run", f"job-{job.job_id}", job.job_id, 1) for job in jobs]
     open_jobs = {
-        job.job_id: Generation(Request(job, options), tokenizer, partial(listen, source), None)
+        job.job_id: Generation(ResolvedRequest(job, options), tokenizer, partial(listen, source), None)
         for job, source in zip(jobs, sources, strict=True)
     }
     for number, message in enumerate(reports):

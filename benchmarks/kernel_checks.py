@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from engine.kernels.inputs import SPAN_TOKENS, AttentionSpec, Batch, KvShape, Rotary, SamplingBatch
+from engine.kernels.inputs import SPAN_TOKENS, AttentionMetadata, AttentionSpec, KvShape, Rotary, SamplingBatch
 from engine.kernels.noise import choice_key, step_keys
 from engine.kernels.reference import Kernels
-from engine.model.cache import KvCache, PagedPass
-from engine.model.inputs import InputBuffer, Tokens
+from engine.model.layers.kv_cache import KvCache, PagedPass
+from engine.model.paged.inputs import InputBuffer, Tokens
 
 Heads = tuple[int, int, int, int]
 """Query heads, KV heads, the size of a key, and the size of a value."""
@@ -46,7 +46,7 @@ def check_attention(
     steps: Steps = RAGGED,
     table: np.ndarray | None = None,
     cached_tokens: dict[int, int] | None = None,
-) -> Batch:
+) -> AttentionMetadata:
     """Run padded steps over scattered blocks, and return the last one's batch. The reference computes in float32."""
     torch.manual_seed(0)
     query_heads, kv_heads, width, value_width = heads

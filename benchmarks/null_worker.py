@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.api import Engine
 from engine.config import ModelInfo
-from engine.core.messages import Load
+from engine.core.messages import SchedulerStats
 from engine.options import Options
 from engine.results import Choice, Delta, Result, Usage
 from engine.text.generation import Listener
@@ -16,14 +16,14 @@ from fleet.settings import Settings
 from worker.service import Patience, Service
 
 _TEXT = "A null engine always gives this answer, which is as long as a short real one would be, more or less."
-_RESULT = Result((Choice(0, _TEXT, "stop", ()),), Usage(20, 24, 44, 0, 0.01), 0)
+_RESULT = Result((Choice(0, _TEXT, "stop", ()),), Usage(20, 24, 44, 0, 0.01), 0, revision="null")
 _STEP_S = 0.01
 
 
 class NullEngine(Engine):
     def __init__(self) -> None:
         self.info = ModelInfo("null", 1, 1, frozenset(), Options(), "cpu", max_sequences=1024, cache_blocks=1)
-        self.load, self.failure, self._jobs, self.reloading = Load(), None, {}, False
+        self.load, self.failure, self._jobs, self.reloading = SchedulerStats(), None, {}, False
         self._listeners: SimpleQueue[Listener] = SimpleQueue()
         threading.Thread(target=self._answer_forever, daemon=True).start()
 

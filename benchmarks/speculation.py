@@ -19,7 +19,7 @@ _MOST_TOKENS = 96
 def answer(engine: Engine, prompts: list[str]) -> tuple[float, list[tuple[int, ...]]]:
     started = time.perf_counter()
     handles = [engine.submit([{"role": "user", "content": p}], max_tokens=_MOST_TOKENS, temperature=0) for p in prompts]
-    outputs = [handle.result().choices[0].token_ids for handle in handles]
+    outputs = [handle.result().choices[0].token_ids or () for handle in handles]
     return time.perf_counter() - started, outputs
 
 

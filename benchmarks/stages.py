@@ -10,8 +10,8 @@ import typer
 from benchmarks.throughput.contestants import Setup, time_engine
 from benchmarks.workloads import made_up_workloads, read_workload, tokenised
 from engine.config import EngineConfig
-from engine.model.checkpoint import Checkpoint
-from engine.model.split import count_weights
+from engine.model.layers.split import count_weights
+from engine.model.loading.checkpoint import Checkpoint
 
 
 def main(

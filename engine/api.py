@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from engine.config import EngineConfig, ModelInfo
-from engine.core.messages import Abort, Load, Refusal, Release, Reload, Report, Submit
+from engine.core.messages import Abort, Refusal, Release, ReloadWeights, Report, SchedulerStats, Submit
 from engine.errors import EngineError, ModelError
 from engine.handle import Handle
 from engine.link import LoopLink
@@ -125,7 +125,7 @@ class Engine:
             self.reloading, self._answer = True, None
             try:
                 self._await(lambda: not self._jobs)
-                self._link.send(Reload(str(weights)))
+                self._link.send(ReloadWeights(str(weights)))
                 self._await(lambda: self._answer is not None)
             finally:
                 self.reloading = False
@@ -194,7 +194,7 @@ class Engine:
 
     def _adopt(self, info: ModelInfo) -> None:
         self.info: ModelInfo = replace(info, template=self._tokenizer.template_digest)
-        self.load, self._submitted = Load(), 0
+        self.load, self._submitted = SchedulerStats(), 0
         for warning in info.warnings:
             log.warning(warning)
 

@@ -34,6 +34,8 @@ class EngineConfig:
     trust_remote_code: bool = False
     quantize: Literal["int8", "fp8"] | None = None
     speculate: bool | None = None
+    strict: bool = False
+    """Whether a fall to a slower path is an error instead of a warning."""
     weights: str | None = None
     stages: int = 1
     stage: int = 0

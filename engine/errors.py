@@ -1,5 +1,7 @@
 """The errors that the engine raises."""
 
+from dataclasses import dataclass
+
 
 class EngineError(Exception):
     """The engine cannot generate: it did not start, or its step loop has ended."""
@@ -9,9 +11,14 @@ class ModelError(EngineError):
     """The model cannot be found, or cannot run with these settings."""
 
 
+@dataclass(init=False, unsafe_hash=True)
 class RequestError(ValueError):
-    """One request cannot be served. Others are not affected."""
+    """One job cannot be served. It is raised at submission, or is the `error` of the job's result."""
+
+    code: str
+    message: str
 
     def __init__(self, message: str, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.code = code
+        self.message = message

@@ -1,8 +1,8 @@
 """What an engine would make of prompts, found without loading weights."""
 
 from engine.config import EngineConfig, ModelInfo
-from engine.model.checkpoint import Checkpoint
-from engine.model.support import context_tokens
+from engine.model.loading.checkpoint import Checkpoint
+from engine.model.loading.support import context_tokens
 from engine.options import Options
 from engine.prompts import Prompt, Turns
 from engine.text.request import resolve

@@ -1,11 +1,14 @@
 """What generation gives back."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 from engine.errors import RequestError
 
 FinishReason = Literal["stop", "length", "timeout", "cancelled", "error"]
+Status = Literal["queued", "running", "succeeded", "failed", "timed_out", "cancelled", "expired"]
+"""An engine gives only succeeded, failed, timed_out and cancelled. The others are states of a job in the fleet."""
 SavedScore = tuple[float, tuple[int, ...], tuple[float, ...]]
 """A token's log-probability, and the ids and log-probabilities of the likeliest."""
 
@@ -53,7 +56,8 @@ class Choice:
     index: int
     text: str
     finish_reason: FinishReason
-    token_ids: tuple[int, ...]
+    token_ids: tuple[int, ...] | None = None
+    """An engine always gives them. The fleet stores them only for a job with `return_token_ids`."""
     logprobs: tuple[TokenLogprob, ...] | None = None
     reasoning: str | None = None
 
@@ -71,25 +75,63 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    choices: tuple[Choice, ...]
-    usage: Usage
-    seed: int
+    """How a job ended. The engine makes it, the fleet stores it, and the producer gives it back.
+
+    In the fleet, a job that has not ended has a result with only a status.
+    """
+
+    choices: tuple[Choice, ...] = ()
+    usage: Usage = Usage()
+    seed: int = 0
     prompt_token_ids: tuple[int, ...] | None = None
     prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
     truncated_tokens: int = 0
-    """Tokens that were cut from the prompt's beginning."""
+    """How many tokens were cut from the prompt's beginning."""
     error: RequestError | None = None
-    """Why the choices ended with "error"."""
+    """Why the job failed."""
     messages: tuple[dict[str, Any], ...] | None = None
     """The whole conversation of a job with turns."""
+    _: KW_ONLY
+    status: Status = "succeeded"
+    revision: str | None = None
+    """The revision of the weights that generated it."""
+    attempt: int = 0
+    """Which of the fleet's attempts at the job gave it."""
+    choice_tokens: tuple[int, ...] | None = None
+    """For a stored result with several choices, how many tokens each has."""
 
     @property
     def text(self) -> str:
+        """The first choice's text."""
+        if not self.choices:
+            return ""
         return self.choices[0].text
 
     @property
-    def finish_reason(self) -> FinishReason:
+    def finish_reason(self) -> FinishReason | None:
+        """The first choice's finish reason."""
+        if not self.choices:
+            return None
         return self.choices[0].finish_reason
+
+    @property
+    def token_ids(self) -> tuple[int, ...] | None:
+        """The first choice's token ids."""
+        if not self.choices:
+            return None
+        return self.choices[0].token_ids
+
+
+def status_of(choices: Iterable[Choice], error: RequestError | None) -> Status:
+    """The status of a job whose choices have all ended."""
+    finish_reasons = {choice.finish_reason for choice in choices}
+    if error:
+        return "failed"
+    if "timeout" in finish_reasons:
+        return "timed_out"
+    if "cancelled" in finish_reasons:
+        return "cancelled"
+    return "succeeded"
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,8 @@ from engine.core.loop import run_loop
 from engine.core.messages import Refusal
 from engine.core.scheduler import Scheduler
 from engine.errors import EngineError, ModelError
-from engine.model.loading import check_weights, load_runner
-from engine.pipeline.driver import Pipeline
+from engine.executor.pipeline.driver import Pipeline
+from engine.model.loading.loader import check_weights, load_runner
 
 
 class _Alone:

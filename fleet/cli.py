@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fleet.command_line.terminal import new_app, run_app, say
 from fleet.commands.reload import reload
 from fleet.commands.status import status
 from fleet.connection import Fleet, connect
@@ -19,7 +20,6 @@ from fleet.local.servers import LocalServers
 from fleet.local.workers import LocalWorkers, ending_of, kept_workers
 from fleet.settings import Settings, model_name
 from fleet.store.workers import live_workers, worker_name
-from fleet.terminal import new_app, run_app, say
 
 app = new_app("Start, stop and inspect the servers and workers.")
 
@@ -41,7 +41,7 @@ def up(
         if not (fleet.home or model):
             raise InputError("The URLs are set, so there are no servers to start. For workers, add -m MODEL.")
         if model:
-            _start_workers(fleet, home, model_name(model))
+            _start_workers(fleet, settings, model_name(model))
         if fleet.home:
             LocalServers(settings).keep_up(True)
             flower = Daemon(home, "flower")
@@ -52,9 +52,9 @@ def up(
     status()
 
 
-def _start_workers(fleet: Fleet, home: Home, model: str) -> None:
+def _start_workers(fleet: Fleet, settings: Settings, model: str) -> None:
     say(f"Starting a worker for each device, with {model}.")
-    workers = LocalWorkers(home, model)
+    workers = LocalWorkers(settings, model)
     try:
         workers.start()
         while {worker_name(d.pid or 0) for d in workers.daemons} - _loaded(fleet):

@@ -34,7 +34,7 @@ def connect(settings: Settings, *, with_redis: bool = True, migrate: bool = Fals
         elif db.schema_version() != SCHEMA_VERSION:
             db.migrate()
         if with_redis:
-            from fleet.broker import connect_redis  # Slow to import, and `producer status` must be quick.
+            from fleet.queue.broker import connect_redis  # Slow to import, and `producer status` must be quick.
 
             connect_redis(redis_url).close()
         yield Fleet(db, redis_url, home)

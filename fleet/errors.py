@@ -1,17 +1,27 @@
-"""Expected errors. Each is a sentence that names the cause and the cure, and has its exit status."""
+"""The errors that a user can expect. Each has a sentence that names the cause and the cure, and a stable code."""
 
 
 class TokenmillError(Exception):
+    """`code` names the kind of error for programs. It stays the same when the message is reworded."""
+
     exit_status: int
+    code = "error"
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        if code:
+            self.code = code
 
 
 class InputError(TokenmillError):
-    """Bad input or usage."""
+    """A file, a flag or an argument is wrong."""
 
     exit_status = 2
+    code = "invalid_input"
 
 
 class UnavailableError(TokenmillError):
     """A server or a worker cannot be reached or started."""
 
     exit_status = 3
+    code = "unavailable"

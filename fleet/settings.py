@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
@@ -34,6 +34,10 @@ class Settings:
             server_bin=_folder("SERVER_BIN"),
             flower_password=_variable("FLOWER_PASSWORD"),
         )
+
+    def as_variables(self) -> dict[str, str]:
+        """The variables that give a child process these settings. An empty one counts as unset."""
+        return {f"TOKENMILL_{name.upper()}": str(value or "") for name, value in asdict(self).items()}
 
     @property
     def kernel_cache(self) -> Path:

@@ -1,6 +1,6 @@
 """The `producer` command."""
 
-from fleet.terminal import new_app, run_app
+from fleet.command_line.terminal import new_app, run_app
 from producer.commands import control, reading, submitting
 
 app = new_app("Turn a file of prompts into a dataset.")

@@ -12,7 +12,7 @@ from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.settings import model_name
 from fleet.store import runs
-from fleet.store.reports import Grouping, Spent, read_usage
+from fleet.store.reports import Grouping, UsageRow, read_usage
 from fleet.store.runs import Priority
 from producer.export.plan import check_names
 from producer.link import Link
@@ -20,7 +20,7 @@ from producer.run import Run
 from producer.session import Session, SessionState
 
 if TYPE_CHECKING:
-    from fleet.jobs import Request
+    from fleet.protocol.jobs import Request
     from producer.counting import Count
     from producer.intake.order import Order
     from producer.intake.source import Rows
@@ -95,7 +95,7 @@ class Client:
 
     def preview(self, rows: "Rows | Order", **keywords: Any) -> list[tuple[str, "Request"]]:
         """The ids and requests of the first jobs that `enqueue` would make. This needs no server."""
-        from fleet.jobs import Request
+        from fleet.protocol.jobs import Request
         from producer.intake.enqueue import checked
 
         order = _order(rows, keywords)
@@ -118,7 +118,7 @@ class Client:
     def runs(self) -> list[Run]:
         return [Run(self, self._link, run) for run in runs.list_runs(self._link.db)]
 
-    def usage(self, run: str | None = None, by: Grouping = "run") -> list[Spent]:
+    def usage(self, run: str | None = None, by: Grouping = "run") -> list[UsageRow]:
         check_names("grouping", by, Grouping)
         return read_usage(self._link.db, by, None if run is None else runs.find_run(self._link.db, run))
 

@@ -8,10 +8,10 @@ from contextlib import closing
 from redis import RedisError
 from redis.client import PubSub
 
-from fleet.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
 from fleet.connection import Fleet
+from fleet.queue.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
 from fleet.store.records import PAGE_JOBS, read_record, read_records
-from fleet.store.runs import Run, read_progress
+from fleet.store.runs import StoredRun, read_progress
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Event, channel, run_done
 
@@ -20,7 +20,7 @@ _CHECK_S = 1.0
 
 def follow(
     fleet: Fleet,
-    run: Run,
+    run: StoredRun,
     job: tuple[int, str] | None,
     on_check: Callable[[], object],
     on_subscribed: Callable[[], None] = lambda: None,

@@ -40,10 +40,10 @@ class Link:
     @contextmanager
     def providing(self, model: str) -> Iterator[None]:
         """Within this, start workers whenever the model has none. That is done only beside the local servers."""
-        if not (home := self.fleet.home) or model in self._own:
+        if not self.fleet.home or model in self._own:
             yield
             return
-        self._own[model] = LocalWorkers(home, model, temporary=True)
+        self._own[model] = LocalWorkers(self._settings, model, temporary=True)
         try:
             yield
         finally:

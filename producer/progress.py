@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
+from fleet.command_line.terminal import say
 from fleet.errors import InputError
-from fleet.outcomes import Record
+from fleet.protocol.results import JobRecord
 from fleet.store.database import Database
 from fleet.store.records import ended_in, first_failure, read_records
-from fleet.store.runs import Progress, Run, read_progress
-from fleet.terminal import say
+from fleet.store.runs import Progress, StoredRun, read_progress
 from producer.bars import bar
 from producer.supply import Supply
 
@@ -43,7 +43,7 @@ class Pace:
         return f"{speed} tokens/s, {left} left"
 
 
-def wait_for(db: Database, run: Run, supply: Supply) -> Progress:
+def wait_for(db: Database, run: StoredRun, supply: Supply) -> Progress:
     """Where stderr is no terminal, a line now and then stands in for the bar."""
     pace, next_log = Pace(), 0.0
     with bar(run.total, transient=False) as show:
@@ -62,7 +62,7 @@ def wait_for(db: Database, run: Run, supply: Supply) -> Progress:
             time.sleep(_POLL_S)
 
 
-def as_finished(db: Database, run: Run, status: Callable[[], Progress], supply: Supply) -> Iterator[Record]:
+def as_finished(db: Database, run: StoredRun, status: Callable[[], Progress], supply: Supply) -> Iterator[JobRecord]:
     given = bytearray(b"\1" + bytes(run.total))  # by number
     with db.patiently():
         while gaps := [range(*gap.span()) for gap in re.finditer(b"\0+", given)]:

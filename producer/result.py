@@ -1,58 +1,48 @@
-"""A job's result, for Python."""
+"""A job's result as `Client` gives it: the engine's `Result`, with the job's id, its model and its row."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from engine.results import FinishReason, TokenLogprob, Usage
-from fleet.outcomes import Answer, Failure, Record, Status
+from engine import results
+from engine.errors import RequestError
+from fleet.protocol.results import JobRecord
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    """The fields of an exported row: see docs/jobs.md."""
+@dataclass(frozen=True, init=False)
+class Result(results.Result):
+    """It has the fields of an exported row as attributes."""
 
-    custom_id: str
-    status: Status
-    choices: tuple[Answer, ...]
-    usage: Usage
-    model: str
-    revision: str | None
-    seed: int
-    error: Failure | None
-    input: Any
-    messages: tuple[dict[str, Any], ...] | None
-    prompt_token_ids: tuple[int, ...] | None
-    prompt_logprobs: tuple[TokenLogprob | None, ...] | None
-    truncated_tokens: int
+    custom_id: str = ""
+    model: str = ""
+    input: Any = None
 
-    @property
-    def text(self) -> str:
-        return self.choices[0].text if self.choices else ""
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.choices[0].finish_reason if self.choices else None
-
-    @property
-    def token_ids(self) -> tuple[int, ...] | None:
-        return self.choices[0].token_ids if self.choices else None
+    def __init__(
+        self,
+        custom_id: str,
+        status: results.Status,
+        choices: tuple[results.Choice, ...],
+        usage: results.Usage,
+        model: str,
+        revision: str | None,
+        seed: int,
+        error: RequestError | None,
+        input: Any,
+        messages: tuple[dict[str, Any], ...] | None,
+        prompt_token_ids: tuple[int, ...] | None,
+        prompt_logprobs: tuple[results.TokenLogprob | None, ...] | None,
+        truncated_tokens: int,
+        *,
+        attempt: int = 0,
+        choice_tokens: tuple[int, ...] | None = None,
+    ) -> None:
+        """Programs rely on this order of arguments, which is not that of the inherited fields."""
+        arguments = locals()
+        for field in fields(self):
+            object.__setattr__(self, field.name, arguments[field.name])
 
     @classmethod
-    def of(cls, record: Record, model: str) -> Self:
-        outcome = record.outcome
-        return cls(
-            custom_id=record.custom_id,
-            status=outcome.status,
-            choices=outcome.choices,
-            usage=outcome.usage,
-            model=model,
-            revision=outcome.revision,
-            seed=record.seed,
-            error=outcome.error,
-            input=json.loads(record.input_json),
-            messages=outcome.messages,
-            prompt_token_ids=outcome.prompt_token_ids,
-            prompt_logprobs=outcome.prompt_logprobs,
-            truncated_tokens=outcome.truncated_tokens or 0,
-        )
+    def of(cls, record: JobRecord, model: str) -> Self:
+        stored = record.outcome
+        inherited = {field.name: getattr(stored, field.name) for field in fields(stored)}
+        return cls(custom_id=record.custom_id, model=model, input=json.loads(record.input_json), **inherited)

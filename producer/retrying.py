@@ -8,7 +8,7 @@ from engine.errors import RequestError
 from engine.options import Options, check_together
 from engine.prompts import Chat, Turns
 from fleet.errors import InputError
-from fleet.jobs import Request
+from fleet.protocol.jobs import Request
 from fleet.store.retrying import Candidate
 from producer.intake.pages import job_seed
 

@@ -7,23 +7,23 @@ from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from engine.results import FinishReason
+from engine.results import FinishReason, Status
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
-from fleet.json_text import to_json
-from fleet.outcomes import Record, Status
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import JobRecord
 from fleet.store import control, records, runs
-from fleet.store.reports import Details, read_details
+from fleet.store.reports import RunDetails, read_details
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
-from producer.export.plan import Exported, Format, Plan, check_names
+from producer.export.plan import Exported, ExportPlan, Format, check_names
 from producer.link import Link
 from producer.progress import as_finished, wait_for
 from producer.result import Result
 
 
 class Run:
-    def __init__(self, client: object, link: Link, stored: runs.Run, is_new: bool = False) -> None:
+    def __init__(self, client: object, link: Link, stored: runs.StoredRun, is_new: bool = False) -> None:
         self._client = client  # Its servers run as long as it lives.
         self._link, self._stored = link, stored
         self.name, self.model, self.total = stored.name, stored.model, stored.total
@@ -44,7 +44,7 @@ class Run:
         close_runs(db, self.model)
         return runs.read_progress(db, self._stored)
 
-    def details(self) -> Details:
+    def details(self) -> RunDetails:
         return read_details(self._link.db, self._stored)
 
     def first_failure(self) -> Result | None:
@@ -68,7 +68,7 @@ class Run:
         """The jobs as they are now, in input order."""
         return (Result.of(record, self.model) for record in self.records(job, limit))
 
-    def records(self, job: str | None = None, limit: int | None = None) -> Iterator[Record]:
+    def records(self, job: str | None = None, limit: int | None = None) -> Iterator[JobRecord]:
         """The same, as stored and with their requests."""
         self.status()
         numbers = range(1, self.total + 1)[:limit] if job is None else [self._number(job)]
@@ -93,9 +93,9 @@ class Run:
         per_choice: bool = False,
         shard_rows: int | None = None,
     ) -> Exported:
-        return self.write(Plan.of(os.fspath(target), format, status, finish_reason, per_choice, shard_rows))
+        return self.write(ExportPlan.of(os.fspath(target), format, status, finish_reason, per_choice, shard_rows))
 
-    def write(self, plan: Plan) -> Exported:
+    def write(self, plan: ExportPlan) -> Exported:
         from producer.export.writing import write_export
 
         self.status()
@@ -129,7 +129,7 @@ class Run:
         **options: Any,
     ) -> int:
         """Queue again what did not succeed, or the choices or jobs named, and return how many jobs that is."""
-        from fleet.store.retrying import Sieve, open_round
+        from fleet.store.retrying import RetryFilter, open_round
         from producer.intake.enqueue import announce
         from producer.intake.order import read_options
         from producer.retrying import Retry
@@ -138,7 +138,10 @@ class Run:
         changes = read_options({"timeout_s": parse_duration(timeout)} | options)
         reasons = check_names("finish reason", finish_reason, FinishReason)
         retry = Retry(changes, reasons, named, reseed)
-        sieve, fleet = Sieve(None if named is None else tuple(named), tuple(retry.finish_reasons)), self._link.fleet
+        sieve, fleet = (
+            RetryFilter(None if named is None else tuple(named), tuple(retry.finish_reasons)),
+            self._link.fleet,
+        )
         while (progress := self.status()).run_state in ("cancelled", "expired") and not progress.ended:
             time.sleep(0.1)  # Its owners are storing their partial text.
         count = open_round(

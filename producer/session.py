@@ -10,10 +10,10 @@ from engine.errors import RequestError
 from engine.prompts import Continuation, parse_prompt
 from engine.results import Delta
 from fleet.errors import InputError, TokenmillError
-from fleet.json_text import to_json
+from fleet.protocol.json_text import to_json
 from fleet.store import sessions
 from fleet.store.records import read_record
-from fleet.store.runs import Run, find_run
+from fleet.store.runs import StoredRun, find_run
 from producer.link import Link
 from producer.result import Result
 
@@ -52,7 +52,7 @@ class SessionState:
 
 class Session:
     def __init__(self, client: object, link: Link, state: SessionState, idle_s: float) -> None:
-        from fleet.queue import Queue
+        from fleet.queue.celery_queue import Queue
         from producer.intake.order import read_options
 
         self._client, self._link, self._state, self._idle_s = client, link, state, idle_s
@@ -63,7 +63,7 @@ class Session:
         fleet = link.fleet
         self._queue = Queue(fleet.db, fleet.redis_url, state.model)
         options = to_json(self._defaults.given())
-        self._run: Run | None = sessions.open_session(fleet.db, self.name, state.model, options, state.seed)
+        self._run: StoredRun | None = sessions.open_session(fleet.db, self.name, state.model, options, state.seed)
 
     def __enter__(self) -> Self:
         return self
@@ -124,7 +124,7 @@ class Session:
         yield result
 
     def _request(self, prompt: Addition, given: dict[str, Any]) -> tuple[str, int]:
-        from fleet.jobs import Request
+        from fleet.protocol.jobs import Request
         from producer.intake.order import read_options
 
         state, options = self._state, read_options(given | {"return_token_ids": True}).over(self._defaults)

@@ -2,10 +2,10 @@
 
 import shlex
 
+from fleet.command_line.terminal import say
 from fleet.local.workers import LocalWorkers
 from fleet.store.database import Database
 from fleet.store.workers import live_workers
-from fleet.terminal import say
 
 
 class Supply:

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from engine.options import parse_options
 from engine.prompts import parse_prompt
 from engine.results import Delta, Snapshot
-from fleet.jobs import load_snapshot
-from fleet.json_text import to_json
+from fleet.protocol.jobs import load_snapshot
+from fleet.protocol.json_text import to_json
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"

@@ -15,7 +15,7 @@ from kombu.exceptions import OperationalError
 from benchmarks.sandbox import until
 from fleet.local.binaries import server_bin
 from fleet.local.postgres import _entering, _make_own_folder
-from fleet.queue import celery_app
+from fleet.queue.celery_queue import celery_app
 from tests.harness import ROOT, Site
 
 PASSWORDS = {"POSTGRES_PASSWORD": "one", "REDIS_PASSWORD": "two", "FLOWER_PASSWORD": "three"}

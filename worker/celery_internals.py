@@ -17,7 +17,7 @@ from kombu.transport import virtual
 from kombu.transport.redis import Channel
 from redis import Redis
 
-from fleet.queue import TASK_NAME
+from fleet.queue.celery_queue import TASK_NAME
 from fleet.settings import masked
 from fleet.store.tickets import LANES
 

@@ -13,11 +13,11 @@ from engine.config import ModelInfo
 from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot, Suspended
 from engine.text.generation import Event
-from fleet.jobs import Job
-from fleet.json_text import to_json
-from fleet.outcomes import Failure, Outcome
-from fleet.store.leases import Entry, Lease, Orders
-from fleet.streams.frames import Source
+from fleet.protocol.jobs import Job
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import failed_result, for_storage, stopped_result
+from fleet.store.leases import ControlMessage, Lease, LeaseUpdate
+from fleet.streams.frames import JobStream
 from fleet.streams.publisher import Publisher
 from worker import blame
 from worker.meters import Meters, Times
@@ -41,14 +41,14 @@ class HeldChunk:
         self._jobs, self._publisher, self._meters = jobs, publisher, meters
         self._times = {job.number: Times(lease.waited_s) for job in jobs}
         self._sources = {
-            j.number: Source(lease.run, j.custom_id, j.number, lease.attempt, j.request.stream) for j in jobs
+            j.number: JobStream(lease.run, j.custom_id, j.number, lease.attempt, j.request.stream) for j in jobs
         }
         self._lock = threading.RLock()
         # The jobs that have not ended, each with its id in the engine once it has one.
         self._open: dict[int, int | None] = dict.fromkeys(self._sources)
         self._stops: dict[int, Stop] = {}
-        self._outcomes: dict[int, Outcome] = {}
-        self._returned: dict[int, tuple[Snapshot, Outcome] | None] = {}
+        self._outcomes: dict[int, Result] = {}
+        self._returned: dict[int, tuple[Snapshot, Result] | None] = {}
         self._crashed = False
         self._tally: Counter[str] = Counter()
         self._tokens = 0
@@ -90,10 +90,10 @@ class HeldChunk:
                 self.abandon()
                 return
             except RequestError as error:
-                self._fail(job.number, Failure(error.code, str(error)))
+                self._fail(job.number, RequestError(error.message, error.code))
             except Exception as error:  # Whatever a row does to the tokenizer, it fails alone.
                 log.exception("Cannot start a job.", extra=self._naming(job.number))
-                self._fail(job.number, Failure("internal_error", f"{error!r:.500}"))
+                self._fail(job.number, RequestError(f"{error!r:.500}", "internal_error"))
             else:
                 times.submitted = time.monotonic()
                 with self._lock:
@@ -101,7 +101,7 @@ class HeldChunk:
                         self._open[job.number] = job_id
                         self._pass_on_stop(job.number)
 
-    def obey(self, orders: Orders) -> None:
+    def obey(self, orders: ControlMessage) -> None:
         self.stop("cancelled", orders.cancelled)
         if orders.run_state == "cancelled" or orders.run_state == "expired":
             self.stop(orders.run_state)
@@ -129,15 +129,15 @@ class HeldChunk:
             if self._crashed and blame.is_guilty(self.lease.crashes, len(self._jobs)):
                 cause = f"it crashed or hung the engine while running alone: {self.engine.failure}"
                 for number in list(self._open):
-                    self._fail(number, Failure("engine_crash", cause))
+                    self._fail(number, RequestError(cause, "engine_crash"))
             self._returned |= dict.fromkeys(self._open)
             self._open.clear()
 
-    def entry(self) -> Entry:
+    def entry(self) -> LeaseUpdate:
         with self._lock:
             returned, crashes = list(self._returned), self.lease.crashes
             parts, crashes = blame.after_crash(crashes, returned) if self._crashed else ([returned], crashes)
-            return Entry(
+            return LeaseUpdate(
                 self.lease,
                 dict(self._outcomes),
                 kept=list(self._open),
@@ -149,7 +149,7 @@ class HeldChunk:
                 setup=self._setup,
             )
 
-    def stored(self, entry: Entry) -> None:
+    def stored(self, entry: LeaseUpdate) -> None:
         with self._lock:
             self._seconds -= entry.seconds
             for number, outcome in entry.outcomes.items():
@@ -174,11 +174,11 @@ class HeldChunk:
         if (job_id := self._open[number]) is not None and (how := self._stops.get(number)):
             (self.engine.suspend if how == "suspend" else self.engine.cancel)(job_id)
 
-    def _fail(self, number: int, failure: Failure) -> None:
+    def _fail(self, number: int, failure: RequestError) -> None:
         with self._lock:
             if number in self._open:
                 del self._open[number]
-                self._outcomes[number] = Outcome.failed(failure, self.engine.info.revision, self.lease.attempt)
+                self._outcomes[number] = failed_result(failure, self.engine.info.revision, self.lease.attempt)
 
     def _listen(self, number: int, event: Event) -> None:
         if isinstance(event, Delta):
@@ -195,7 +195,7 @@ class HeldChunk:
     def _end(self, number: int, event: Result | Suspended) -> None:
         self._times[number].ended = time.monotonic()
         result = event if isinstance(event, Result) else event.partial
-        outcome = Outcome.generated(result, self.engine.info.revision, self.lease.attempt)
+        outcome = for_storage(result, self.lease.attempt)
         with self._lock:
             if number not in self._open:
                 return
@@ -204,4 +204,4 @@ class HeldChunk:
             if isinstance(event, Suspended) and how == "suspend":
                 self._returned[number] = (event.snapshot, outcome) if result.usage.completion_tokens else None
             else:
-                self._outcomes[number] = outcome.stopped(how) if outcome.status == "cancelled" else outcome
+                self._outcomes[number] = stopped_result(outcome, how) if outcome.status == "cancelled" else outcome

@@ -6,29 +6,29 @@ import signal
 import sys
 import threading
 from contextlib import nullcontext
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from engine.errors import RequestError
-from engine.pipeline.launch import Place, follow
+from engine.executor.torchrun import join_torchrun
+from fleet.command_line.engine_flags import Device, EngineFlags, Model, Stages, setting
+from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.terminal import new_app, run_app
 from fleet.connection import connect
 from fleet.durations import parse_duration
-from fleet.flag_groups import with_flags
 from fleet.settings import Settings, model_name
-from fleet.terminal import new_app, run_app
 from worker.devices import free_devices, list_devices
 from worker.engines import engine_errors, load_engine
-from worker.flags import Device, Model, Stages, read_engine_settings, setting
 from worker.logs import set_up_logs
 
 app = new_app("Generate for the fleet.")
 
 
 @app.command()
-@with_flags(read_engine_settings)
+@with_flags(EngineFlags)
 def start(
-    engine_settings: dict[str, Any],
+    flags: EngineFlags,
     model: Model,
     grace: Annotated[str, setting("GRACE", "How long a stop may take to save unfinished jobs.")] = "25s",
     exit_when_idle: Annotated[str | None, setting("EXIT_WHEN_IDLE", "Stop after so long without work: 10m.")] = None,
@@ -41,12 +41,11 @@ def start(
 ) -> None:
     """Run one worker in the foreground. Ctrl-C or SIGTERM saves its unfinished jobs for the next."""
     set_up_logs(log_json, verbose)
+    engine_settings = flags.engine_settings()
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     with engine_errors():
-        place = Place.from_torchrun(engine_settings["stages"])
-        if place and place.rank:
-            follow(place)
+        under_torchrun = join_torchrun(flags.stages)
     settings = Settings.from_environment()
     from worker.service import Patience, Service  # Slow to import, and not needed by --help or `devices`.
 
@@ -54,7 +53,7 @@ def start(
     model = model_name(model)
     with connect(settings) as fleet:
         named, stages = engine_settings.get("device"), engine_settings["stages"]
-        with nullcontext(named) if named or place else free_devices(settings.cache, stages) as device:
+        with nullcontext(named) if named or under_torchrun else free_devices(settings.cache, stages) as device:
             Service(fleet, model, patience).run(
                 lambda weights: load_engine(model, engine_settings | {"device": device, "weights": weights}),
                 metrics_address,
@@ -63,22 +62,22 @@ def start(
 
 
 @app.command()
-@with_flags(read_engine_settings)
-def warm(engine_settings: dict[str, Any], model: Model) -> None:
+@with_flags(EngineFlags)
+def warm(flags: EngineFlags, model: Model) -> None:
     """Fetch the model and compile its kernels into TOKENMILL_CACHE, then exit. This needs no server."""
-    load_engine(model_name(model), engine_settings).close()
+    load_engine(model_name(model), flags.engine_settings()).close()
 
 
 @app.command(hidden=True)
-@with_flags(read_engine_settings)
-def measure(engine_settings: dict[str, Any], model: Model) -> None:
+@with_flags(EngineFlags)
+def measure(flags: EngineFlags, model: Model) -> None:
     """For `producer count`. Print the context, and for each request on stdin its tokens or its error, as JSON lines."""
     from engine.config import EngineConfig
     from engine.measure import Measure
-    from fleet.jobs import Request
+    from fleet.protocol.jobs import Request
 
     with engine_errors():
-        ruler = Measure(EngineConfig(model_name(model), **engine_settings))
+        ruler = Measure(EngineConfig(model_name(model), **flags.engine_settings()))
     print(ruler.context_tokens)
     for line in sys.stdin.buffer:
         request = Request.loads(line.decode())
@@ -103,4 +102,4 @@ def _stop_when_stdin_closes() -> None:
 
 def main() -> None:
     set_up_logs()
-    run_app(app, "worker")
+    run_app(app, "worker", show_logs=False)

@@ -4,9 +4,9 @@ import time
 
 from redis import Redis
 
-from fleet.broker import redis_errors
 from fleet.connection import Fleet
-from fleet.queue import Queue, own_queue
+from fleet.queue.broker import redis_errors
+from fleet.queue.celery_queue import Queue, own_queue
 from fleet.store.workers import Worker, live_workers
 from worker.celery_internals import has_urgent_tickets, lane_lengths, waiting_tickets
 from worker.ledger import Ledger

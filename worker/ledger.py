@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from fleet.errors import UnavailableError
-from fleet.jobs import CHUNK_JOBS
+from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.store import closing, leases
 from fleet.store.database import Database
 from fleet.store.runs import read_progress
@@ -177,7 +177,7 @@ class Ledger:
                 self._release(held)
         return any(held.released.is_set() for held in chunks)
 
-    def _note(self, entry: leases.Entry) -> None:
+    def _note(self, entry: leases.LeaseUpdate) -> None:
         for number, outcome in entry.outcomes.items():
             if outcome.status == "succeeded":
                 self._supervisor.note_success()

@@ -6,8 +6,8 @@ import re
 import traceback
 from datetime import UTC, datetime
 
+from fleet.command_line.terminal import visible
 from fleet.settings import masked
-from fleet.terminal import visible
 
 
 class _Formatter(logging.Formatter):

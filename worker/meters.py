@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from fleet.outcomes import Outcome
+from engine.results import Result
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 _HOURS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 24 * 3600)
@@ -37,7 +37,7 @@ class Meters:
         stages = histogram("stage_seconds", "A job's time in each stage.", _SECONDS, "stage")
         self._stages = [stages.labels(stage) for stage in _STAGES]
 
-    def note(self, outcome: Outcome, times: Times) -> None:
+    def note(self, outcome: Result, times: Times) -> None:
         self._jobs.labels(outcome.status).inc()
         self._queued.observe(times.queued_s)
         if (prefill_s := outcome.usage.time_to_first_token_s) is None or not times.ended:

@@ -10,11 +10,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from engine.api import Engine
-from fleet.broker import connect_redis
 from fleet.connection import Fleet
 from fleet.errors import UnavailableError
-from fleet.jobs import CHUNK_JOBS
-from fleet.queue import Queue, own_queue
+from fleet.protocol.jobs import CHUNK_JOBS
+from fleet.queue.broker import connect_redis
+from fleet.queue.celery_queue import Queue, own_queue
 from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
 from worker.celery_internals import consume, request_stop

@@ -2,7 +2,7 @@
 
 import time
 
-from fleet.jobs import Job
+from fleet.protocol.jobs import Job
 from fleet.store.database import Database
 from fleet.store.sessions import still_open
 from worker.supervisor import Supervisor

@@ -11,7 +11,7 @@ from benchmarks.gpu.machine import Machine
 from engine.config import BLOCK_TOKENS
 from engine.kernels.gpu.kernels import TritonKernels
 from engine.kernels.inputs import AttentionSpec, KvShape
-from engine.model.inputs import InputBuffer, Tokens
+from engine.model.paged.inputs import InputBuffer, Tokens
 
 
 @dataclass(frozen=True, slots=True)

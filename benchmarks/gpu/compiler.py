@@ -24,8 +24,8 @@ from benchmarks.kernel_checks import sampling_batch
 from engine.kernels.gpu import kernels as gpu
 from engine.kernels.gpu.tiles import Card, TileTable, read_tiles
 from engine.kernels.inputs import AttentionSpec, Rotary
-from engine.model.cache import KvCache, PagedPass
-from engine.model.inputs import InputBuffer
+from engine.model.layers.kv_cache import KvCache, PagedPass
+from engine.model.paged.inputs import InputBuffer
 
 # The most that one program can have, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

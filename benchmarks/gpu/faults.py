@@ -14,17 +14,17 @@ from benchmarks.gpu import logits, scenarios
 from benchmarks.gpu.machine import Machine
 from engine.config import BLOCK_TOKENS
 from engine.kernels.gpu.kernels import TritonKernels
-from engine.kernels.inputs import AttentionSpec, Batch, Pages
+from engine.kernels.inputs import AttentionMetadata, AttentionSpec, Pages
 
-Fault = Callable[[Batch, AttentionSpec], tuple[Batch, AttentionSpec]]
+Fault = Callable[[AttentionMetadata, AttentionSpec], tuple[AttentionMetadata, AttentionSpec]]
 
 
-def _wrong_scale(batch: Batch, spec: AttentionSpec) -> tuple[Batch, AttentionSpec]:
+def _wrong_scale(batch: AttentionMetadata, spec: AttentionSpec) -> tuple[AttentionMetadata, AttentionSpec]:
     """The slip of a softmax in base 2."""
     return batch, replace(spec, scale=spec.scale * math.log(2))
 
 
-def _dropped_tile(batch: Batch, spec: AttentionSpec) -> tuple[Batch, AttentionSpec]:
+def _dropped_tile(batch: AttentionMetadata, spec: AttentionSpec) -> tuple[AttentionMetadata, AttentionSpec]:
     """The later spans of a prompt skip their first 16 keys, which is the smallest tile."""
     assert batch.spans
     table = batch.spans.runs.table.clone()
@@ -33,7 +33,7 @@ def _dropped_tile(batch: Batch, spec: AttentionSpec) -> tuple[Batch, AttentionSp
     return replace(batch, spans=replace(batch.spans, runs=replace(batch.spans.runs, table=table))), spec
 
 
-def _shifted_position(batch: Batch, spec: AttentionSpec) -> tuple[Batch, AttentionSpec]:
+def _shifted_position(batch: AttentionMetadata, spec: AttentionSpec) -> tuple[AttentionMetadata, AttentionSpec]:
     """Each token is taken for the one before it, and so does not see itself."""
     return replace(batch, positions=(batch.positions - 1).clamp(min=0)), spec
 
@@ -49,7 +49,9 @@ FAULTS: dict[str, Fault] = {
 def _planted(fault: Fault) -> Iterator[None]:
     attend = TritonKernels.attend
 
-    def faulty(self: TritonKernels, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
+    def faulty(
+        self: TritonKernels, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec
+    ) -> Tensor:
         return attend(self, query, pages, *fault(batch, spec))
 
     with patch.object(TritonKernels, "attend", faulty):

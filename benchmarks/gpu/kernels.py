@@ -14,7 +14,7 @@ from benchmarks.gpu.tasks import SkippedError
 from engine.kernels.gpu.kernels import TritonKernels
 from engine.kernels.gpu.tiles import read_tiles
 from engine.kernels.inputs import SPAN_TOKENS
-from engine.model.prefixes import LEAST_SHARERS
+from engine.model.paged.prefixes import LEAST_SHARERS
 
 _OTHERS = "norm, activation, sampling and fp8"
 _HEADS: dict[str, checks.Heads] = {

@@ -14,7 +14,7 @@ from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.tasks import SkippedError
 from benchmarks.synthetic import save_shape
 from engine.config import BLOCK_TOKENS, EngineConfig
-from engine.model.checkpoint import Checkpoint
+from engine.model.loading.checkpoint import Checkpoint
 
 _GIB = 2**30
 _OVER = 0.01  # of the card, for what the driver allocates as kernels first run

@@ -84,7 +84,7 @@ def compare(engine: Engine, oracle: Oracle, scenario: Scenario) -> Verdict:
     results = [handle.result() for handle in handles]
     errors, rounding_errors, shortfalls = [], [], []
     for prompt, result in zip(scenario.prompts, results, strict=True):
-        output = list(result.choices[0].token_ids)
+        output = list(result.choices[0].token_ids or ())
         if len(output) != scenario.max_tokens:
             raise RuntimeError(f"A job gave {len(output)} tokens instead of {scenario.max_tokens}: {result}")
         exact, rounded = oracle.logits(prompt + output[:-1])

@@ -19,7 +19,7 @@ from engine.config import EngineConfig
 from engine.gpus import find_gpus
 from engine.kernels.gpu.kernels import TritonKernels
 from engine.kernels.gpu.tiles import Card, read_tiles
-from engine.model.device import choose_device, choose_dtype, describe_card
+from engine.model.loading.device import choose_device, choose_dtype, describe_card
 from engine.processes import allocator_defaults
 
 _SMOKE_SETTINGS = {"dtype": "float16", "max_sequences": 4, "step_tokens": 32, "kv_cache_bytes": 1 << 20}

@@ -19,7 +19,7 @@ from engine.config import EngineConfig
 from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
-from engine.model.loading import load_runner
+from engine.model.loading.loader import load_runner
 
 _PEER_CHOICES = 256
 # The profiled step comes after so many steps or seconds, whichever is less.

@@ -14,7 +14,7 @@ from benchmarks.gpu.machine import Machine
 from benchmarks.kernel_checks import REFERENCE, sampling_batch
 from engine.config import BLOCK_TOKENS
 from engine.kernels.inputs import KvShape, Rotary
-from engine.model.inputs import InputBuffer, Tokens
+from engine.model.paged.inputs import InputBuffer, Tokens
 
 
 @dataclass(frozen=True, slots=True)

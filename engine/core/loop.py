@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from engine.core.messages import Abort, Note, Release, Reload, Submit
+from engine.core.messages import Abort, Note, Release, ReloadWeights, Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
@@ -24,10 +24,10 @@ class StepRunner(Protocol[Hidden]):
     def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]: ...
 
 
-def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> Reload | None:
-    """Serve `front` until it sends None or a `Reload`, launching up to `depth` steps before it reads tokens."""
+def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> ReloadWeights | None:
+    """Serve `front` until it sends None or a `ReloadWeights`, launching up to `depth` steps before it reads tokens."""
     in_flight: deque[Callable[[], Drawn]] = deque()
-    reload: Reload | None = None
+    reload: ReloadWeights | None = None
     while not (reload and scheduler.idle):
         while front.poll(None if scheduler.idle else 0):
             if (commands := front.recv()) is None:

@@ -27,8 +27,8 @@ class Constraint:
 
 
 @dataclass(frozen=True, slots=True)
-class Steering:
-    """The options that `engine.model.steering` applies to a job's logits."""
+class LogitsOptions:
+    """The options that `engine.model.sampling.logits_processors` applies to a job's logits."""
 
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0
@@ -63,7 +63,7 @@ class Submit:
     elapsed_s: float = 0.0
     urgent: bool = False
     """Whether it goes ahead of the jobs that wait."""
-    steering: Steering | None = None
+    logits_options: LogitsOptions | None = None
     beams: Beams | None = None
     prompt_logprobs: int | None = None
     keeps_tail: bool = False
@@ -87,7 +87,7 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Reload:
+class ReloadWeights:
     """Sent only when the loop has no job. It answers with a `ModelInfo`, or with a `Refusal` and goes on as it was."""
 
     weights: str
@@ -98,7 +98,7 @@ class Refusal:
     cause: str
 
 
-Command = Submit | Abort | Release | Reload
+Command = Submit | Abort | Release | ReloadWeights
 
 PROMPT = -1
 """In place of a choice's index."""
@@ -139,7 +139,7 @@ class Ended:
 
 
 @dataclass(slots=True)
-class Load:
+class SchedulerStats:
     """The scheduler's state, and from `accepted` on its totals, but for `used_blocks`."""
 
     running: int = 0
@@ -164,7 +164,7 @@ class Report:
     flat_tokens: tuple[int, ...]
     """Job id, choice index and token id, for each token in turn. Flat, because that is quick to pickle."""
     ended: tuple[Ended, ...]
-    load: Load
+    load: SchedulerStats
     notes: tuple[Note, ...] = ()
 
     @property

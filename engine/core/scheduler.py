@@ -9,9 +9,9 @@ from typing import Literal
 
 from engine.config import BLOCK_TOKENS
 from engine.core.beams import BeamSearch
-from engine.core.messages import PROMPT, Abort, Ended, Load, Note, Report, Scores, Submit
-from engine.core.seating import Seating
-from engine.core.sequence import Job, Sequence, compact
+from engine.core.kv_cache_manager import KvCacheManager
+from engine.core.messages import PROMPT, Abort, Ended, Note, Report, SchedulerStats, Scores, Submit
+from engine.core.sequence import ScheduledJob, Sequence, compact
 from engine.core.speculation import Speculator
 from engine.core.step import Step, StepDraft
 
@@ -41,17 +41,17 @@ class Scheduler:
         free_rows: int = 0,
         turns: int = 1,
     ) -> None:
-        self._seats = Seating(blocks, max_sequences, clock, paged)
+        self._seats = KvCacheManager(blocks, max_sequences, clock, paged)
         self._speculator = Speculator(free_rows)
         self._step_tokens = step_tokens
         self._clock, self._paged, self._turns = clock, paged, turns
-        self._jobs: dict[int, Job] = {}
-        self._timed: dict[int, Job] = {}
+        self._jobs: dict[int, ScheduledJob] = {}
+        self._timed: dict[int, ScheduledJob] = {}
         self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
         self._tokens: list[int] = []
         self._notes: list[Note] = []
         self._ended: list[Ended] = []
-        self._totals = Load()
+        self._totals = SchedulerStats()
 
     @property
     def idle(self) -> bool:
@@ -59,7 +59,9 @@ class Scheduler:
 
     def submit(self, spec: Submit) -> None:
         search = BeamSearch(spec, spec.beams) if spec.beams else None
-        job = self._jobs[spec.job_id] = Job(spec, search=search, unscored=None if spec.prompt_logprobs is None else 0)
+        job = self._jobs[spec.job_id] = ScheduledJob(
+            spec, search=search, unscored=None if spec.prompt_logprobs is None else 0
+        )
         self._enqueue(job, spec.choices[:1] if search else spec.choices, spec.urgent)
         self._totals.accepted += len(spec.choices)
         if not spec.choices:
@@ -136,7 +138,7 @@ class Scheduler:
         self._tokens, self._ended, self._notes = [], [], []
         return report
 
-    def _enqueue(self, job: Job, outputs: Iterable[tuple[int, tuple[int, ...]]], urgent: bool) -> None:
+    def _enqueue(self, job: ScheduledJob, outputs: Iterable[tuple[int, tuple[int, ...]]], urgent: bool) -> None:
         spec = job.spec
         prompt, eos = compact(spec.prompt), _one_copy(spec.eos_token_ids)
         for index, output in outputs:
@@ -229,7 +231,7 @@ class Scheduler:
         else:
             self._end(job, "finished")
 
-    def _end(self, job: Job, cause: Literal["finished", "timeout", "aborted"]) -> None:
+    def _end(self, job: ScheduledJob, cause: Literal["finished", "timeout", "aborted"]) -> None:
         for sequence in list(job.unfinished.values()):
             self._seats.remove(sequence)
         if job.search:

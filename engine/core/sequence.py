@@ -14,7 +14,7 @@ def compact(numbers: Iterable[int]) -> "array[int]":
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class ScheduledJob:
     """A job's clock runs while at least one of its choices is in the batch."""
 
     spec: Submit
@@ -50,7 +50,7 @@ class Job:
 class Sequence:
     """One choice. `computed` and `pending` count what is planned, and so run ahead of the device."""
 
-    job: Job
+    job: ScheduledJob
     index: int
     tokens: "array[int]"
     """The prompt, and the output that has reached the host. Unlike a list, it costs the collector nothing."""

@@ -42,7 +42,7 @@ class Speculator:
     def guess(self, sequence: Sequence, sequences: int, room: int) -> "array[int]":
         """The tokens worth computing after the sequence's last. They stay within the blocks that it has."""
         tokens = sequence.tokens
-        if not self._is_thin(sequences) or sequence.job.spec.steering or not (found := _find(tokens)):
+        if not self._is_thin(sequences) or sequence.job.spec.logits_options or not (found := _find(tokens)):
             return tokens[:0]
         matched, start = found
         end = min(sequence.max_length - 1, len(sequence.blocks) * BLOCK_TOKENS)

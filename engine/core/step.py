@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
-from engine.core.messages import Sampling, Steering, Submit
+from engine.core.messages import LogitsOptions, Sampling, Submit
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class ProcessedSlot:
     """A steered sequence as it takes a slot."""
 
     slot: int
     spec: Submit
-    steering: Steering
+    logits_options: LogitsOptions
     choice: int
     tokens: tuple[int, ...]
     """The prompt, and any output from before."""
@@ -52,7 +52,7 @@ class Step:
     sample_slots: tuple[int, ...]
     # (slot, sampling, choice index) for each slot with a new owner.
     admitted: tuple[tuple[int, Sampling, int], ...]
-    steered: tuple[Seat, ...]
+    steered: tuple[ProcessedSlot, ...]
     # The slots that have lost their owner since the last step. Some may have a new one.
     released: tuple[int, ...]
     scored: tuple[Scored, ...]
@@ -82,7 +82,7 @@ class StepDraft:
     sample_rows: list[int] = field(default_factory=list)
     sample_slots: list[int] = field(default_factory=list)
     admitted: list[tuple[int, Sampling, int]] = field(default_factory=list)
-    steered: list[Seat] = field(default_factory=list)
+    steered: list[ProcessedSlot] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
     restores: list[tuple[int, int]] = field(default_factory=list)

@@ -26,14 +26,14 @@ class Spans:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class AttentionMetadata:
     """Where a step's packed tokens stand in their sequences and in the cache. All are int32.
 
     Tokens past the last sequence are padding, and sequences past the last are empty.
     """
 
     positions: Tensor  # [T]
-    cache_places: Tensor  # [T], block * BLOCK_TOKENS + offset, or PADDING
+    slot_mapping: Tensor  # [T], block * BLOCK_TOKENS + offset, or PADDING
     query_starts: Tensor  # [S + 1], each sequence's range of T
     slots: Tensor  # [S], each sequence's row of `block_table`
     block_table: Tensor  # [slots, blocks of the longest sequence]

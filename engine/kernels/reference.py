@@ -10,8 +10,8 @@ from torch.nn import functional
 from engine.config import BLOCK_TOKENS
 from engine.kernels.inputs import (
     PADDING,
+    AttentionMetadata,
     AttentionSpec,
-    Batch,
     KvShape,
     LayerMatrices,
     LayerSpec,
@@ -22,7 +22,7 @@ from engine.kernels.inputs import (
 from engine.kernels.noise import exponentials
 
 Projection = Callable[[Tensor], Tensor]
-Layer = Callable[[Tensor, Rotary, Pages, Batch], None]
+Layer = Callable[[Tensor, Rotary, Pages, AttentionMetadata], None]
 """Adds to the hidden states, [T, width], in place."""
 
 _QUERIES_AT_ONCE = 512  # each has a score for every head and key
@@ -45,17 +45,17 @@ class Kernels:
         return Pages(keys, values, shape)
 
     def store(
-        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: Batch
+        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: AttentionMetadata
     ) -> Tensor:
         """Rotate queries and keys, put keys and values in the cache, and return the queries."""
         if rotary:
             query, key = _rotate(query, rotary), _rotate(key, rotary)
-        real = (batch.cache_places != PADDING).nonzero()[:, 0]
-        pages.keys.flatten(0, 1)[batch.cache_places[real]] = key[real]
-        pages.values.flatten(0, 1)[batch.cache_places[real]] = value[real]
+        real = (batch.slot_mapping != PADDING).nonzero()[:, 0]
+        pages.keys.flatten(0, 1)[batch.slot_mapping[real]] = key[real]
+        pages.values.flatten(0, 1)[batch.slot_mapping[real]] = value[real]
         return query
 
-    def attend(self, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
+    def attend(self, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec) -> Tensor:
         """Causal attention of each query over its own sequence's cached tokens."""
         starts, positions = batch.query_starts.tolist(), batch.positions.tolist()
         out = query.new_zeros(*query.shape[:2], pages.shape.value_width)
@@ -77,7 +77,7 @@ class Kernels:
         qkv, out, gate_up, down = (self.projection(*linear) for linear in matrices)
         sizes = (spec.heads, spec.kv.heads, spec.kv.heads)
 
-        def run(hidden: Tensor, rotary: Rotary, pages: Pages, batch: Batch) -> None:
+        def run(hidden: Tensor, rotary: Rotary, pages: Pages, batch: AttentionMetadata) -> None:
             heads = qkv(self.rms_norm(hidden, *spec.attention_norm)).view(len(hidden), sum(sizes), -1)
             query, key, value = heads.split_with_sizes(sizes, dim=1)
             if spec.head_norms:

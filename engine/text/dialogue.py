@@ -8,7 +8,7 @@ from engine.errors import RequestError
 from engine.prompts import Chat, Turns
 from engine.results import Delta, Result, Snapshot, Suspended, Turn, Usage
 from engine.text.generation import Event, Generation, Listener
-from engine.text.request import Request
+from engine.text.request import ResolvedRequest
 from engine.text.tokenizer import Tokenizer
 
 
@@ -18,7 +18,7 @@ class Dialogue(Generation):
     def __init__(
         self,
         turns: Turns,
-        resolve: Callable[[Chat], Request],
+        resolve: Callable[[Chat], ResolvedRequest],
         tokenizer: Tokenizer,
         listener: Listener,
         resume: Snapshot | None,
@@ -44,7 +44,8 @@ class Dialogue(Generation):
                 return replace(self.spec, elapsed_s=ended.elapsed_s, urgent=True)
             except RequestError as error:
                 self._answered.pop()
-                result = replace(result, choices=(replace(result.choices[0], finish_reason="error"),), error=error)
+                choice = replace(result.choices[0], finish_reason="error")
+                result = replace(result, choices=(choice,), error=error, status="failed")
         if not self._is_last() and result.text:
             self._outer(Delta(0, 0, result.text))
         self._outer(self._whole(result))
@@ -53,7 +54,7 @@ class Dialogue(Generation):
     def _is_last(self) -> bool:
         return len(self._answered) + 1 == len(self._turns.questions)
 
-    def _request_of_turn(self) -> Request:
+    def _request_of_turn(self) -> ResolvedRequest:
         request = self._resolve(self._turns.chat([turn.text for turn in self._answered]))
         return replace(request, spec=replace(request.spec, keeps_tail=True))
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from engine.core.messages import Ended, Note, Scores, Submit
 from engine.errors import EngineError, RequestError
-from engine.results import Delta, FinishReason, Result, Snapshot, Suspended, Usage
-from engine.text.logprobs import Logprobs
+from engine.results import Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
+from engine.text.logprobs import LogprobsCollector
 from engine.text.output import Output, OutputWithTokens
-from engine.text.request import Request
+from engine.text.request import ResolvedRequest
 from engine.text.tokenizer import Tokenizer
 
 Event = Delta | Result | Suspended | EngineError
@@ -17,13 +17,15 @@ Listener = Callable[[Event], None]
 
 
 class Generation:
-    def __init__(self, request: Request, tokenizer: Tokenizer, listener: Listener, resume: Snapshot | None) -> None:
+    def __init__(
+        self, request: ResolvedRequest, tokenizer: Tokenizer, listener: Listener, resume: Snapshot | None
+    ) -> None:
         self.listener, self._tokenizer = listener, tokenizer
         self.suspending = self.aborting = False
         self._begin(request, resume)
         self.resumed_tokens = self.completion_tokens
 
-    def _begin(self, request: Request, resume: Snapshot | None) -> None:
+    def _begin(self, request: ResolvedRequest, resume: Snapshot | None) -> None:
         if resume and max(map(len, resume.token_ids)) > request.spec.max_tokens:  # This engine's context is shorter.
             resume = None
         self._request, self._resume, spec = request, resume, request.spec
@@ -31,7 +33,7 @@ class Generation:
         kind = OutputWithTokens if request.options.return_token_ids else Output
         self._outputs = {index: kind(index, request, self._tokenizer) for index, _ in spec.choices}
         saved = zip(self._outputs, resume.scores if resume else (), strict=False)
-        self._logprobs = Logprobs(spec.prompt, self._tokenizer.verbatim, saved)
+        self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer.verbatim, saved)
         if resume:
             # The text of these tokens was given out before the job was suspended. A beam search starts over.
             for output, tokens in zip(self._outputs.values(), resume.token_ids, strict=True):
@@ -69,13 +71,13 @@ class Generation:
         suspended = self.suspending and ended.cause == "aborted" and self._unfinished()
         if not suspended:
             self._finish("timeout" if ended.cause == "timeout" else "cancelled")
-        result = self._result(first.cached_tokens, first.time_to_first_token_s)
+        result = self._result(revision, first.cached_tokens, first.time_to_first_token_s)
         if not suspended:
             self.listener(result)
             return None
-        tokens = tuple(choice.token_ids for choice in result.choices)
+        tokens = tuple(choice.token_ids or () for choice in result.choices)
         scores = tuple(
-            self._logprobs.saved(c.index, len(c.token_ids)) for c in result.choices if c.logprobs is not None
+            self._logprobs.saved(c.index, len(c.token_ids or ())) for c in result.choices if c.logprobs is not None
         )
         snapshot = Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s, scores)
         self.listener(Suspended(snapshot, result))
@@ -89,13 +91,13 @@ class Generation:
             if delta := output.finish(reason):
                 self.listener(delta)
 
-    def _result(self, cached_tokens: int, time_to_first_token_s: float | None) -> Result:
+    def _result(self, revision: str, cached_tokens: int, time_to_first_token_s: float | None) -> Result:
         options, prompt = self._request.options, self.spec.prompt
         choices = tuple(
             output.choice(self._logprobs.of_choice(output.index, output.token_ids) if options.wants_logprobs else None)
             for output in self._outputs.values()
         )
-        completion = sum(len(choice.token_ids) for choice in choices)
+        completion = sum(len(choice.token_ids or ()) for choice in choices)
         return Result(
             choices,
             Usage(len(prompt), completion, len(prompt) + completion, cached_tokens, time_to_first_token_s),
@@ -104,4 +106,6 @@ class Generation:
             prompt_logprobs=None if options.prompt_logprobs is None else self._logprobs.of_prompt(),
             truncated_tokens=self._request.truncated_tokens,
             error=self._error,
+            status=status_of(choices, self._error),
+            revision=revision,
         )

@@ -8,7 +8,7 @@ from engine.results import Alternative, SavedScore, TokenLogprob
 from engine.text.detokenizer import Vocabulary
 
 
-class Logprobs:
+class LogprobsCollector:
     def __init__(
         self, prompt: Sequence[int], verbatim: Vocabulary, saved: Iterable[tuple[int, Sequence[SavedScore]]]
     ) -> None:

@@ -4,7 +4,7 @@ from array import array
 
 from engine.results import Choice, Delta, FinishReason, TokenDelta, TokenLogprob
 from engine.text.detokenizer import Detokenizer
-from engine.text.request import Request
+from engine.text.request import ResolvedRequest
 from engine.text.stops import LateStopFilter, StopFilter
 from engine.text.thinking import Thinking
 from engine.text.tokenizer import Tokenizer
@@ -15,7 +15,7 @@ class Output:
 
     __slots__ = ("_detokenizer", "_eos", "_length", "_most", "_pieces", "finish_reason", "index", "stops", "token_ids")
 
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, request: ResolvedRequest, tokenizer: Tokenizer) -> None:
         spec, options = request.spec, request.options
         self.index = index
         self.token_ids = array("i")

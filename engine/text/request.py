@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engine.config import ModelInfo
 from engine.constraints import grammar_of
-from engine.core.messages import Beams, Constraint, Sampling, Steering, Submit
+from engine.core.messages import Beams, Constraint, LogitsOptions, Sampling, Submit
 from engine.errors import RequestError
 from engine.options import Options, check_together
 from engine.prompts import Chat, Continuation
@@ -15,11 +15,11 @@ DEFAULT_MAX_TOKENS = 1024
 MOST_LOGPROBS = 2_000_000  # in one job's result, where each takes some 60 bytes
 _MOST_LOGITS_AT_ONCE = 2**29  # The general path scores a whole prompt in one pass.
 _GREEDY_BELOW = 1e-5  # Dividing by a lower temperature could overflow float32.
-_UNSTEERED = Steering()
+_UNSTEERED = LogitsOptions()
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class ResolvedRequest:
     spec: Submit
     """What the step loop does."""
     options: Options
@@ -35,7 +35,7 @@ def resolve(
     given: Options,
     tokenizer: Tokenizer,
     model: ModelInfo,
-) -> Request:
+) -> ResolvedRequest:
     step = written if isinstance(written, Continuation) else None
     check_together(given, isinstance(written, Chat | Continuation))
     context = min(model.context_tokens, (step and step.max_length) or model.context_tokens)
@@ -56,7 +56,7 @@ def resolve(
     if (width := options.beam_width) > 1:
         beams = Beams(width, width + len(ends), options.length_penalty, options.early_stopping)
     counts_output = options.presence_penalty or options.frequency_penalty
-    steering = Steering(
+    logits_options = LogitsOptions(
         logit_bias=tuple((options.logit_bias or {}).items()),
         min_tokens=options.min_tokens,
         repetition_penalty=options.repetition_penalty,
@@ -74,13 +74,13 @@ def resolve(
         max_tokens=max_tokens,
         eos_token_ids=ends,
         timeout_s=options.timeout_s,
-        steering=steering if beams or steering != _UNSTEERED else None,
+        logits_options=logits_options if beams or logits_options != _UNSTEERED else None,
         beams=beams,
         prompt_logprobs=options.prompt_logprobs,
         keeps_tail=bool(beams or step),
         hold=step.session if step and model.path == "paged" else None,
     )
-    return Request(spec, options, len(whole) - len(prompt), goes_on=bool(step and not step.addition))
+    return ResolvedRequest(spec, options, len(whole) - len(prompt), goes_on=bool(step and not step.addition))
 
 
 def _tokens_to_keep(length: int, options: Options, context: int) -> int:

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
+from fleet.command_line.terminal import say
 from fleet.connection import connect
 from fleet.errors import InputError, UnavailableError
 from fleet.settings import Settings, model_name
 from fleet.store.database import Database
 from fleet.store.reloads import add_reload, read_reload
 from fleet.store.workers import Worker, live_workers, served_models
-from fleet.terminal import say
 
 _POLL_S = 0.25
 

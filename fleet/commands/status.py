@@ -11,15 +11,15 @@ from typing import Annotated
 
 import typer
 
-from fleet.broker import connect_redis
+from fleet.command_line.terminal import format_table, visible
+from fleet.commands.overview import Overview
 from fleet.connection import Fleet, connect
 from fleet.errors import UnavailableError
 from fleet.local.flower import running_flower
 from fleet.local.network import listening_of
 from fleet.local.servers import LocalServers
-from fleet.overview import Overview
+from fleet.queue.broker import connect_redis
 from fleet.settings import Settings, masked
-from fleet.terminal import format_table, visible
 
 _REFRESH_S = 1
 

@@ -1,13 +1,15 @@
 """The Postgres and Redis programs, fetched from conda-forge once for all homes."""
 
 import asyncio
+import logging
 import os
 from pathlib import Path
 
 from fleet.errors import UnavailableError
 from fleet.local.locks import hold
 from fleet.settings import Settings
-from fleet.terminal import say
+
+log = logging.getLogger(__name__)
 
 POSTGRES_MAJOR, REDIS_MAJOR = 18, 8
 _PROGRAMS = ("initdb", "postgres", "redis-server")
@@ -27,7 +29,7 @@ def server_bin(settings: Settings) -> Path:
             prefix.mkdir(parents=True, exist_ok=True)
             with hold(prefix.with_suffix(".lock")):
                 if not installed.exists():
-                    say(f"Fetching Postgres and Redis into {prefix}. This happens once.")
+                    log.info("Fetching Postgres and Redis into %s. This happens once.", prefix)
                     asyncio.run(_install(prefix))
                     installed.touch()
         except Exception as error:  # rattler's errors have no common base.

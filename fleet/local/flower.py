@@ -1,6 +1,7 @@
 """Flower, behind a password."""
 
 import json
+import logging
 import secrets
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -9,7 +10,8 @@ from fleet.errors import InputError, UnavailableError
 from fleet.local.home import Home
 from fleet.local.locks import hold, is_held
 from fleet.store.database import Database
-from fleet.terminal import say
+
+log = logging.getLogger(__name__)
 
 _USER = "tokenmill"
 _USUAL_PORT = 5555
@@ -39,7 +41,7 @@ def serve_flower(
     from flower.urls import settings
 
     from fleet.local.flower_upkeep import keep_current
-    from fleet.queue import celery_app
+    from fleet.queue.celery_queue import celery_app
 
     if other := running_flower(home):
         raise InputError(f"Flower already runs at {other.url}. `fleet status` shows its password.")
@@ -59,7 +61,7 @@ def serve_flower(
         file.truncate(0)
         file.write(json.dumps(asdict(FlowerLogin(url, _USER, password))).encode())
         file.flush()
-        say(f"Flower is at {url}, for the user {_USER}. `fleet status` shows the password.")
+        log.info("Flower is at %s, for the user %s. `fleet status` shows the password.", url, _USER)
         try:
             keep_current(flower, db)
             flower.start()

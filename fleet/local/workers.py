@@ -1,13 +1,18 @@
 """Workers in the background, one for each device."""
 
+import logging
+import os
 import subprocess
+from collections.abc import Mapping
 from hashlib import blake2b
 from pathlib import Path
 
 from fleet.errors import InputError, UnavailableError
 from fleet.local.daemon import Daemon, last_lines, own_command, stop_all
 from fleet.local.home import Home
-from fleet.terminal import say
+from fleet.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _KEPT, _TEMPORARY = "worker", "run-worker"
 
@@ -15,25 +20,42 @@ _KEPT, _TEMPORARY = "worker", "run-worker"
 class LocalWorkers:
     """A `temporary` worker ends with the command that started it, even if that is killed."""
 
-    def __init__(self, home: Home, model: str, *, temporary: bool = False) -> None:
-        self._home, self._model, self._temporary = home, model, temporary
+    def __init__(
+        self,
+        settings: Settings,
+        model: str,
+        engine_flags: Mapping[str, object] | None = None,
+        *,
+        temporary: bool = False,
+    ) -> None:
+        """`engine_flags` are fields of `EngineFlags`. They override this process's TOKENMILL_* variables."""
+        self._home = Home(settings.home)
+        self._model = model
+        self._temporary = temporary
+        flag_variables = {f"TOKENMILL_{name.upper()}": str(value) for name, value in (engine_flags or {}).items()}
+        self._environment = os.environ | settings.as_variables() | flag_variables
         self.daemons: list[Daemon] = []
+
+    @property
+    def started_any(self) -> bool:
+        """Whether this object has started a worker, and so whether its engine flags took effect."""
+        return any(daemon.child for daemon in self.daemons)
 
     def start(self) -> None:
         """Start those that do not run yet."""
         if not self.daemons:
             digest = blake2b(self._model.encode(), digest_size=2).hexdigest()
             name = f"{_TEMPORARY if self._temporary else _KEPT}-{Path(self._model).name[:60]}-{digest}"
-            self.daemons = [Daemon(self._home, f"{name}-{index}") for index in range(_count_devices())]
+            self.daemons = [Daemon(self._home, f"{name}-{index}") for index in range(_count_devices(self._environment))]
         command = own_command("worker", "start", f"--model={self._model}")
         with self._home.control():
             for daemon in self.daemons:
                 if daemon.pid or daemon.child:
                     continue
                 if self._temporary:
-                    daemon.start([*command, "--stop-with-stdin"], stdin=subprocess.PIPE)
+                    daemon.start([*command, "--stop-with-stdin"], stdin=subprocess.PIPE, env=self._environment)
                 else:
-                    daemon.start(command)
+                    daemon.start(command, env=self._environment)
 
     def check(self) -> None:
         """Raise the cause if every worker that was started here has ended."""
@@ -56,13 +78,17 @@ def ending_of(daemon: Daemon) -> InputError | UnavailableError:
     return UnavailableError(daemon.last_words())
 
 
-def _count_devices() -> int:
-    done = subprocess.run(own_command("worker", "devices"), capture_output=True, text=True, check=False)
+def _count_devices(environment: Mapping[str, str]) -> int:
+    done = subprocess.run(
+        own_command("worker", "devices"), env=environment, capture_output=True, text=True, check=False
+    )
     said = done.stderr.strip()
     if done.returncode == UnavailableError.exit_status:
         raise UnavailableError(said.rpartition("Error: ")[2])
     if done.returncode:
         raise UnavailableError(f"Cannot list this machine's devices: {said[-500:]}")
     if said:
-        say(said)  # Such as a GPU that cannot be used. The workers say it too, but only in their logs.
+        log.warning(
+            "%s", said.split(" WARNING ", 1)[-1]
+        )  # Such as a GPU that cannot be used. The workers say it too, but only in their logs.
     return len(done.stdout.split())

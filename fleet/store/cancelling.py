@@ -2,11 +2,12 @@
 
 from sqlalchemy import text
 
-from fleet.outcomes import Outcome
+from engine.results import Result
+from fleet.protocol.results import load_result
 from fleet.store.closing import close_runs
 from fleet.store.database import Database
-from fleet.store.results import Ending, insert_results
-from fleet.store.runs import LIVE_LEASE, Run
+from fleet.store.results import JobResult, insert_results
+from fleet.store.runs import LIVE_LEASE, StoredRun
 
 _CHUNK_OF_JOB = text(f"""
     SELECT id, round, {LIVE_LEASE} AS owned FROM chunks WHERE run_id = :run AND :number = ANY(numbers) FOR UPDATE
@@ -21,7 +22,7 @@ _DROP_IF_EMPTY = text("DELETE FROM chunks WHERE id = :chunk AND numbers = '{}'")
 _PARTIAL = text("SELECT partial FROM snapshots WHERE run_id = :run AND number = :number")
 
 
-def cancel_job(db: Database, run: Run, number: int) -> bool:
+def cancel_job(db: Database, run: StoredRun, number: int) -> bool:
     """False if the job has ended already."""
     job = {"run": run.id, "number": number}
     with db.transaction() as connection:
@@ -34,8 +35,8 @@ def cancel_job(db: Database, run: Run, number: int) -> bool:
             connection.execute(_TELL_OWNER, job)
         else:
             partial = connection.scalar(_PARTIAL, job)
-            outcome = Outcome.loads(partial) if partial else Outcome("cancelled")
-            insert_results(connection, "", [Ending(run.id, number, chunk.round, outcome)])
+            outcome = load_result(partial) if partial else Result(status="cancelled")
+            insert_results(connection, "", [JobResult(run.id, number, chunk.round, outcome)])
             connection.execute(_TAKE_OUT, job)
             connection.execute(_DROP_IF_EMPTY, job)
     close_runs(db, run.model)

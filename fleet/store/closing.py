@@ -1,11 +1,11 @@
-"""Ending runs: those that are complete, those that were stopped, and those that only fail."""
+"""JobResult runs: those that are complete, those that were stopped, and those that only fail."""
 
 from sqlalchemy import text
 
-from fleet.outcomes import Outcome
+from fleet.protocol.results import load_result, stopped_result
 from fleet.store.database import Database
-from fleet.store.results import Ending, insert_results
-from fleet.store.runs import LIVE_LEASE, RUN_COLUMNS, RUN_STATE, Run
+from fleet.store.results import JobResult, insert_results
+from fleet.store.runs import LIVE_LEASE, RUN_COLUMNS, RUN_STATE, StoredRun
 from fleet.store.workers import STALL_S
 
 WATCHED_JOBS, TOO_MANY_FAILURES = 200, 190
@@ -35,7 +35,7 @@ _HALT = f"""
 """
 
 
-def close_runs(db: Database, model: str) -> list[Run]:
+def close_runs(db: Database, model: str) -> list[StoredRun]:
     """The runs that have just ended. Call it after a commit, so that the last of two workers sees both.
 
     Jobs of a stopped run that had been handed back get their saved text as their result.
@@ -44,9 +44,9 @@ def close_runs(db: Database, model: str) -> list[Run]:
         rows = connection.execute(_MARK_FINISHED, {"model": model}).all()
         for run_id, *_, state in rows:
             partials = connection.execute(_PARTIALS, {"run": run_id})
-            endings = [Ending(run_id, n, r, Outcome.loads(saved).stopped(state)) for n, r, saved in partials]
+            endings = [JobResult(run_id, n, r, stopped_result(load_result(saved), state)) for n, r, saved in partials]
             insert_results(connection, "", endings)
-    return [Run(*row[:-1]) for row in rows]
+    return [StoredRun(*row[:-1]) for row in rows]
 
 
 def halt_failing(db: Database, run_ids: list[int]) -> None:

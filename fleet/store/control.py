@@ -1,7 +1,7 @@
 """What a user can do to a run. Each changes one row, which the owners of its jobs read when they renew."""
 
 from fleet.store.database import Database
-from fleet.store.runs import RUN_STATE, Run, RunState
+from fleet.store.runs import RUN_STATE, RunState, StoredRun
 
 _PURGED_AT_ONCE = 100_000
 
@@ -19,12 +19,12 @@ _UNSTARTED = """
 """
 
 
-def change_state(db: Database, run: Run, state: RunState) -> bool:
+def change_state(db: Database, run: StoredRun, state: RunState) -> bool:
     """False if the run has ended already."""
     return bool(db.rows(_CHANGE, run=run.id, state=state))
 
 
-def delete_run(db: Database, run: Run, *, only_unstarted: bool = False) -> None:
+def delete_run(db: Database, run: StoredRun, *, only_unstarted: bool = False) -> None:
     """The run is gone at once. Its rows go afterwards, with any that an interrupted delete has left."""
     db.rows(_HIDE + _UNSTARTED * only_unstarted, run=run.id)
     for run_id, total in db.rows("SELECT id, total FROM runs WHERE state = 'deleted'"):

@@ -1,5 +1,6 @@
 """Connections to Postgres, and the schema's version."""
 
+import logging
 import re
 import threading
 import time
@@ -13,10 +14,11 @@ from psycopg.conninfo import conninfo_to_dict
 
 from fleet.errors import InputError, UnavailableError
 from fleet.settings import masked
-from fleet.terminal import say
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
+
+log = logging.getLogger(__name__)
 
 SCHEMA_VERSION = "0003"
 """The newest migration. It is stated here because importing Alembic would slow every command."""
@@ -72,7 +74,7 @@ class Database:
                 if not self._patient:
                     raise self._unavailable(error) from error
                 if not warned:
-                    say("Postgres has gone away. Waiting for it; if it is the local one, `fleet up` starts it.")
+                    log.warning("Postgres has gone away. Waiting for it; if it is the local one, `fleet up` starts it.")
                 warned = True
                 time.sleep(_RETRY_S)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from sqlalchemy import Connection, text
 
+from engine.results import Result
 from fleet.errors import InputError
-from fleet.outcomes import Outcome
 from fleet.store.database import Database, lock
-from fleet.store.results import Ending, insert_results
-from fleet.store.runs import RUN_COLUMNS, RUN_STATE, Run
+from fleet.store.results import JobResult, insert_results
+from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
 
 JobRow = tuple[int, int, str, int, str, str | None]
 """Number, line, custom id, seed, input and request. The texts are JSON."""
@@ -57,16 +57,18 @@ class NewRun:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class EncodedJobs:
     """Consecutive jobs, with the chunks that hold the valid ones and the outcomes of the rest."""
 
     jobs: str
     """From `encode_jobs`."""
     chunks: list[list[int]]
-    skipped: list[tuple[int, Outcome]]
+    skipped: list[tuple[int, Result]]
 
 
-def store_run(db: Database, new: NewRun, batches: Iterable[Batch], name_lines: Callable[..., str]) -> tuple[Run, bool]:
+def store_run(
+    db: Database, new: NewRun, batches: Iterable[EncodedJobs], name_lines: Callable[..., str]
+) -> tuple[StoredRun, bool]:
     """Return the run, and whether it is new. Of a run that exists, only the timeout, priority and deadline change."""
     with db.transaction() as connection:
         lock(connection, f"work:{new.work}")
@@ -77,13 +79,13 @@ def store_run(db: Database, new: NewRun, batches: Iterable[Batch], name_lines: C
                     f"The run {new.name!r} has other rows, options, weights or another model. Choose another --name."
                 )
             connection.execute(_UPDATE, {**asdict(new), "run": found.id})
-            return Run(*found[:-1]), False
-        run = Run(*connection.execute(_INSERT, asdict(new)).one())
+            return StoredRun(*found[:-1]), False
+        run = StoredRun(*connection.execute(_INSERT, asdict(new)).one())
         for batch in batches:
             _copy(connection, "jobs (number, line, custom_id, seed, input, request, run_id)", run, batch.jobs)
             chunks = "".join(f"{{{str(numbers)[1:-1]}}}\n" for numbers in batch.chunks)
             _copy(connection, "chunks (numbers, run_id)", run, chunks)
-            insert_results(connection, "", [Ending(run.id, number, 0, outcome) for number, outcome in batch.skipped])
+            insert_results(connection, "", [JobResult(run.id, number, 0, outcome) for number, outcome in batch.skipped])
         if repeated := connection.execute(_REPEATED_IDS, {"run": run.id}).all():
             places = "".join(
                 f"\n  {name_lines(*lines)} have the custom_id {custom_id}" for custom_id, lines in repeated
@@ -107,7 +109,7 @@ def decode_jobs(encoded: str) -> Iterator[JobRow]:
         yield int(number), int(line), custom_id, int(seed), input_json, request or None
 
 
-def _copy(connection: Connection, target: str, run: Run, lines: str) -> None:
+def _copy(connection: Connection, target: str, run: StoredRun, lines: str) -> None:
     driver: Any = connection.connection.driver_connection
     with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN (NULL '')") as copy:
         copy.write(lines.replace("\n", f"\t{run.id}\n"))

@@ -6,12 +6,12 @@ from typing import Any
 
 from sqlalchemy import Connection, text
 
-from engine.results import Snapshot
-from fleet.jobs import Job, Request, load_snapshot
-from fleet.json_text import to_json
-from fleet.outcomes import Outcome
+from engine.results import Result, Snapshot
+from fleet.protocol.jobs import Job, Request, load_snapshot
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import dump_result
 from fleet.store.database import Database
-from fleet.store.results import Ending, insert_results
+from fleet.store.results import JobResult, insert_results
 from fleet.store.runs import RUN_STATE, RunState
 from fleet.store.workers import EXPIRY, STALL_S
 
@@ -86,7 +86,7 @@ class Lease:
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class ControlMessage:
     """What the user wants of a chunk's owner."""
 
     run_state: RunState
@@ -94,15 +94,15 @@ class Orders:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class LeaseUpdate:
     """What a worker has to say of one chunk. Each job without a stored result is in one of the first three."""
 
     lease: Lease
-    outcomes: dict[int, Outcome]
+    outcomes: dict[int, Result]
     kept: list[int]
     returned: list[list[int]] = field(default_factory=list)
     """Jobs for another worker. Each list becomes a chunk."""
-    snapshots: dict[int, tuple[Snapshot, Outcome]] = field(default_factory=dict)
+    snapshots: dict[int, tuple[Snapshot, Result]] = field(default_factory=dict)
     """For returned jobs: how to go on, and the result if they never do."""
     crashes: int = 0
     open_tokens: int = 0
@@ -111,7 +111,9 @@ class Entry:
     setup: str = "{}"
 
 
-def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tuple[Lease, list[Job], Orders] | None:
+def claim(
+    db: Database, worker: str, model: str, chunk: int, epoch: int
+) -> tuple[Lease, list[Job], ControlMessage] | None:
     """Take the chunk, unless the ticket is an old or a repeated one, or its run has stopped."""
     with db.transaction(stall_s=STALL_S) as connection:
         row = connection.execute(_CLAIM, {"worker": worker, "model": model, "chunk": chunk, "epoch": epoch}).first()
@@ -122,18 +124,18 @@ def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> tupl
         Job(number, json.loads(custom_id), seed, Request.loads(request), load_snapshot(saved) if saved else None)
         for number, custom_id, seed, request, saved in rows
     ]
-    return Lease(chunk, epoch, *row[:-2]), jobs, Orders("active", tuple(row.cancelled))
+    return Lease(chunk, epoch, *row[:-2]), jobs, ControlMessage("active", tuple(row.cancelled))
 
 
-def settle(db: Database, worker: str, entries: list[Entry]) -> dict[Lease, Orders]:
+def settle(db: Database, worker: str, entries: list[LeaseUpdate]) -> dict[Lease, ControlMessage]:
     """Write the entries whose leases still stand, and return the orders for those. It is safe to repeat."""
     leases = {"ids": [e.lease.chunk for e in entries], "epochs": [e.lease.epoch for e in entries]}
     with db.transaction(stall_s=STALL_S) as connection:
         rows = connection.execute(_STILL_HELD, leases)
-        held = {(chunk, epoch): Orders(state, tuple(cancelled)) for chunk, epoch, state, cancelled in rows}
+        held = {(chunk, epoch): ControlMessage(state, tuple(cancelled)) for chunk, epoch, state, cancelled in rows}
         entries = [e for e in entries if (e.lease.chunk, e.lease.epoch) in held]
         results = [
-            Ending(e.lease.run_id, n, e.lease.round, outcome) for e in entries for n, outcome in e.outcomes.items()
+            JobResult(e.lease.run_id, n, e.lease.round, outcome) for e in entries for n, outcome in e.outcomes.items()
         ]
         insert_results(connection, worker, results)
         _add_time(connection, worker, entries)
@@ -150,7 +152,7 @@ def settle(db: Database, worker: str, entries: list[Entry]) -> dict[Lease, Order
     return {e.lease: held[e.lease.chunk, e.lease.epoch] for e in entries}
 
 
-def _add_time(connection: Connection, worker: str, entries: list[Entry]) -> None:
+def _add_time(connection: Connection, worker: str, entries: list[LeaseUpdate]) -> None:
     stints: dict[tuple[int, str], dict[str, Any]] = {}
     for entry in entries:
         empty = {"run": entry.lease.run_id, "worker": worker, "setup": entry.setup, "seconds": 0, "has_results": False}
@@ -161,9 +163,9 @@ def _add_time(connection: Connection, worker: str, entries: list[Entry]) -> None
         connection.execute(_ADD_TIME, list(stints.values()))
 
 
-def _give_back(connection: Connection, entry: Entry) -> None:
+def _give_back(connection: Connection, entry: LeaseUpdate) -> None:
     if saved := [
-        {"run": entry.lease.run_id, "number": n, "snapshot": to_json(snapshot), "partial": partial.dumps()}
+        {"run": entry.lease.run_id, "number": n, "snapshot": to_json(snapshot), "partial": dump_result(partial)}
         for n, (snapshot, partial) in entry.snapshots.items()
     ]:
         connection.execute(_SAVE_SNAPSHOT, saved)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fleet.store.database import Database
-from fleet.store.runs import PRIORITIES, Run
+from fleet.store.runs import PRIORITIES, StoredRun
 
 Grouping = Literal["run", "model", "worker", "day"]
 
@@ -32,7 +32,7 @@ _MUST_AGREE = {"revision": "weights", "dtype": "precisions", "template": "chat t
 
 
 @dataclass(frozen=True, slots=True)
-class Spent:
+class UsageRow:
     key: str
     """The run, model, worker or day."""
     jobs: int
@@ -51,7 +51,7 @@ class ErrorCount:
 
 
 @dataclass(frozen=True, slots=True)
-class Details:
+class RunDetails:
     options: dict[str, Any]
     """The run's defaults over the model's. A row's own come on top."""
     retry_options: dict[str, Any] | None
@@ -64,18 +64,18 @@ class Details:
     warnings: list[str]
 
 
-def read_usage(db: Database, by: Grouping, run: Run | None) -> list[Spent]:
+def read_usage(db: Database, by: Grouping, run: StoredRun | None) -> list[UsageRow]:
     rows = db.rows(_USAGE.format(group=_GROUPS[by]), run=run and run.id)
-    return [Spent(*row) for row in rows if any(row[1:])]
+    return [UsageRow(*row) for row in rows if any(row[1:])]
 
 
-def read_details(db: Database, run: Run) -> Details:
+def read_details(db: Database, run: StoredRun) -> RunDetails:
     ((given, retried, seed, timeout_s, priority, deadline_at, created_at),) = db.rows(_SETTINGS, run=run.id)
     setups = [(json.loads(setup), has_results) for setup, has_results in db.rows(_SETUPS, run=run.id)]
     options = (setups[-1][0].get("defaults", {}) if setups else {}) | ({"timeout_s": timeout_s} if timeout_s else {})
     used = {name: sorted({setup.get(name, "") for setup, has_results in setups if has_results}) for name in _MUST_AGREE}
     tallies = db.rows(_TALLIES, run=run.id)
-    return Details(
+    return RunDetails(
         options=options | json.loads(given),
         retry_options=json.loads(retried) if retried else None,
         seed=seed,

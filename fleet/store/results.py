@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, text
 
-from fleet.json_text import to_json
-from fleet.outcomes import Outcome
+from engine.results import Result
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import dump_result, load_result, merge_retry
 
 # The first write wins, and only rows that were inserted count as usage.
 _INSERT = text("""
@@ -56,14 +57,14 @@ _REPLACED = text("""
 """)
 
 
-class Ending(NamedTuple):
+class JobResult(NamedTuple):
     run_id: int
     number: int
     round: int
-    outcome: Outcome
+    outcome: Result
 
 
-def insert_results(connection: Connection, worker: str, endings: list[Ending]) -> None:
+def insert_results(connection: Connection, worker: str, endings: list[JobResult]) -> None:
     """A retried job's result holds the choices that it keeps too, but only what it spent counts as usage."""
     if not endings:
         return
@@ -72,13 +73,13 @@ def insert_results(connection: Connection, worker: str, endings: list[Ending]) -
     if retried := [e for e in endings if e.round]:
         jobs = {"runs": [e.run_id for e in retried], "numbers": [e.number for e in retried]}
         for run_id, number, earlier in connection.execute(_EARLIER, jobs):
-            whole[run_id, number] = whole[run_id, number].after(Outcome.loads(earlier))
+            whole[run_id, number] = merge_retry(whole[run_id, number], load_result(earlier))
     columns = {
         "runs": list(runs),
         "numbers": list(numbers),
         "rounds": list(rounds),
         "statuses": [outcome.status for outcome in spent],
-        "outcomes": "\n".join([outcome.dumps() for outcome in whole.values()]),  # psycopg is slow to quote a list.
+        "outcomes": "\n".join([dump_result(outcome) for outcome in whole.values()]),  # psycopg is slow to quote a list.
         "prompt": [outcome.usage.prompt_tokens for outcome in spent],
         "completion": [outcome.usage.completion_tokens for outcome in spent],
         "cached": [outcome.usage.cached_tokens for outcome in spent],
@@ -87,14 +88,14 @@ def insert_results(connection: Connection, worker: str, endings: list[Ending]) -
     _tally(connection, worker, [(run_id, whole[run_id, number]) for run_id, number in inserted], 1)
 
 
-def mark_replaced(connection: Connection, run_id: int, outcomes: list[Outcome]) -> None:
+def mark_replaced(connection: Connection, run_id: int, outcomes: list[Result]) -> None:
     """Take results out of the run's counts. Their tokens stay in its usage."""
     for status, count in Counter(outcome.status for outcome in outcomes).items():
         connection.execute(_REPLACED, {"run": run_id, "status": status, "count": count})
     _tally(connection, "", [(run_id, outcome) for outcome in outcomes], -1)
 
 
-def _tally(connection: Connection, worker: str, outcomes: Iterable[tuple[int, Outcome]], step: int) -> None:
+def _tally(connection: Connection, worker: str, outcomes: Iterable[tuple[int, Result]], step: int) -> None:
     counts, examples = Counter[tuple[int, str, str]](), dict[tuple[int, str, str], str]()
     for run_id, outcome in outcomes:
         for choice in outcome.choices:

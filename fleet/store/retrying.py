@@ -7,13 +7,14 @@ from typing import Any
 
 from sqlalchemy import Connection, text
 
+from engine.results import Result, Status
 from fleet.errors import InputError
-from fleet.jobs import CHUNK_JOBS
-from fleet.json_text import to_json
-from fleet.outcomes import Outcome, Status
+from fleet.protocol.jobs import CHUNK_JOBS
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import load_result, merge_retry
 from fleet.store.database import Database, lock
-from fleet.store.results import Ending, insert_results, mark_replaced
-from fleet.store.runs import RUN_STATE, Run, unstarted_status
+from fleet.store.results import JobResult, insert_results, mark_replaced
+from fleet.store.runs import RUN_STATE, StoredRun, unstarted_status
 from fleet.store.workers import LIVE_WORKER
 
 _PAGE_JOBS = 256
@@ -61,7 +62,7 @@ _REOPEN = text("""
 
 
 @dataclass(frozen=True, slots=True)
-class Sieve:
+class RetryFilter:
     """Jobs with these ids, or else with a choice that ended for one of these reasons, or else that did not succeed."""
 
     ids: tuple[str, ...] | None = None
@@ -74,14 +75,16 @@ class Candidate:
     custom_id_json: str
     seed: int
     request: str
-    outcome: Outcome
+    outcome: Result
 
 
 Redo = Callable[[Candidate, int], tuple[int, str] | None]
 """Gives a job's seed and request for the round with this number, or None to leave the job as it is."""
 
 
-def open_round(db: Database, run: Run, sieve: Sieve, redo: Redo, options: str, deadline_s: float | None) -> int:
+def open_round(
+    db: Database, run: StoredRun, sieve: RetryFilter, redo: Redo, options: str, deadline_s: float | None
+) -> int:
     """Return how many jobs are queued again. A stopped run must have no running job."""
     with db.transaction() as connection:
         lock(connection, f"retry:{run.id}")
@@ -95,7 +98,7 @@ def open_round(db: Database, run: Run, sieve: Sieve, redo: Redo, options: str, d
             plans = [redo(job, round_number) for job in jobs]
             # The run will be active again, so jobs that took their status from it get a result of their own.
             left = [r for r, plan in zip(rows, plans, strict=True) if not (plan or r.has_result)]
-            insert_results(connection, "", [Ending(run.id, r.number, r.round, Outcome(status)) for r in left])
+            insert_results(connection, "", [JobResult(run.id, r.number, r.round, Result(status=status)) for r in left])
             replaced = [job.outcome for r, job, plan in zip(rows, jobs, plans, strict=True) if plan and r.has_result]
             mark_replaced(connection, run.id, replaced)
             if redone := {job.number: plan for job, plan in zip(jobs, plans, strict=True) if plan}:
@@ -109,12 +112,12 @@ def open_round(db: Database, run: Run, sieve: Sieve, redo: Redo, options: str, d
 
 
 def _candidate(row: Any, status: Status) -> Candidate:
-    outcome = Outcome.loads(row.outcome) if row.outcome else Outcome(status)
-    outcome = outcome if row.has_result else Outcome(status).after(outcome)
+    outcome = load_result(row.outcome) if row.outcome else Result(status=status)
+    outcome = outcome if row.has_result else merge_retry(Result(status=status), outcome)
     return Candidate(row.number, row.custom_id, row.seed, row.request, outcome)
 
 
-def _pages(connection: Connection, run: Run, sieve: Sieve, stopped: bool) -> Iterator[list[Any]]:
+def _pages(connection: Connection, run: StoredRun, sieve: RetryFilter, stopped: bool) -> Iterator[list[Any]]:
     ids = [to_json(custom_id) for custom_id in sieve.ids or ()]
     if unknown := set(ids) - set(connection.scalars(_KNOWN_IDS, {"run": run.id, "ids": ids})):
         raise InputError(f"Nothing was retried. The run {run.name} has no job {', '.join(sorted(unknown)[:5])}.")

@@ -4,8 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from engine.results import Status
 from fleet.errors import InputError
-from fleet.outcomes import STATUSES, Status
+from fleet.protocol.results import STATUSES
 from fleet.store.database import Database
 
 RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
@@ -32,7 +33,7 @@ _TALLY = f"""
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class StoredRun:
     id: int
     name: str
     model: str
@@ -41,7 +42,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    run: Run
+    run: StoredRun
     run_state: RunState
     counts: dict[Status, int]
     prompt_tokens: int
@@ -95,16 +96,16 @@ def unstarted_status(state: str) -> Status:
     return "cancelled" if state == "cancelled" else "expired" if state == "expired" else "queued"
 
 
-def find_run(db: Database, name: str) -> Run:
+def find_run(db: Database, name: str) -> StoredRun:
     query = f"SELECT {RUN_COLUMNS} FROM runs WHERE name = %(name)s AND state <> 'deleted'"
     if not (name.isprintable() and (rows := db.rows(query, name=name))):
         raise InputError(f"There is no run called {name!r}. `producer status` lists the runs.")
-    return Run(*rows[0])
+    return StoredRun(*rows[0])
 
 
-def list_runs(db: Database) -> list[Run]:
+def list_runs(db: Database) -> list[StoredRun]:
     query = f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' AND session IS NULL ORDER BY id"
-    return [Run(*row) for row in db.rows(query)]
+    return [StoredRun(*row) for row in db.rows(query)]
 
 
 def open_runs(db: Database) -> list[Progress]:
@@ -116,7 +117,7 @@ def open_runs(db: Database) -> list[Progress]:
     found = []
     for row in db.rows(query):
         with suppress(InputError):  # It has just been deleted.
-            found.append(read_progress(db, Run(*row)))
+            found.append(read_progress(db, StoredRun(*row)))
     return found
 
 
@@ -130,7 +131,7 @@ def models_kept_waiting(db: Database, seconds: float) -> set[str]:
     return {model for (model,) in db.rows(query, seconds=seconds)}
 
 
-def read_progress(db: Database, run: Run) -> Progress:
+def read_progress(db: Database, run: StoredRun) -> Progress:
     """Reads sums, never jobs, so it is as quick for any size of run."""
     if not (rows := db.rows(_TALLY, run=run.id)):
         raise InputError(f"The run {run.name} has been deleted.")
@@ -141,5 +142,5 @@ def read_progress(db: Database, run: Run) -> Progress:
     return Progress(run, state, counts, prompt, completion, cached, sum(row[4] for row in rows) - completion)
 
 
-def has_saved_text(db: Database, run: Run) -> bool:
+def has_saved_text(db: Database, run: StoredRun) -> bool:
     return bool(db.rows("SELECT 1 FROM snapshots WHERE run_id = %(run)s LIMIT 1", run=run.id))

@@ -1,4 +1,4 @@
-"""The tables. Users' rows, ids and outputs are serialised JSON in text columns: see `fleet.json_text`."""
+"""The tables. Users' rows, ids and outputs are serialised JSON in text columns: see `fleet.protocol.json_text`."""
 
 from sqlalchemy import (
     ARRAY,

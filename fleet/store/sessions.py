@@ -2,7 +2,7 @@
 
 from fleet.errors import InputError
 from fleet.store.database import Database
-from fleet.store.runs import RUN_COLUMNS, Run
+from fleet.store.runs import RUN_COLUMNS, StoredRun
 
 _OPEN = f"""
     INSERT INTO runs (name, work, model, options, seed, total, priority, session, watch_failures, finished_at)
@@ -30,21 +30,21 @@ _CLOSE = "UPDATE runs SET session = 'closed' WHERE id = %(run)s"
 _STILL_OPEN = "SELECT name FROM runs WHERE name = ANY(%(names)s) AND session = 'open' AND state <> 'cancelled'"
 
 
-def open_session(db: Database, name: str, model: str, options: str, seed: int) -> Run:
-    return Run(*db.rows(_OPEN, name=name, model=model, options=options, seed=seed)[0])
+def open_session(db: Database, name: str, model: str, options: str, seed: int) -> StoredRun:
+    return StoredRun(*db.rows(_OPEN, name=name, model=model, options=options, seed=seed)[0])
 
 
-def add_step(db: Database, run: Run, seed: int, row: str, request: str, worker: str | None) -> None:
+def add_step(db: Database, run: StoredRun, seed: int, row: str, request: str, worker: str | None) -> None:
     """The step is the run's last job, and `run` counts it already."""
     if not db.rows(_ADD_STEP, run=run.id, number=run.total, seed=seed, input=row, request=request, worker=worker):
         raise InputError(f"The session {run.name} was cancelled or deleted. Restore its state in a new one.")
 
 
-def worker_of_step(db: Database, run: Run) -> str | None:
+def worker_of_step(db: Database, run: StoredRun) -> str | None:
     return next((worker for (worker,) in db.rows(_WORKER, run=run.id, number=run.total) if worker), None)
 
 
-def close_session(db: Database, run: Run) -> None:
+def close_session(db: Database, run: StoredRun) -> None:
     db.rows(_CLOSE, run=run.id)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from engine.results import Delta, TokenDelta
-from fleet.outcomes import Answer, Record
-from fleet.streams.frames import Event, Source
+from engine.results import Choice, Delta, TokenDelta
+from fleet.protocol.results import JobRecord
+from fleet.streams.frames import Event, JobStream
 
 
 class _Given(NamedTuple):
@@ -54,13 +54,13 @@ class Decoder:
         self._finish(event["row"])
         return True
 
-    def complete(self, record: Record) -> Iterator[Event]:
+    def complete(self, record: JobRecord) -> Iterator[Event]:
         """The events that a stored result adds to those given out."""
         outcome = record.outcome
         if self.is_done(record.number) or outcome.status in ("queued", "running"):
             return
         given = self._finish(record.number)
-        source = Source(self._run, record.custom_id, record.number, outcome.attempt)
+        source = JobStream(self._run, record.custom_id, record.number, outcome.attempt)
         for choice in outcome.choices:
             if delta := _rest(choice, given.get(choice.index, _Given()), outcome.attempt):
                 yield source.delta(delta)
@@ -71,7 +71,7 @@ class Decoder:
         return self._given.pop(row, {})
 
 
-def _rest(choice: Answer, given: _Given, attempt: int) -> Delta | None:
+def _rest(choice: Choice, given: _Given, attempt: int) -> Delta | None:
     offset = len(given.text) if choice.text.startswith(given.text) else 0
     if choice.token_ids is None:
         return None if given.text == choice.text else Delta(choice.index, offset, choice.text[offset:])

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine.results import Delta, TokenDelta
-from fleet.outcomes import Outcome
+from engine.results import Delta, Result, TokenDelta
 from fleet.store.runs import Progress
 
 Event = dict[str, Any]
@@ -18,7 +17,7 @@ def channel(run: str, custom_id: str | None = None) -> str:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Source:
+class JobStream:
     """One attempt at one job."""
 
     run: str
@@ -35,7 +34,7 @@ class Source:
             event["token_offset"], event["token_ids"] = delta.token_offset, delta.token_ids
         return event
 
-    def done(self, outcome: Outcome) -> Event:
+    def done(self, outcome: Result) -> Event:
         choices = [
             {"index": choice.index, "finish_reason": choice.finish_reason, "length": len(choice.text)}
             for choice in outcome.choices

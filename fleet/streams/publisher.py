@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from redis import Redis, RedisError
 
-from engine.results import Delta, TokenDelta
-from fleet.json_text import json_line
-from fleet.outcomes import Outcome
+from engine.results import Delta, Result, TokenDelta
+from fleet.protocol.json_text import json_line
 from fleet.store.runs import Progress
-from fleet.streams.frames import JOB_CHANNELS, Event, Source, channel, run_done
+from fleet.streams.frames import JOB_CHANNELS, Event, JobStream, channel, run_done
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +22,10 @@ class Publisher:
 
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-        self._buffer: deque[tuple[Source, Delta | Outcome] | Progress] = deque(maxlen=_MOST_BUFFERED)
+        self._buffer: deque[tuple[JobStream, Delta | Result] | Progress] = deque(maxlen=_MOST_BUFFERED)
         self._failing = False
 
-    def add(self, source: Source, news: Delta | Outcome) -> None:
+    def add(self, source: JobStream, news: Delta | Result) -> None:
         self._buffer.append((source, news))
 
     def add_run_end(self, progress: Progress) -> None:
@@ -55,16 +54,16 @@ class Publisher:
                 log.warning("Streams are paused, because Redis does not answer: %s", error)
             self._failing = True
 
-    def _take(self) -> Iterator[tuple[str, Source | None, Event]]:
+    def _take(self) -> Iterator[tuple[str, JobStream | None, Event]]:
         """The buffer as events. A delta that continues one already given out is added to it."""
-        open_deltas: dict[tuple[Source, int], Event] = {}
+        open_deltas: dict[tuple[JobStream, int], Event] = {}
         for _ in range(len(self._buffer)):
             item = self._buffer.popleft()
             if isinstance(item, Progress):
                 yield item.run.name, None, run_done(item)
                 continue
             source, news = item
-            if isinstance(news, Outcome):
+            if isinstance(news, Result):
                 yield source.run, source, source.done(news)
             elif (last := open_deltas.get((source, news.index))) and (
                 last["offset"] + len(last["text"]) == news.offset

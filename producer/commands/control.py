@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.flag_text import flag_text
+from fleet.command_line.terminal import say
 from fleet.errors import InputError
-from fleet.flag_groups import with_flags
-from fleet.flag_text import flag_text
-from fleet.terminal import say
 from producer.client import Client
 from producer.commands.flags import Deadline, JobId, RunName, Timeout, read_generation
 

@@ -5,14 +5,14 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from engine.prompts import Chat, Continuation, Prompt, Turns
-from fleet.json_text import to_json
-from fleet.outcomes import Record
-from fleet.store.reports import Details, Spent
+from fleet.command_line.terminal import print_table, say, visible
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import JobRecord
+from fleet.store.reports import RunDetails, UsageRow
 from fleet.store.runs import Progress
-from fleet.terminal import print_table, say, visible
 
 if TYPE_CHECKING:
-    from fleet.jobs import Request
+    from fleet.protocol.jobs import Request
     from producer.counting import Count
 
 _BAR_WIDTH = 40
@@ -30,7 +30,7 @@ def print_runs(runs: list[Progress]) -> None:
     print_table([("RUN", "STATE", "JOBS", "TOKENS OUT", "MODEL"), *rows])
 
 
-def print_run(progress: Progress, details: Details) -> None:
+def print_run(progress: Progress, details: RunDetails) -> None:
     tokens = f"{progress.prompt_tokens:,} in ({progress.cached_tokens:,} cached), {progress.completion_tokens:,} out"
     rows = [
         ("Run", progress.run.name),
@@ -50,16 +50,16 @@ def print_run(progress: Progress, details: Details) -> None:
     print_table([row for row in rows if row[1] != ""])
 
 
-def usage_report(rows: list[Spent], by: str) -> dict[str, Any]:
-    def fields(spent: Spent) -> dict[str, Any]:
+def usage_report(rows: list[UsageRow], by: str) -> dict[str, Any]:
+    def fields(spent: UsageRow) -> dict[str, Any]:
         sums = {name: value for name, value in asdict(spent).items() if name != "key"}
         return sums | {"total_tokens": spent.prompt_tokens + spent.completion_tokens}
 
     return fields(_total(rows)) | {"by": by, "rows": [{by: row.key} | fields(row) for row in rows]}
 
 
-def print_usage(rows: list[Spent], by: str) -> None:
-    def cells(row: Spent) -> tuple[object, ...]:
+def print_usage(rows: list[UsageRow], by: str) -> None:
+    def cells(row: UsageRow) -> tuple[object, ...]:
         counts = (row.jobs, row.prompt_tokens, row.cached_tokens, row.completion_tokens)
         return (
             row.key or "(no worker)",
@@ -101,8 +101,8 @@ def print_preview(jobs: list[tuple[str, "Request"]]) -> None:
     say("Nothing was enqueued.")
 
 
-def print_job(record: Record) -> None:
-    from fleet.jobs import Request  # Slow to import, and `producer status` must be quick.
+def print_job(record: JobRecord) -> None:
+    from fleet.protocol.jobs import Request  # Slow to import, and `producer status` must be quick.
 
     outcome = record.outcome
     prompt = Request.loads(record.request_json).prompt if record.request_json else None
@@ -137,6 +137,6 @@ def _options(options: dict[str, Any]) -> str:
     return " ".join(f"{name}={to_json(value):.200}" for name, value in options.items())
 
 
-def _total(rows: list[Spent]) -> Spent:
-    sums = {name: sum(getattr(row, name) for row in rows) for name in Spent.__slots__ if name != "key"}
-    return Spent("total", **sums)
+def _total(rows: list[UsageRow]) -> UsageRow:
+    sums = {name: sum(getattr(row, name) for row in rows) for name in UsageRow.__slots__ if name != "key"}
+    return UsageRow("total", **sums)

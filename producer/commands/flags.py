@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from pydantic_core import from_json
 
+from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.flag_text import flag_text
+from fleet.command_line.terminal import say
 from fleet.errors import InputError
-from fleet.flag_groups import with_flags
-from fleet.flag_text import flag_text
 from fleet.store.runs import Priority
-from fleet.terminal import say
-from producer.export.plan import Format, Plan
+from producer.export.plan import ExportPlan, Format
 
 if TYPE_CHECKING:
     from producer.intake.order import Order
@@ -83,13 +83,15 @@ def read_plan(
     finish_reason: Annotated[list[str] | None, _output(help="Only choices that ended so; may be repeated.")] = None,
     per_choice: Annotated[bool, _output("--per-choice", help="A row for each choice.")] = False,
     shard_rows: Annotated[int | None, _output(help="Split the output into files of this many rows.")] = None,
-) -> Plan | None:
+) -> ExportPlan | None:
     return (
-        None if output is None else Plan.of(output, format, status or (), finish_reason or (), per_choice, shard_rows)
+        None
+        if output is None
+        else ExportPlan.of(output, format, status or (), finish_reason or (), per_choice, shard_rows)
     )
 
 
-def required(plan: Plan | None) -> Plan:
+def required(plan: ExportPlan | None) -> ExportPlan:
     if plan is None:
         raise InputError("Name the output with -o FILE, or with -o - for stdout.")
     return plan

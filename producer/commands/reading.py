@@ -8,18 +8,18 @@ from typing import Annotated
 
 import typer
 
-from fleet.flag_groups import with_flags
-from fleet.json_text import json_line
+from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.terminal import say
+from fleet.protocol.json_text import json_line
 from fleet.store.reports import Grouping
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
-from fleet.terminal import say
 from producer.client import Client
 from producer.commands import display
 from producer.commands.flags import AsJson, JobId, RunName, read_plan, required
 from producer.commands.spotlight import print_stream
 from producer.commands.summary import conclude, explain, write_and_report
-from producer.export.plan import Plan
+from producer.export.plan import ExportPlan
 from producer.run import Run
 
 app = typer.Typer()
@@ -104,7 +104,7 @@ def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
 
 @app.command()
 @with_flags(read_plan)
-def export(plan: Plan | None, name: RunName) -> None:
+def export(plan: ExportPlan | None, name: RunName) -> None:
     """Write the results, in input order."""
     with Client() as client:
         write_and_report(client.run(name), required(plan))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fleet.command_line.terminal import visible
 from fleet.streams.frames import Event
-from fleet.terminal import visible
 
 _MOST_FINISHED_WAITING = 100
 

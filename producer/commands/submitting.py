@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.terminal import say
 from fleet.errors import InputError
-from fleet.flag_groups import with_flags
-from fleet.json_text import json_line
-from fleet.terminal import say
+from fleet.protocol.json_text import json_line
 from producer.client import Client
 from producer.commands import display
 from producer.commands.flags import AsJson, read_order, read_plan, required
 from producer.commands.summary import conclude, write_and_report
-from producer.export.plan import Plan
+from producer.export.plan import ExportPlan
 from producer.run import Run
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show the first job
 
 @app.command("run")
 @with_flags(read_order, read_plan)
-def run_rows(order: "Order", plan: Plan | None, dry_run: DryRun = False) -> None:
+def run_rows(order: "Order", plan: ExportPlan | None, dry_run: DryRun = False) -> None:
     """Start what is missing, enqueue, show progress, export, and stop what was started."""
     with Client() as client:
         if dry_run:

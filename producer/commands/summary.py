@@ -4,14 +4,14 @@ import shlex
 
 import typer
 
+from fleet.command_line.terminal import say
 from fleet.store.runs import Progress
-from fleet.terminal import say
 from producer.commands import display
-from producer.export.plan import Plan
+from producer.export.plan import ExportPlan
 from producer.run import Run
 
 
-def write_and_report(run: Run, plan: Plan) -> None:
+def write_and_report(run: Run, plan: ExportPlan) -> None:
     progress = run.status()
     done = run.write(plan)
     if done.files:

@@ -1,6 +1,7 @@
 """An export's files. They are written aside and renamed at the end, so a failure leaves no part of one."""
 
 import glob
+import logging
 import os
 import secrets
 import sys
@@ -8,10 +9,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Protocol, Self
 
-from fleet.json_text import one_line, to_json
-from fleet.terminal import say
-from producer.export.plan import COMPRESSIONS, STDOUT, Plan
+from fleet.protocol.json_text import one_line, to_json
+from producer.export.plan import COMPRESSIONS, STDOUT, ExportPlan
 from producer.export.shapes import Row
+
+log = logging.getLogger(__name__)
 
 
 class _Writer(Protocol):
@@ -32,7 +34,7 @@ class _JsonLines:
 
 
 class Files:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExportPlan) -> None:
         self._plan, self._path = plan, Path(plan.target)
         self._drafts: list[Path] = []
         self._open = ExitStack()
@@ -92,5 +94,5 @@ class Files:
         stem, count = self._path.name.removesuffix(ending), len(self._drafts)
         paths = [self._path.with_name(f"{stem}-{shard:05}-of-{count:05}{ending}") for shard in range(count)]
         if stale := sorted(set(self._path.parent.glob(f"{glob.escape(stem)}-?????-of-?????{ending}")) - set(paths)):
-            say(f"Warning: {stale[0]} is a shard of an earlier export. Remove those, or a glob would repeat rows.")
+            log.warning(f"{stale[0]} is a shard of an earlier export. Remove those, or a glob would repeat rows.")
         return paths

@@ -2,15 +2,15 @@
 
 from itertools import accumulate
 
-from fleet.outcomes import Record
-from fleet.store.runs import Run
+from fleet.protocol.results import JobRecord
+from fleet.store.runs import StoredRun
 from producer.export.shapes import Row
 
 _UNANSWERED = {"cancelled": "batch_cancelled", "expired": "batch_expired", "timed_out": "request_timeout"}
 _OWN_FAULTS = ("engine_crash", "internal_error")
 
 
-def batch_row(record: Record, outcome: Row, run: Run, created: int) -> Row:
+def batch_row(record: JobRecord, outcome: Row, run: StoredRun, created: int) -> Row:
     key = f"{run.id}-{record.number}"
     row: Row = {"id": f"batch_req_{key}", "custom_id": record.custom_id, "response": None, "error": None}
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from engine.results import FinishReason
+from engine.results import FinishReason, Status
 from fleet.errors import InputError
-from fleet.outcomes import Status
 
 Format = Literal["jsonl", "parquet", "sft", "openai"]
 
@@ -26,7 +25,7 @@ class Exported:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ExportPlan:
     target: str
     format: Format
     statuses: frozenset[str] = frozenset()

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from engine.prompts import Chat
-from fleet.jobs import load_prompt
-from fleet.outcomes import ON_REQUEST, Record
+from fleet.protocol.jobs import load_prompt
+from fleet.protocol.results import ON_REQUEST, JobRecord
 
 Row = dict[str, Any]
 
 
-def job_row(record: Record, outcome: Row, model: str) -> Row:
+def job_row(record: JobRecord, outcome: Row, model: str) -> Row:
     """Its `input` is still JSON, so that it comes back exactly as it was written."""
     first = outcome["choices"][0] if outcome["choices"] else {}
     row = {
@@ -35,7 +35,7 @@ def job_row(record: Record, outcome: Row, model: str) -> Row:
     return row
 
 
-def choice_rows(record: Record, outcome: Row, model: str, flat: bool) -> Iterator[Row]:
+def choice_rows(record: JobRecord, outcome: Row, model: str, flat: bool) -> Iterator[Row]:
     """Each has an id of its own. If `flat`, it also has the input's columns whose names are free."""
     job, row = job_row(record, outcome, model), json.loads(record.input_json) if flat else None
     shared = {name: value for name, value in job.items() if name not in ("choices", "usage")}
@@ -46,7 +46,7 @@ def choice_rows(record: Record, outcome: Row, model: str, flat: bool) -> Iterato
         yield own
 
 
-def sft_rows(record: Record, outcome: Row) -> Iterator[Row]:
+def sft_rows(record: JobRecord, outcome: Row) -> Iterator[Row]:
     """A conversation for each choice that ended by itself. A text prompt is the user's message."""
     if not record.request_json:
         return

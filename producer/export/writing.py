@@ -6,21 +6,21 @@ from datetime import datetime
 from pydantic_core import from_json
 
 from fleet.errors import InputError
-from fleet.outcomes import Record
+from fleet.protocol.results import JobRecord
 from fleet.store.database import Database
 from fleet.store.records import read_pages
 from fleet.store.reports import read_details
-from fleet.store.runs import Run
+from fleet.store.runs import StoredRun
 from producer.bars import bar
 from producer.export.files import Files
 from producer.export.openai_batch import batch_row
-from producer.export.plan import Exported, Plan
+from producer.export.plan import Exported, ExportPlan
 from producer.export.shapes import Row, choice_rows, job_row, sft_rows
 
 _JOBS_AT_ONCE = 100  # So that their parsed JSON stays in the processor's cache.
 
 
-def write_export(db: Database, run: Run, plan: Plan) -> Exported:
+def write_export(db: Database, run: StoredRun, plan: ExportPlan) -> Exported:
     shape, left_out = _shape(db, run, plan), 0
     by_choice = plan.per_choice or plan.format == "sft"
     try:
@@ -41,7 +41,7 @@ def write_export(db: Database, run: Run, plan: Plan) -> Exported:
         raise InputError(f"Cannot write {plan.target}: {cause}. The results stay in the run {run.name}.") from error
 
 
-def _filtered(record: Record, plan: Plan) -> Row | None:
+def _filtered(record: JobRecord, plan: ExportPlan) -> Row | None:
     """The job's outcome with the choices that are wanted, or None if nothing of it is."""
     outcome: Row = from_json(record.outcome_json, cache_strings="keys")
     if plan.statuses and outcome["status"] not in plan.statuses:
@@ -51,7 +51,7 @@ def _filtered(record: Record, plan: Plan) -> Row | None:
     return outcome if outcome["choices"] or not plan.finish_reasons else None
 
 
-def _shape(db: Database, run: Run, plan: Plan) -> Callable[[Record, Row], Iterable[Row]]:
+def _shape(db: Database, run: StoredRun, plan: ExportPlan) -> Callable[[JobRecord, Row], Iterable[Row]]:
     if plan.format == "sft":
         return sft_rows
     if plan.format == "openai":

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
-from fleet.jobs import CHUNK_JOBS
-from fleet.outcomes import Failure, Outcome
-from fleet.store.intake import Batch
+from engine.errors import RequestError
+from fleet.protocol.jobs import CHUNK_JOBS
+from fleet.protocol.results import failed_result
+from fleet.store.intake import EncodedJobs
 from producer.bars import bar
 from producer.intake.rows import Sketch
 from producer.intake.spool import Spool
@@ -15,21 +16,21 @@ from producer.intake.spool import Spool
 _CHUNK_TOKENS = 16_384
 
 
-def make_batches(spool: Spool, workers: int) -> Iterator[Batch]:
+def make_batches(spool: Spool, workers: int) -> Iterator[EncodedJobs]:
     """A small run is cut finer, so that every worker gets a part."""
     chunk_jobs = min(CHUNK_JOBS, -(-spool.total // max(1, workers)))
     pages = spool.pages()
 
-    def prepare() -> tuple[Batch, int] | None:
+    def prepare() -> tuple[EncodedJobs, int] | None:
         if (page := next(pages, None)) is None:
             return None
         skipped = [
-            (number, Outcome.failed(Failure("invalid_row", f"{spool.name_lines(line)}: {cause}")))
+            (number, failed_result(RequestError(f"{spool.name_lines(line)}: {cause}", "invalid_row")))
             for number, line, cause in page.problems
         ]
         # Only a run's end can leave the batch thin. In a small run, one worker would get all the long jobs.
         long_first = page.last == spool.total and chunk_jobs == CHUNK_JOBS
-        return Batch(page.jobs, _cut(_arrange(page.sketches, long_first), chunk_jobs), skipped), page.last
+        return EncodedJobs(page.jobs, _cut(_arrange(page.sketches, long_first), chunk_jobs), skipped), page.last
 
     # The next batch is prepared while Postgres takes this one.
     with bar(spool.total) as show, ThreadPoolExecutor(1) as thread:

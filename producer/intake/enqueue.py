@@ -5,16 +5,16 @@ import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from fleet.command_line.terminal import say
 from fleet.connection import Fleet
 from fleet.errors import InputError, UnavailableError
-from fleet.queue import Queue
+from fleet.queue.celery_queue import Queue
 from fleet.settings import model_name
 from fleet.store.database import Database
 from fleet.store.intake import NewRun, store_run
 from fleet.store.reloads import wanted_reload
-from fleet.store.runs import PRIORITIES, Run
+from fleet.store.runs import PRIORITIES, StoredRun
 from fleet.store.workers import live_workers, served_models
-from fleet.terminal import say
 from producer.bars import bar
 from producer.intake.batches import make_batches
 from producer.intake.order import Order
@@ -30,7 +30,7 @@ def checked(order: Order) -> Iterator[Spool]:
         yield spool
 
 
-def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
+def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[StoredRun, bool]:
     """Return the run, and whether it is new: the same work again is the same run."""
     model, recipe = model_name(order.model or spool.model() or model_of_workers(fleet.db)), order.recipe
     digest = spool.digest.copy()
@@ -60,7 +60,7 @@ def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[Run, bool]:
     return run, is_new
 
 
-def announce(fleet: Fleet, run: Run) -> None:
+def announce(fleet: Fleet, run: StoredRun) -> None:
     """Publish the first tickets for work that has been stored."""
     try:
         Queue(fleet.db, fleet.redis_url, run.model).top_up()

@@ -9,7 +9,7 @@ from engine.options import Options, parse_options
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.store.runs import PRIORITIES
-from producer.intake.source import Rows, Source
+from producer.intake.source import Rows, RowSource
 
 _MOST_NAME_CHARACTERS = 200
 
@@ -34,7 +34,7 @@ class Recipe:
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    source: Source
+    source: RowSource
     recipe: Recipe
     model: str | None = None
     name: str | None = None
@@ -77,4 +77,6 @@ def make_order(
 ) -> Order:
     """From what a user wrote. `others` are fields of `Order`."""
     recipe = Recipe(read_options(options), chat, template, system, id_field)
-    return Order(Source(rows), recipe, timeout_s=parse_duration(timeout), deadline_s=parse_duration(deadline), **others)
+    return Order(
+        RowSource(rows), recipe, timeout_s=parse_duration(timeout), deadline_s=parse_duration(deadline), **others
+    )

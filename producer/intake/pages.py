@@ -13,7 +13,7 @@ from itertools import islice
 
 from engine.errors import RequestError
 from fleet.errors import InputError
-from fleet.json_text import to_json
+from fleet.protocol.json_text import to_json
 from fleet.store.intake import JobRow, encode_jobs
 from producer.intake.lines import Line, parse_line
 from producer.intake.order import Recipe

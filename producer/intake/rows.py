@@ -9,8 +9,8 @@ from pydantic_core import from_json
 from engine.errors import RequestError
 from engine.options import OPTION_NAMES, USABLE_NAMES, Options, check_together, parse_options
 from engine.prompts import Chat, Turns, parse_chat, parse_prompt
-from fleet.jobs import dump_options, dump_request
-from fleet.json_text import to_json
+from fleet.protocol.jobs import dump_options, dump_request
+from fleet.protocol.json_text import to_json
 from producer.intake.order import Recipe
 from producer.intake.templates import list_columns, render, suggest_template
 

@@ -40,7 +40,7 @@ _OTHER_FORMATS = {
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
 
 
-class Source:
+class RowSource:
     """Its lines are numbered through all its files. `name_lines` says where such a number is."""
 
     def __init__(self, rows: Rows) -> None:

@@ -8,9 +8,9 @@ from hashlib import blake2b
 from itertools import groupby, islice
 from operator import itemgetter
 
+from fleet.command_line.terminal import say
 from fleet.errors import InputError
 from fleet.store.intake import JobRow, decode_jobs
-from fleet.terminal import say
 from producer.bars import Update
 from producer.intake.order import Order
 from producer.intake.pages import Page, check_page, check_pages

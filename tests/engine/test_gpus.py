@@ -5,7 +5,7 @@ import torch
 
 from engine import Engine, ModelError, gpus
 from engine.kernels.gpu.tiles import Card
-from engine.model.device import slow_card_warnings
+from engine.model.loading.device import slow_card_warnings
 from engine.processes import allocator_defaults
 from fleet.errors import UnavailableError
 from worker import devices

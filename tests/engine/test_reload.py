@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import Engine, ModelError
 from engine.config import EngineConfig
-from engine.model.checkpoint import Checkpoint
+from engine.model.loading.checkpoint import Checkpoint
 from tests.models import Oracle, save_tiny
 
 PROMPT = list(range(2, 42))

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleet.overview import Overview
+from fleet.commands.overview import Overview
 from fleet.store.workers import Worker
 
 BUSY = Worker("w", "m", 1, "cpu", ready=True, state="ready", running=8, max_sequences=8, waiting=3, kv_use=0.95)

@@ -1,7 +1,7 @@
 import pytest
 
+from fleet.command_line.terminal import visible
 from fleet.settings import masked
-from fleet.terminal import visible
 
 
 @pytest.mark.parametrize(

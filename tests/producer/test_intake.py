@@ -8,13 +8,13 @@ from engine.options import parse_options
 from engine.prompts import Chat
 from fleet.durations import parse_duration
 from fleet.errors import InputError
-from fleet.jobs import Request
+from fleet.protocol.jobs import Request
 from fleet.store.records import read_records
 from producer.intake import lines
 from producer.intake.batches import make_batches
 from producer.intake.enqueue import checked, enqueue
 from producer.intake.order import Order, Recipe
-from producer.intake.source import Source
+from producer.intake.source import RowSource
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def order(tmp_path):
             content = "".join(f"{json.dumps(row)}\n" for row in content)
         (tmp_path / "in.jsonl").write_bytes(content.encode() if isinstance(content, str) else content)
         return Order(
-            Source(tmp_path / "in.jsonl"), Recipe(parse_options(defaults or {}), chat), **{"model": "m"} | more
+            RowSource(tmp_path / "in.jsonl"), Recipe(parse_options(defaults or {}), chat), **{"model": "m"} | more
         )
 
     return make

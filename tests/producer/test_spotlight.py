@@ -1,15 +1,14 @@
-from engine.results import Delta
-from fleet.outcomes import Answer, Outcome
-from fleet.streams.frames import Source
+from engine.results import Choice, Delta, Result
+from fleet.streams.frames import JobStream
 from producer.commands.spotlight import print_stream
 
 
 def delta(job, offset, text):
-    return Source("run", job, 1, 1).delta(Delta(0, offset, text))
+    return JobStream("run", job, 1, 1).delta(Delta(0, offset, text))
 
 
 def done(job, reason="stop"):
-    return Source("run", job, 1, 1).done(Outcome("succeeded", (Answer(0, "", reason),)))
+    return JobStream("run", job, 1, 1).done(Result(status="succeeded", choices=(Choice(0, "", reason),)))
 
 
 def test_interleaved_jobs_are_printed_one_after_another(capsys):

@@ -5,7 +5,7 @@ import threading
 from celery.worker import state
 
 from benchmarks.sandbox import until
-from fleet.queue import Queue
+from fleet.queue.celery_queue import Queue
 from worker.celery_internals import consume, request_stop, waiting_tickets
 
 

@@ -11,8 +11,8 @@ from engine.kernels.cpu.lanes import LANES, Array
 from engine.kernels.cpu.layer import run_layer
 from engine.kernels.cpu.tiles import WIDE
 from engine.kernels.inputs import (
+    AttentionMetadata,
     AttentionSpec,
-    Batch,
     KvShape,
     LayerMatrices,
     LayerSpec,
@@ -32,7 +32,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, threads: int, quantize: bool = False) -> None:
         self._threads, self.quantize = min(threads, numba.config.NUMBA_NUM_THREADS), quantize
-        self._batch: tuple[Batch, tuple[Array, ...]] | None = None
+        self._batch: tuple[AttentionMetadata, tuple[Array, ...]] | None = None
         numba.set_num_threads(self._threads)
         torch.set_num_threads(threads)  # numba's start resets the count that they share.
 
@@ -44,14 +44,14 @@ class CpuKernels(Kernels):
         return Pages(keys, values, shape)
 
     def store(
-        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: Batch
+        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: AttentionMetadata
     ) -> Tensor:
         places, *_ = self._arrays(batch)
         query, key, value = (heads if heads.stride(2) == 1 else heads.contiguous() for heads in (query, key, value))
         attention.rotate_and_store(query.numpy(), key.numpy(), value.numpy(), *_angles(rotary), places, *_memory(pages))
         return query
 
-    def attend(self, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
+    def attend(self, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec) -> Tensor:
         out = np.empty((*query.shape[:2], pages.shape.value_width), np.float32)
         _, *where = self._arrays(batch)
         attention.attend(
@@ -90,10 +90,10 @@ class CpuKernels(Kernels):
         sampling.sample(*(tensor.numpy() for tensor in inputs))
         return out
 
-    def _arrays(self, batch: Batch) -> tuple[Array, ...]:
+    def _arrays(self, batch: AttentionMetadata) -> tuple[Array, ...]:
         """Made once for all the layers of a pass."""
         if not self._batch or self._batch[0] is not batch:
-            tensors = (batch.cache_places, batch.positions, batch.query_starts, batch.slots, batch.block_table)
+            tensors = (batch.slot_mapping, batch.positions, batch.query_starts, batch.slots, batch.block_table)
             self._batch = batch, tuple(tensor.numpy() for tensor in tensors)
         return self._batch[1]
 

@@ -9,7 +9,16 @@ from triton import cdiv, next_power_of_2
 from engine.config import BLOCK_TOKENS
 from engine.kernels.gpu import attention, rows, sampling
 from engine.kernels.gpu.tiles import Tile, TileTable, choose_tiles
-from engine.kernels.inputs import SPAN_TOKENS, AttentionSpec, Batch, KvShape, Pages, Rotary, SamplingBatch, SpanList
+from engine.kernels.inputs import (
+    SPAN_TOKENS,
+    AttentionMetadata,
+    AttentionSpec,
+    KvShape,
+    Pages,
+    Rotary,
+    SamplingBatch,
+    SpanList,
+)
 from engine.kernels.reference import Kernels, Projection
 
 _SPARE_SPANS = 8
@@ -41,7 +50,7 @@ class TritonKernels(Kernels):
         return Pages(keys, values, shape)
 
     def store(
-        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: Batch
+        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: AttentionMetadata
     ) -> Tensor:
         query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
         launch(
@@ -49,7 +58,7 @@ class TritonKernels(Kernels):
             (len(query),),
             *(query, key, value),
             *((rotary.cos.contiguous(), rotary.sin.contiguous()) if rotary else (None, None)),
-            *(batch.cache_places, pages.keys, pages.values),
+            *(batch.slot_mapping, pages.keys, pages.values),
             *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2]),
             HEADS=query.shape[1],
             HEAD_LANES=next_power_of_2(query.shape[1]),
@@ -58,7 +67,7 @@ class TritonKernels(Kernels):
         )
         return query
 
-    def attend(self, query: Tensor, pages: Pages, batch: Batch, spec: AttentionSpec) -> Tensor:
+    def attend(self, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec) -> Tensor:
         spans, shape = batch.spans, pages.shape
         if spans is None:
             raise ValueError("the Triton kernels need the batch's spans")

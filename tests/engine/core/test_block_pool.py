@@ -4,11 +4,11 @@ from array import array
 import pytest
 
 from engine.core.block_pool import BlockPool, blocks_for
-from engine.core.sequence import Job, Sequence
+from engine.core.sequence import ScheduledJob, Sequence
 
 
 def sequence(tokens):
-    return Sequence(Job(None), 0, array("i", tokens), 999, 0, frozenset())
+    return Sequence(ScheduledJob(None), 0, array("i", tokens), 999, 0, frozenset())
 
 
 def fill(pool, tokens):

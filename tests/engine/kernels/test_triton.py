@@ -6,16 +6,16 @@ import torch
 from benchmarks import kernel_checks as checks
 from engine import Engine
 from engine.config import EngineConfig
-from engine.core.messages import Sampling, Steering, Submit
+from engine.core.messages import LogitsOptions, Sampling, Submit
 from engine.core.scheduler import Scheduler
-from engine.model.cache import PAGED_ATTENTION, KvCache
-from engine.model.checkpoint import Checkpoint
-from engine.model.fusion import fuse
-from engine.model.network import Network
-from engine.model.runner import Limits, Runner
-from engine.model.steering.bias import Bias
-from engine.model.steering.penalties import Penalties
-from engine.model.steering.scores import Logprobs
+from engine.model.layers.fusion import fuse
+from engine.model.layers.kv_cache import PAGED_ATTENTION, KvCache
+from engine.model.layers.network import Network
+from engine.model.loading.checkpoint import Checkpoint
+from engine.model.paged.runner import Limits, PagedRunner
+from engine.model.sampling.logits_processors.bias import Bias
+from engine.model.sampling.logits_processors.penalties import Penalties
+from engine.model.sampling.logits_processors.scores import LogprobsProcessor
 from tests.models import save_tiny
 
 pytest.importorskip("triton")
@@ -148,13 +148,13 @@ def test_no_step_makes_the_host_wait_for_the_device(tiny, monkeypatch):
     model = Checkpoint(EngineConfig(tiny, random_weights=True)).load(torch.bfloat16, device)
     model.set_attn_implementation(PAGED_ATTENTION)
     fuse(model, SPLIT)
-    pieces = [Logprobs(), Bias(), Penalties(4, device)]
-    runner = Runner(Network(model), KvCache(SPLIT, 16), Limits(4, 32, 64), device, True, pieces)
+    pieces = [LogprobsProcessor(), Bias(), Penalties(4, device)]
+    runner = PagedRunner(Network(model), KvCache(SPLIT, 16), Limits(4, 32, 64), device, True, pieces)
     scheduler = Scheduler(16, 4, 32)
     scheduler.submit(Submit(1, (5,) * 40, ((0, ()), (1, ())), Sampling(1, 5, 0.9, 0), 3, frozenset()))
-    steering = Steering(((7, 1.0),), 2, 1.1, 0.5, 0.5, top_logprobs=2)
+    logits_options = LogitsOptions(((7, 1.0),), 2, 1.1, 0.5, 0.5, top_logprobs=2)
     scheduler.submit(
-        Submit(2, (6, 7), ((0, ()),), Sampling(1, 0, 1, 0), 3, frozenset({1}), None, 0, False, steering, None, 1)
+        Submit(2, (6, 7), ((0, ()),), Sampling(1, 0, 1, 0), 3, frozenset({1}), None, 0, False, logits_options, None, 1)
     )
     launched = [runner.sample(step, runner.forward(step)) for step in iter(scheduler.plan, None)]
     assert len(launched) == 4

@@ -77,7 +77,7 @@ def test_the_general_path_is_right_while_jobs_join_and_leave(kind, tmp_path):
 
 
 def test_the_general_path_batches_past_a_window_and_survives_preemption(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.model.support._PAGED_LAYERS", set())
+    monkeypatch.setattr("engine.model.loading.support._PAGED_LAYERS", set())
     model = save_tiny(tmp_path, "gemma2", **PAGED["gemma2"])
     with Engine(model, in_process=True, device="cpu", kv_cache_bytes=100_000) as engine:
         assert engine.info.path_reason.endswith("batched")

@@ -8,10 +8,10 @@ import torch
 from engine import ModelError
 from engine.config import EngineConfig
 from engine.kernels.gpu import kernels as gpu
-from engine.model import loading
-from engine.model.checkpoint import Checkpoint
-from engine.model.fusion import fuse
-from engine.model.offload import HostLinear, move_all_but_projections
+from engine.model.layers.fusion import fuse
+from engine.model.loading import loader as loading
+from engine.model.loading.checkpoint import Checkpoint
+from engine.model.loading.offload import HostLinear, move_all_but_projections
 from tests.models import save_tiny
 
 SHAPE = {"hidden_size": 48, "intermediate_size": 128, "head_dim": 16, "num_hidden_layers": 4}

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from engine.model import prefixes
-from engine.model.prefixes import SharedPrefixes
-from engine.model.spans import plan_spans
+from engine.model.paged import prefixes
+from engine.model.paged.prefixes import SharedPrefixes
+from engine.model.paged.spans import plan_spans
 
 
 def table_of_jobs(choices):

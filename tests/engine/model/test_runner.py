@@ -9,12 +9,12 @@ from engine import Engine, EngineError
 from engine.config import EngineConfig
 from engine.core.step import StepDraft
 from engine.kernels.reference import Kernels
-from engine.model import loading
-from engine.model.graphs import Graphs, bucket_sizes
-from engine.model.loading import load_runner
-from engine.model.network import Network
-from engine.model.runner import Limits, Runner
-from engine.model.warm_up import worst_step
+from engine.model.layers.network import Network
+from engine.model.loading import loader as loading
+from engine.model.loading.loader import load_runner
+from engine.model.loading.warm_up import worst_step
+from engine.model.paged.graphs import Graphs, bucket_sizes
+from engine.model.paged.runner import Limits, PagedRunner
 
 SETTINGS = {"device": "cpu", "max_sequences": 8, "step_tokens": 100, "kv_cache_bytes": 1 << 20}
 
@@ -97,7 +97,7 @@ def test_the_warm_ups_worst_step_fills_both_limits_and_runs(tiny):
 def test_the_cache_is_sized_after_a_full_pass_without_graphs_while_the_graphs_are_held(tiny, monkeypatch):
     """Recording needs the memory of both at once."""
     events, alive = [], weakref.WeakSet()
-    record, forward, size_cache = Graphs.__init__, Runner.forward, loading.paged_blocks
+    record, forward, size_cache = Graphs.__init__, PagedRunner.forward, loading.paged_blocks
 
     def recording(self, *arguments):
         record(self, *arguments)
@@ -108,7 +108,7 @@ def test_the_cache_is_sized_after_a_full_pass_without_graphs_while_the_graphs_ar
         return forward(self, step)
 
     monkeypatch.setattr(Graphs, "__init__", recording)
-    monkeypatch.setattr(Runner, "forward", running)
+    monkeypatch.setattr(PagedRunner, "forward", running)
     monkeypatch.setattr(loading, "paged_blocks", lambda *arguments: events.append("sized") or size_cache(*arguments))
     monkeypatch.setattr(loading, "tuned_kernels", lambda *arguments: Kernels())
     load_runner(EngineConfig(tiny, kernels="triton", graphs=True, **SETTINGS))

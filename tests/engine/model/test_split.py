@@ -8,9 +8,9 @@ from engine import Engine, ModelError
 from engine.config import EngineConfig
 from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
-from engine.model import loading
-from engine.model.checkpoint import Checkpoint
-from engine.model.split import SPLITTABLE, count_weights, divide
+from engine.model.layers.split import SPLITTABLE, count_weights, divide
+from engine.model.loading import loader as loading
+from engine.model.loading.checkpoint import Checkpoint
 from tests.engine.model.test_families import PAGED
 from tests.models import Oracle, byte_tokenizer, save_tiny
 

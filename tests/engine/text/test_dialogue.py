@@ -6,8 +6,8 @@ from benchmarks.sandbox import until
 from engine import Delta, Engine
 from engine.options import parse_options
 from engine.prompts import Turns
-from fleet.jobs import load_snapshot
-from fleet.json_text import to_json
+from fleet.protocol.jobs import load_snapshot
+from fleet.protocol.json_text import to_json
 
 TURNS = Turns((), ("a", "b", "c"))
 

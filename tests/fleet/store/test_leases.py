@@ -1,27 +1,28 @@
 import pytest
 
 from benchmarks.sandbox import until
-from engine.results import Snapshot, Usage
-from fleet.jobs import dump_request
-from fleet.outcomes import Answer, Failure, Outcome
+from engine.errors import RequestError
+from engine.results import Choice, Result, Snapshot, Usage
+from fleet.protocol.jobs import dump_request
+from fleet.protocol.results import failed_result
 from fleet.store.cancelling import cancel_job
 from fleet.store.closing import close_runs, halt_failing
 from fleet.store.control import change_state, delete_run
-from fleet.store.intake import Batch, NewRun, encode_jobs, store_run
-from fleet.store.leases import Entry, claim, settle
+from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
+from fleet.store.leases import LeaseUpdate, claim, settle
 from fleet.store.records import read_records
 from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets
 from fleet.store.workers import Worker, beat
 
-PARTIAL = Outcome("cancelled", (Answer(0, "so far", "cancelled"),), Usage(3, 2, 5))
+PARTIAL = Result(status="cancelled", choices=(Choice(0, "so far", "cancelled"),), usage=Usage(3, 2, 5))
 SAVED = Snapshot("r", ((4, 5),), 1.5, 0, 0.2), PARTIAL
 
 
 def new_run(db, name="run", chunks=1, model="m", **more):
     """Chunks of two jobs."""
     jobs = [(n, n, f'"{n}"', n, "{}", dump_request("Hi", "{}", False)) for n in range(1, 2 * chunks + 1)]
-    batch = Batch(encode_jobs(jobs), [[n, n + 1] for n in range(1, 2 * chunks, 2)], [])
+    batch = EncodedJobs(encode_jobs(jobs), [[n, n + 1] for n in range(1, 2 * chunks, 2)], [])
     return store_run(db, NewRun(name, True, name, model, "{}", 0, None, len(jobs), **more), [batch], str)[0]
 
 
@@ -31,8 +32,11 @@ def take(db, worker="a"):
 
 
 def entry(lease, texts, remaining, **more):
-    outcomes = {n: Outcome("succeeded", (Answer(0, text, "stop"),), Usage(3, 5, 8, 1)) for n, text in texts.items()}
-    return Entry(lease, outcomes, remaining, **more)
+    outcomes = {
+        n: Result(status="succeeded", choices=(Choice(0, text, "stop"),), usage=Usage(3, 5, 8, 1))
+        for n, text in texts.items()
+    }
+    return LeaseUpdate(lease, outcomes, remaining, **more)
 
 
 def lapse(site):
@@ -175,7 +179,7 @@ def test_a_run_halts_if_nearly_all_its_first_jobs_fail_and_only_once(fleet, fail
     run = new_run(fleet.db, chunks=200)
     ticket = issue_tickets(fleet.db, "m")[0]
     lease, *_ = claim(fleet.db, "a", "m", ticket.chunk, ticket.epoch)
-    settle(fleet.db, "a", [Entry(lease, dict.fromkeys(failed, Outcome.failed(Failure("x", "y"))), [2])])
+    settle(fleet.db, "a", [LeaseUpdate(lease, dict.fromkeys(failed, failed_result(RequestError("y", "x"))), [2])])
     halt_failing(fleet.db, [run.id])
     assert read_progress(fleet.db, run).halted == halts
     change_state(fleet.db, run, "active")

@@ -4,14 +4,14 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.faults import joined
-from engine.results import Delta, TokenDelta
-from fleet.outcomes import Answer, Outcome, Record
+from engine.results import Choice, Delta, Result, TokenDelta
+from fleet.protocol.results import JobRecord, dump_result
 from fleet.streams.decoder import Decoder
-from fleet.streams.frames import Source
+from fleet.streams.frames import JobStream
 
 
 def attempt(number, texts, rng):
-    source, events = Source("run", "job", 1, number), []
+    source, events = JobStream("run", "job", 1, number), []
     for index, text in enumerate(texts):
         cuts = sorted({0, len(text), *(rng.randint(0, len(text)) for _ in range(4))})
         events += [source.delta(Delta(index, a, text[a:b])) for a, b in pairwise(cuts)]
@@ -23,7 +23,9 @@ def test_lost_repeated_and_stale_events_still_give_the_stored_text(seed):
     rng = random.Random(seed)
     texts = ["the Nile 🌍 flows north", rng.choice(["", "the Amazon"])]
     last = rng.choice([1, 2])
-    outcome = Outcome("succeeded", tuple(Answer(i, text, "stop") for i, text in enumerate(texts)), attempt=last)
+    outcome = Result(
+        status="succeeded", choices=tuple(Choice(i, text, "stop") for i, text in enumerate(texts)), attempt=last
+    )
     _, stale = attempt(1, ["another text that a frozen worker wrote"] * (2 if last == 2 else 0), rng)
     source, fresh = attempt(last, texts, rng)
     cut, loss = rng.randint(0, len(stale)), rng.choice([0, 0.3])
@@ -32,15 +34,15 @@ def test_lost_repeated_and_stale_events_still_give_the_stored_text(seed):
     for event in (event for event in sent if rng.random() >= loss for _ in range(rng.choice([1, 1, 2]))):
         if decoder.accept_delta(event) if event["type"] == "delta" else decoder.accept_done(event):
             given.append(event)
-    given += decoder.complete(Record(1, '"job"', 0, "{}", outcome.dumps()))
+    given += decoder.complete(JobRecord(1, '"job"', 0, "{}", dump_result(outcome)))
     assert [joined(given).get(("job", index), "") for index in (0, 1)] == texts
     assert [event["type"] for event in given].index("done") == len(given) - 1
 
 
 def test_a_lost_delta_without_text_still_gives_its_tokens():
-    outcome = Outcome("succeeded", (Answer(0, "ab", "stop", (5, 6, 1)),), attempt=1)
-    source, decoder = Source("run", "job", 1, 1), Decoder("run", 1)
+    outcome = Result(status="succeeded", choices=(Choice(0, "ab", "stop", (5, 6, 1)),), attempt=1)
+    source, decoder = JobStream("run", "job", 1, 1), Decoder("run", 1)
     assert decoder.accept_delta(source.delta(TokenDelta.of(Delta(0, 0, "ab"), 0, (5, 6))))
     assert not decoder.accept_done(source.done(outcome))
-    rest, _ = decoder.complete(Record(1, '"job"', 0, "{}", outcome.dumps()))
+    rest, _ = decoder.complete(JobRecord(1, '"job"', 0, "{}", dump_result(outcome)))
     assert (rest["offset"], rest["text"], rest["token_offset"], rest["token_ids"]) == (2, "", 2, (1,))

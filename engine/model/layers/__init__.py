@@ -1,0 +1,1 @@
+"""What is swapped into, or wrapped around, a transformers model."""

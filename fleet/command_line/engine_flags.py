@@ -1,0 +1,100 @@
+"""The engine's settings as flags, which `worker start`, `fleet up` and `producer run` all take."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any
+
+import typer
+
+from fleet.command_line.flag_text import flag_text
+from fleet.errors import InputError
+from fleet.settings import Settings
+
+
+def setting(name: str, description: str, *flags: str, panel: str | None = None, metavar: str | None = None) -> Any:
+    """A flag that can also be set by the variable TOKENMILL_<name>."""
+    return typer.Option(*flags, envvar=f"TOKENMILL_{name}", help=description, rich_help_panel=panel, metavar=metavar)
+
+
+def _model(name: str, description: str, *flags: str, metavar: str | None = None) -> Any:
+    return setting(name, description, *flags, panel="Engine: the model", metavar=metavar)
+
+
+def _hardware(name: str, description: str, *flags: str, metavar: str | None = None) -> Any:
+    return setting(name, description, *flags, panel="Engine: devices and speed", metavar=metavar)
+
+
+Model = Annotated[str, typer.Option("--model", "-m", help="The model: a Hugging Face id or a folder.")]
+Device = Annotated[str | None, _hardware("DEVICE", "cpu, cuda:0 and so on. The default is a free GPU, or the CPU.")]
+Stages = Annotated[int, _hardware("STAGES", "Split the model's layers over this many devices.")]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineFlags:
+    """The flags as they were typed. Each field's variable is its name in capitals, after TOKENMILL_."""
+
+    revision: Annotated[str | None, _model("REVISION", "A branch, tag or commit on the Hub.")] = None
+    dtype: Annotated[str | None, _model("DTYPE", "The default is bfloat16 on a GPU, and float32 on a CPU.")] = None
+    quantize: Annotated[str | None, _model("QUANTIZE", "int8 on a CPU, or fp8 on a GPU. Faster, less exact.")] = None
+    max_model_len: Annotated[int | None, _model("MAX_MODEL_LEN", "The most tokens in a prompt and its answer.")] = None
+    chat_template: Annotated[str | None, _model("CHAT_TEMPLATE", "A Jinja file, or the template's text.")] = None
+    trust_remote_code: Annotated[
+        bool, _model("TRUST_REMOTE_CODE", "Run the Python code that comes with the model.", "--trust-remote-code")
+    ] = False
+    device: Device = None
+    stages: Stages = 1
+    threads: Annotated[int | None, _hardware("THREADS", "CPU threads. The default is one for each core.")] = None
+    kv_cache: Annotated[str | None, _hardware("KV_CACHE", "The KV cache's size, such as 2GiB.", metavar="SIZE")] = None
+    gpu_memory_fraction: Annotated[
+        float | None, _hardware("GPU_MEMORY_FRACTION", "The share of the GPU's memory to use. The default is 0.9.")
+    ] = None
+    max_sequences: Annotated[int | None, _hardware("MAX_SEQUENCES", "The most sequences in the batch.")] = None
+    step_tokens: Annotated[int | None, _hardware("STEP_TOKENS", "The most tokens in one forward pass.")] = None
+    kernels: Annotated[str | None, _hardware("KERNELS", "tuned, or reference for plain torch.")] = None
+    graphs: Annotated[
+        bool | None, _hardware("GRAPHS", "Use CUDA graphs. This is the default on a GPU.", "--graphs/--no-graphs")
+    ] = None
+    speculate: Annotated[
+        bool | None,
+        _hardware("SPECULATE", "Draft tokens from repeated text. The default on a CPU.", "--speculate/--no-speculate"),
+    ] = None
+    strict: Annotated[
+        bool, _hardware("STRICT", "Stop with an error instead of falling back to a slower path.", "--strict")
+    ] = False
+
+    def engine_settings(self) -> dict[str, Any]:
+        """The keywords for `Engine`."""
+        settings = asdict(self)
+        del settings["kv_cache"]
+        settings["revision"] = self.revision or None
+        settings["quantize"] = self.quantize or None
+        settings["chat_template"] = _read_template(self.chat_template) if self.chat_template else None
+        settings["kernel_cache"] = str(Settings.from_environment().kernel_cache)
+        if self.kv_cache is not None:
+            settings["kv_cache_bytes"] = _parse_size(self.kv_cache)
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+def typed_engine_flags(context: typer.Context) -> dict[str, Any]:
+    """The engine flags that stand on the command line, by field name. Those from variables are left out."""
+    typed = {}
+    for field in fields(EngineFlags):
+        source = context.get_parameter_source(field.name)
+        if source and source.name == "COMMANDLINE":
+            typed[field.name] = context.params[field.name]
+    return typed
+
+
+def _read_template(value: str) -> str:
+    if "{{" in value or "{%" in value:
+        return value
+    return flag_text("--chat-template", f"@{value.removeprefix('@')}")
+
+
+def _parse_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError  # Slow to import, and `producer status` must be quick.
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        message = f"--kv-cache must be a size such as 512MiB or 2GB, but it is {text!r}."
+        raise InputError(message, code="invalid_setting") from None

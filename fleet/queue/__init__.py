@@ -1,0 +1,1 @@
+"""Redis as Celery's broker: connections, and the queue of tickets for each model."""
