@@ -18,9 +18,9 @@ from fleet.command_line.terminal import new_app, run_app
 from fleet.connection import connect
 from fleet.durations import parse_duration
 from fleet.settings import Settings, model_name
-from worker.devices import free_devices, list_devices
-from worker.engines import engine_errors, load_engine
-from worker.logs import set_up_logs
+from worker.backends.devices import free_devices, list_devices
+from worker.backends.local_engine import engine_errors, load_engine
+from worker.monitoring.logs import set_up_logs
 
 app = new_app("Generate for the fleet.")
 
@@ -47,14 +47,14 @@ def start(
     with engine_errors():
         under_torchrun = join_torchrun(flags.stages)
     settings = Settings.from_environment()
-    from worker.service import Patience, Service  # Slow to import, and not needed by --help or `devices`.
+    from worker.service import Service, Timeouts  # Slow to import, and not needed by --help or `devices`.
 
-    patience = Patience(parse_duration(grace) or 0, parse_duration(exit_when_idle), parse_duration(stall_timeout))
+    timeouts = Timeouts(parse_duration(grace) or 0, parse_duration(exit_when_idle), parse_duration(stall_timeout))
     model = model_name(model)
     with connect(settings) as fleet:
         named, stages = engine_settings.get("device"), engine_settings["stages"]
         with nullcontext(named) if named or under_torchrun else free_devices(settings.cache, stages) as device:
-            Service(fleet, model, patience).run(
+            Service(fleet, model, timeouts).run(
                 lambda weights: load_engine(model, engine_settings | {"device": device, "weights": weights}),
                 metrics_address,
                 metrics_port,

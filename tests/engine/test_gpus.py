@@ -8,7 +8,7 @@ from engine.kernels.gpu.tiles import Card
 from engine.model.loading.device import slow_card_warnings
 from engine.processes import allocator_defaults
 from fleet.errors import UnavailableError
-from worker import devices
+from worker.backends import devices
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from celery.worker import state
 
 from benchmarks.sandbox import until
 from fleet.queue.celery_queue import Queue
-from worker.celery_internals import consume, request_stop, waiting_tickets
+from worker.queue.celery_internals import consume, request_stop, waiting_tickets
 
 
 class Runner:

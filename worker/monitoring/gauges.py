@@ -9,15 +9,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from fleet.errors import UnavailableError
 from fleet.store.database import Database
 from fleet.store.runs import open_runs
-from worker.vitals import Vitals
+from worker.monitoring.health import WorkerHealth
 
 
 class Gauges:
-    def __init__(self, db: Database, vitals: Vitals) -> None:
-        self._db, self._vitals = db, vitals
+    def __init__(self, db: Database, health: WorkerHealth) -> None:
+        self._db, self._health = db, health
 
     def collect(self) -> Iterator[Metric]:
-        me = self._vitals.describe()
+        me = self._health.describe()
         labels = {"worker": me.name, "model": me.model, "device": me.device or "", "revision": me.revision or ""}
         about = GaugeMetricFamily("tokenmill_worker_info", "Always 1.", labels=[*labels, "state"])
         about.add_metric([*labels.values(), me.state], 1)
@@ -28,15 +28,15 @@ class Gauges:
             depth = GaugeMetricFamily("tokenmill_queue_depth", "Jobs that wait, in the whole fleet.", labels=["model"])
             depth.add_metric([me.model], sum(each.counts["queued"] for each in runs))
             yield depth
-        if not (parts := self._vitals.parts):
+        if not (parts := self._health.parts):
             return
-        load, info = parts.supervisor.engine.load, parts.supervisor.engine.info
+        load, info = parts.supervisor.backend.load, parts.supervisor.backend.info
         for name, meaning, value in (
             ("batch_size", "Sequences in the batch.", me.running),
             ("batch_limit", "The most sequences in the batch.", me.max_sequences),
             ("waiting_sequences", "Sequences in the engine and not in the batch.", me.waiting),
             ("kv_use_ratio", "The share of the KV cache that running sequences hold.", me.kv_use),
-            ("flops_per_second", "In the model's matrix products, lately.", self._vitals.speeds()[1]),
+            ("flops_per_second", "In the model's matrix products, lately.", self._health.speeds()[1]),
             ("warm_up_seconds", "Compiling, checking and recording at the last load.", info.warm_up_s),
         ):
             yield GaugeMetricFamily(f"tokenmill_{name}", meaning, value)

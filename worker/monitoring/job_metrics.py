@@ -13,7 +13,7 @@ _STAGES = ("tokenize", "admission", "prefill", "decode", "store")
 
 
 @dataclass(slots=True)
-class Times:
+class JobTimes:
     """A job's moments on the monotonic clock. Zero is never."""
 
     queued_s: float
@@ -23,7 +23,7 @@ class Times:
     ended: float = 0.0
 
 
-class Meters:
+class JobMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
@@ -37,7 +37,7 @@ class Meters:
         stages = histogram("stage_seconds", "A job's time in each stage.", _SECONDS, "stage")
         self._stages = [stages.labels(stage) for stage in _STAGES]
 
-    def note(self, outcome: Result, times: Times) -> None:
+    def note(self, outcome: Result, times: JobTimes) -> None:
         self._jobs.labels(outcome.status).inc()
         self._queued.observe(times.queued_s)
         if (prefill_s := outcome.usage.time_to_first_token_s) is None or not times.ended:

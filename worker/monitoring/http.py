@@ -15,7 +15,9 @@ from fleet.store.workers import Worker
 
 
 @contextmanager
-def monitoring(address: str, port: int, registry: CollectorRegistry, describe: Callable[[], Worker]) -> Iterator[str]:
+def serve_metrics(
+    address: str, port: int, registry: CollectorRegistry, describe: Callable[[], Worker]
+) -> Iterator[str]:
     """Gives the URL of the metrics."""
 
     class Handler(BaseHTTPRequestHandler):

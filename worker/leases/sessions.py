@@ -5,7 +5,7 @@ import time
 from fleet.protocol.jobs import Job
 from fleet.store.database import Database
 from fleet.store.sessions import still_open
-from worker.supervisor import Supervisor
+from worker.backends.supervisor import Supervisor
 
 
 class Sessions:
@@ -26,4 +26,4 @@ class Sessions:
         for name, deadline in deadlines.items():
             if (name not in alive or now > deadline) and self._deadlines[name] == deadline:
                 del self._deadlines[name]
-                self._supervisor.engine.release(name)
+                self._supervisor.backend.release(name)

@@ -2,8 +2,6 @@
 
 import pytest
 
-from worker import blame
-
 # Imported by every Python process of the site. The step loop dies when it is given a prompt that begins with 7.
 SABOTAGE = """
 import os

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _LOG_EVERY_S = 30
 
 
-class Ticker:
+class PeriodicThread:
     """Runs `duty` at once, after every pause, and one last time on exit. A failure is logged and tried again."""
 
     def __init__(self, name: str, pause_s: float, duty: Callable[[], None], patience_s: float = 10) -> None:

@@ -7,32 +7,32 @@ from typing import Any
 
 from fleet.store.database import Database
 from fleet.store.workers import LEASE_S, State, Worker, beat
-from worker.ledger import Ledger
-from worker.supervisor import Supervisor
-from worker.weights import Weights
+from worker.backends.supervisor import Supervisor
+from worker.leases.manager import LeaseManager
+from worker.reloader import Reloader
 
 _WINDOW = 6  # heartbeats, over which the speeds are taken
 _STUCK_S = 30
 
 
 @dataclass(frozen=True, slots=True)
-class Parts:
+class ServingParts:
     supervisor: Supervisor
-    ledger: Ledger
-    weights: Weights
+    lease_manager: LeaseManager
+    weights: Reloader
 
 
-class Vitals:
+class WorkerHealth:
     def __init__(self, db: Database, me: Worker) -> None:
         self._db, self.me = db, me
-        self.parts: Parts | None = None
+        self.parts: ServingParts | None = None
         """None until the model is loaded."""
         self._samples: deque[tuple[float, int, int]] = deque(maxlen=_WINDOW)  # time, tokens out, FLOPs
         self._last_beat = time.monotonic()
 
     def beat(self) -> None:
         if self.parts:
-            load, info = self.parts.supervisor.engine.load, self.parts.supervisor.engine.info
+            load, info = self.parts.supervisor.backend.load, self.parts.supervisor.backend.info
             flops = load.computed_tokens * info.token_flops + load.output_tokens * info.logit_flops
             if self._samples and flops < self._samples[-1][2]:  # A new engine counts from zero.
                 self._samples.clear()
@@ -43,13 +43,13 @@ class Vitals:
     def describe(self) -> Worker:
         if not (parts := self.parts):
             return self.me
-        load, info = parts.supervisor.engine.load, parts.supervisor.engine.info
+        load, info = parts.supervisor.backend.load, parts.supervisor.backend.info
         state, trouble = self._state(parts)
         return replace(
             self.me,
             device=info.device,
             ready=state == "ready",
-            hungry=parts.ledger.hungry,
+            hungry=parts.lease_manager.hungry,
             state=state,
             trouble=trouble,
             revision=info.revision,
@@ -64,14 +64,14 @@ class Vitals:
 
     def figures(self) -> dict[str, Any]:
         """For Flower, with the engine's totals."""
-        totals = asdict(self.parts.supervisor.engine.load) if self.parts else {}
+        totals = asdict(self.parts.supervisor.backend.load) if self.parts else {}
         shown = {name: value for name, value in asdict(self.describe()).items() if name not in ("name", "pid")}
         return shown | totals
 
-    def _state(self, parts: Parts) -> tuple[State, str | None]:
-        if parts.ledger.draining:
+    def _state(self, parts: ServingParts) -> tuple[State, str | None]:
+        if parts.lease_manager.draining:
             return "draining", None
-        if failure := parts.supervisor.engine.failure:
+        if failure := parts.supervisor.backend.failure:
             return "restarting", str(failure)
         if parts.supervisor.quiet_s >= _STUCK_S:
             return "stuck", f"Its engine has made no step for {parts.supervisor.quiet_s:.0f} s."
@@ -79,7 +79,7 @@ class Vitals:
             return "stuck", "It cannot reach Postgres."
         if trouble := parts.weights.trouble:
             return "unfit", trouble
-        return "ready" if parts.ledger.is_open else "reloading", None
+        return "ready" if parts.lease_manager.is_open else "reloading", None
 
     def speeds(self) -> tuple[float, float]:
         """Tokens and FLOPs."""

@@ -8,18 +8,18 @@ from engine import EngineError, ModelError
 from fleet.errors import InputError
 from fleet.store.reloads import add_reload, read_reload
 from fleet.store.workers import Worker, beat
-from worker.weights import Weights
+from worker.reloader import Reloader
 
 
 class Member:
-    """A worker, its engine and its ledger in one. `sees` maps each path to its revision, or to an error."""
+    """A worker, its engine and its lease_manager in one. `sees` maps each path to its revision, or to an error."""
 
     failure, draining, is_open = None, False, False
 
     def __init__(self, db, name, **sees):
         self.db, self.name, self.sees = db, name, {None: "own", "m": "own"} | sees
-        self.weights = Weights(db, "m", self.load)
-        self.weights.start_engine()
+        self.weights = Reloader(db, "m", self.load)
+        self.weights.start_backend()
         self.tick()
 
     def load(self, path):
@@ -68,7 +68,7 @@ def test_a_worker_that_lacks_the_weights_or_has_others_stands_aside(db):
     assert settle(Member(db, "late", new="r1")) == ["r1"]
     members[1].sees["new"] = "overwritten"
     with pytest.raises(InputError, match="holds revision overwritten here, not r1"):
-        members[1].weights.start_engine()
+        members[1].weights.start_backend()
 
 
 def test_weights_that_fail_or_crash_everywhere_are_refused(db):

@@ -8,19 +8,18 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
-from engine.api import Engine
 from engine.config import ModelInfo
 from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot, Suspended
-from engine.text.generation import Event
 from fleet.protocol.jobs import Job
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import failed_result, for_storage, stopped_result
 from fleet.store.leases import ControlMessage, Lease, LeaseUpdate
 from fleet.streams.frames import JobStream
 from fleet.streams.publisher import Publisher
-from worker import blame
-from worker.meters import Meters, Times
+from worker.backends.base import Backend, Event
+from worker.leases import poison_jobs
+from worker.monitoring.job_metrics import JobMetrics, JobTimes
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +32,15 @@ def _setup_of(info: ModelInfo) -> str:
 
 
 class HeldChunk:
-    """A task's thread submits the jobs, the engine's thread ends them, and the ledger's thread stores them."""
+    """A task's thread submits the jobs, the engine's thread ends them, and the lease manager's thread stores them."""
 
-    def __init__(self, lease: Lease, jobs: list[Job], engine: Engine, publisher: Publisher, meters: Meters) -> None:
-        self.lease, self.engine = lease, engine
+    def __init__(
+        self, lease: Lease, jobs: list[Job], backend: Backend, publisher: Publisher, job_metrics: JobMetrics
+    ) -> None:
+        self.lease, self.backend = lease, backend
         self.released = threading.Event()
-        self._jobs, self._publisher, self._meters = jobs, publisher, meters
-        self._times = {job.number: Times(lease.waited_s) for job in jobs}
+        self._jobs, self._publisher, self._job_metrics = jobs, publisher, job_metrics
+        self._times = {job.number: JobTimes(lease.waited_s) for job in jobs}
         self._sources = {
             j.number: JobStream(lease.run, j.custom_id, j.number, lease.attempt, j.request.stream) for j in jobs
         }
@@ -53,7 +54,7 @@ class HeldChunk:
         self._tally: Counter[str] = Counter()
         self._tokens = 0
         self._seconds = 0.0
-        self._setup = _setup_of(engine.info)
+        self._setup = _setup_of(backend.info)
 
     @property
     def is_due(self) -> bool:
@@ -79,11 +80,11 @@ class HeldChunk:
             )
             listener = partial(self._listen, job.number)
             # No job mixes two sets of weights, so under others a retry keeps no choice.
-            choices = job.request.choices if job.request.kept_from in (None, self.engine.info.revision) else None
+            choices = job.request.choices if job.request.kept_from in (None, self.backend.info.revision) else None
             times = self._times[job.number]
             times.begun = time.monotonic()
             try:
-                job_id = self.engine.start(
+                job_id = self.backend.start(
                     job.request.prompt, options, listener, job.snapshot, self.lease.recovered, choices
                 )
             except EngineError:
@@ -101,11 +102,11 @@ class HeldChunk:
                         self._open[job.number] = job_id
                         self._pass_on_stop(job.number)
 
-    def obey(self, orders: ControlMessage) -> None:
-        self.stop("cancelled", orders.cancelled)
-        if orders.run_state == "cancelled" or orders.run_state == "expired":
-            self.stop(orders.run_state)
-        elif orders.run_state != "active":
+    def apply_control(self, control: ControlMessage) -> None:
+        self.stop("cancelled", control.cancelled)
+        if control.run_state == "cancelled" or control.run_state == "expired":
+            self.stop(control.run_state)
+        elif control.run_state != "active":
             self.stop("suspend")
 
     def stop(self, how: Stop, numbers: Iterable[int] | None = None) -> None:
@@ -120,14 +121,14 @@ class HeldChunk:
     def unstarted(self) -> list[int]:
         """The engine's ids of jobs that it has given no token yet."""
         with self._lock:
-            return [i for i in self._open.values() if i is not None and not self.engine.has_begun(i)]
+            return [i for i in self._open.values() if i is not None and not self.backend.has_begun(i)]
 
     def abandon(self) -> None:
         """The engine is gone. Its jobs go back, under suspicion if they were in it."""
         with self._lock:
             self._crashed |= any(job_id is not None for job_id in self._open.values())
-            if self._crashed and blame.is_guilty(self.lease.crashes, len(self._jobs)):
-                cause = f"it crashed or hung the engine while running alone: {self.engine.failure}"
+            if self._crashed and poison_jobs.is_poison(self.lease.crashes, len(self._jobs)):
+                cause = f"it crashed or hung the engine while running alone: {self.backend.failure}"
                 for number in list(self._open):
                     self._fail(number, RequestError(cause, "engine_crash"))
             self._returned |= dict.fromkeys(self._open)
@@ -136,7 +137,7 @@ class HeldChunk:
     def entry(self) -> LeaseUpdate:
         with self._lock:
             returned, crashes = list(self._returned), self.lease.crashes
-            parts, crashes = blame.after_crash(crashes, returned) if self._crashed else ([returned], crashes)
+            parts, crashes = poison_jobs.after_crash(crashes, returned) if self._crashed else ([returned], crashes)
             return LeaseUpdate(
                 self.lease,
                 dict(self._outcomes),
@@ -144,7 +145,7 @@ class HeldChunk:
                 returned=parts if returned else [],
                 snapshots={number: saved for number, saved in self._returned.items() if saved},
                 crashes=crashes,
-                open_tokens=sum(self.engine.completion_tokens(i) for i in self._open.values() if i is not None),
+                open_tokens=sum(self.backend.completion_tokens(i) for i in self._open.values() if i is not None),
                 seconds=self._seconds,
                 setup=self._setup,
             )
@@ -157,7 +158,7 @@ class HeldChunk:
                 self._tally[outcome.status] += 1
                 self._tokens += outcome.usage.completion_tokens
                 self._publisher.add(self._sources[number], outcome)
-                self._meters.note(outcome, self._times[number])
+                self._job_metrics.note(outcome, self._times[number])
                 if outcome.error:  # Its message may quote the prompt.
                     log.warning("A job failed: %s.", outcome.error.code, extra=self._naming(number))
             for number in (number for part in entry.returned for number in part):
@@ -172,13 +173,13 @@ class HeldChunk:
 
     def _pass_on_stop(self, number: int) -> None:
         if (job_id := self._open[number]) is not None and (how := self._stops.get(number)):
-            (self.engine.suspend if how == "suspend" else self.engine.cancel)(job_id)
+            (self.backend.suspend if how == "suspend" else self.backend.cancel)(job_id)
 
     def _fail(self, number: int, failure: RequestError) -> None:
         with self._lock:
             if number in self._open:
                 del self._open[number]
-                self._outcomes[number] = failed_result(failure, self.engine.info.revision, self.lease.attempt)
+                self._outcomes[number] = failed_result(failure, self.backend.info.revision, self.lease.attempt)
 
     def _listen(self, number: int, event: Event) -> None:
         if isinstance(event, Delta):

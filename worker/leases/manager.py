@@ -13,24 +13,30 @@ from fleet.store.database import Database
 from fleet.store.runs import read_progress
 from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher
-from worker import blame
-from worker.chunk import HeldChunk
-from worker.meters import Meters
-from worker.sessions import Sessions
-from worker.supervisor import Supervisor
+from worker.backends.supervisor import Supervisor
+from worker.leases import poison_jobs
+from worker.leases.chunk import HeldChunk
+from worker.leases.sessions import Sessions
+from worker.monitoring.job_metrics import JobMetrics
 
 log = logging.getLogger(__name__)
 
-_RENEW_S = 0.4  # Renewing also brings the orders to cancel or pause.
+_RENEW_S = 0.4  # A renewal also tells the worker of cancellations and pauses.
 _AFTER_SHARING_S = 2.0
 
 
-class Ledger:
+class LeaseManager:
     def __init__(
-        self, db: Database, me: Worker, supervisor: Supervisor, publisher: Publisher, meters: Meters, grace_s: float
+        self,
+        db: Database,
+        me: Worker,
+        supervisor: Supervisor,
+        publisher: Publisher,
+        job_metrics: JobMetrics,
+        grace_s: float,
     ) -> None:
         self._db, self._me, self._supervisor, self._publisher, self._grace_s = db, me, supervisor, publisher, grace_s
-        self._meters, self._lock = meters, threading.Lock()
+        self._job_metrics, self._lock = job_metrics, threading.Lock()
         self._held: list[HeldChunk] = []  # oldest first
         self._failing_runs: set[int] = set()
         self._next_renewal = self._closed_until = 0.0
@@ -53,24 +59,24 @@ class Ledger:
 
     @property
     def hungry(self) -> bool:
-        engine = self._supervisor.engine
-        return self.wants_more() and not engine.backlog and engine.load.running <= engine.info.max_sequences // 2
+        backend = self._supervisor.backend
+        return self.wants_more() and not backend.backlog and backend.load.running <= backend.info.max_sequences // 2
 
     @property
     def has_waiting(self) -> bool:
-        return self._supervisor.engine.load.waiting > 0
+        return self._supervisor.backend.load.waiting > 0
 
     @property
     def is_full(self) -> bool:
-        return not self._supervisor.engine.wants_more
+        return not self._supervisor.backend.wants_more
 
     def wants_more(self) -> bool:
-        engine, last = self._supervisor.engine, self._held[-1:]
-        if self.draining or not self.is_open or engine.failure or time.monotonic() < self._closed_until:
+        backend, last = self._supervisor.backend, self._held[-1:]
+        if self.draining or not self.is_open or backend.failure or time.monotonic() < self._closed_until:
             return False
-        if last and blame.must_run_alone(last[0].lease.crashes):
+        if last and poison_jobs.must_run_alone(last[0].lease.crashes):
             return False
-        return engine.wants_more or (self.urgent and engine.backlog <= engine.info.max_sequences + CHUNK_JOBS)
+        return backend.wants_more or (self.urgent and backend.backlog <= backend.info.max_sequences + CHUNK_JOBS)
 
     def run(self, chunk: int, epoch: int, on_submitted: Callable[[], None]) -> str:
         """Serve one ticket, and return when its jobs are stored or handed back."""
@@ -83,14 +89,14 @@ class Ledger:
         self.tickets_taken += 1
         if claimed is None:
             return "an outdated ticket"
-        lease, jobs, orders = claimed
-        held = HeldChunk(lease, jobs, self._supervisor.engine, self._publisher, self._meters)
-        held.obey(orders)
+        lease, jobs, control = claimed
+        held = HeldChunk(lease, jobs, self._supervisor.backend, self._publisher, self._job_metrics)
+        held.apply_control(control)
         with self._lock:
             self._held.append(held)
             if self.draining or not self.is_open:
                 held.stop("suspend")
-        while blame.must_run_alone(lease.crashes) and len(self._held) > 1 and not held.stopping:
+        while poison_jobs.must_run_alone(lease.crashes) and len(self._held) > 1 and not held.stopping:
             time.sleep(0.05)
         held.submit()
         on_submitted()
@@ -106,12 +112,12 @@ class Ledger:
 
     def share(self, peers: int) -> None:
         """Hand back the part of the unstarted jobs that falls to `peers` other workers."""
-        engine = self._supervisor.engine
-        unstarted = [job_id for held in list(self._held) if held.engine is engine for job_id in held.unstarted()]
-        if count := math.ceil(min(len(unstarted), engine.load.waiting) * peers / (peers + 1)):
+        backend = self._supervisor.backend
+        unstarted = [job_id for held in list(self._held) if held.backend is backend for job_id in held.unstarted()]
+        if count := math.ceil(min(len(unstarted), backend.load.waiting) * peers / (peers + 1)):
             self._closed_until = time.monotonic() + _AFTER_SHARING_S  # Or this worker would take them again.
             for job_id in unstarted[-count:]:
-                engine.suspend(job_id, only_unstarted=True)
+                backend.suspend(job_id, only_unstarted=True)
 
     def reopen(self) -> None:
         self.is_open = True
@@ -122,7 +128,7 @@ class Ledger:
             self.is_open = False
             for held in self._held:
                 for job_id in held.unstarted():
-                    held.engine.suspend(job_id, only_unstarted=True)
+                    held.backend.suspend(job_id, only_unstarted=True)
 
     def drain(self) -> None:
         """Save every unfinished job and hand it back."""
@@ -135,7 +141,7 @@ class Ledger:
     def tick(self) -> None:
         """Store what has ended, and now and then renew every lease. After a failure, the next tick repeats it."""
         now, chunks = time.monotonic(), list(self._held)
-        if chunks or self._supervisor.engine.failure or self._supervisor.engine.reloading:
+        if chunks or self._supervisor.backend.failure or self._supervisor.backend.reloading:
             self._last_busy = now
         elapsed_s, self._last_tick = now - self._last_tick, now
         jobs = max(1, sum(held.unstored for held in chunks))
@@ -146,7 +152,7 @@ class Ledger:
                 self._release(held)
             return
         for held in chunks:
-            if held.engine.failure:
+            if held.backend.failure:
                 held.abandon()
         renewing = now >= self._next_renewal
         released = self._settle([held for held in chunks if renewing or held.is_due])
@@ -167,13 +173,13 @@ class Ledger:
         entries = [held.entry() for held in chunks]
         standing = leases.settle(self._db, self._me.name, entries) if entries else {}
         for held, entry in zip(chunks, entries, strict=True):
-            if orders := standing.get(held.lease):
+            if control := standing.get(held.lease):
                 held.stored(entry)
-                held.obey(orders)
+                held.apply_control(control)
                 self._note(entry)
             else:
                 log.warning("Lost the lease on chunk %d.", held.lease.chunk, extra={"run": held.lease.run})
-            if not (orders and entry.kept):
+            if not (control and entry.kept):
                 self._release(held)
         return any(held.released.is_set() for held in chunks)
 

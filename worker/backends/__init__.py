@@ -1,0 +1,1 @@
+"""What turns a job into tokens: the `Backend` interface, Tokenmill's own engine, and their supervision."""
