@@ -34,12 +34,7 @@ class Engine:
         self.config = EngineConfig(str(model), **settings)
         self._link = LoopLink(self.config, in_process)
         try:
-            try:
-                self._tokenizer = Tokenizer(self.config)
-            except EngineError:
-                self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
-                raise
-            self._adopt(self._link.wait_until_loaded())
+            self._adopt(self._load(in_process))
         except BaseException:
             self._link.close()
             raise
@@ -165,6 +160,20 @@ class Engine:
             self._lock.notify_all()
         self._link.close()
         self._reader.join()
+
+    def _load(self, in_process: bool) -> ModelInfo:
+        """Load the tokenizer, and wait for the step loop to load the model."""
+        if in_process:
+            # One after the other, because two threads that import a checkpoint's modules at once can break each other.
+            info = self._link.wait_until_loaded()
+            self._tokenizer = Tokenizer(self.config)
+            return info
+        try:
+            self._tokenizer = Tokenizer(self.config)
+        except EngineError:
+            self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
+            raise
+        return self._link.wait_until_loaded()
 
     def _await(self, condition: Callable[[], bool]) -> None:
         self._lock.wait_for(lambda: self.failure or condition())

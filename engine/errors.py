@@ -11,6 +11,14 @@ class ModelError(EngineError):
     """The model cannot be found, or cannot run with these settings."""
 
 
+class SlowerPathError(ModelError):
+    """With `strict`, the model would have fallen to a slower path. The arguments are its name and the cause."""
+
+    def __str__(self) -> str:
+        model, cause = self.args
+        return f"{model} would run on a slower path, which --strict forbids: {cause}."
+
+
 @dataclass(init=False, unsafe_hash=True)
 class RequestError(ValueError):
     """One job cannot be served. It is raised at submission, or is the `error` of the job's result."""

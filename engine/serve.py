@@ -8,38 +8,31 @@ import traceback
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any
 
 from engine.config import EngineConfig
 from engine.core.loop import run_loop
 from engine.core.messages import Refusal
 from engine.core.scheduler import Scheduler
 from engine.errors import EngineError, ModelError
-from engine.executor.pipeline.driver import Pipeline
-from engine.model.loading.loader import check_weights, load_runner
-
-
-class _Alone:
-    """What `Pipeline` is to several stages."""
-
-    load, check = staticmethod(load_runner), staticmethod(check_weights)
+from engine.executor.base import Executor
+from engine.executor.factory import start_executor
 
 
 def _serve_weights(
-    model: _Alone | Pipeline, config: EngineConfig, front: Connection, own_process: bool
+    executor: Executor, config: EngineConfig, front: Connection, own_process: bool
 ) -> EngineConfig | None:
     """Serve until the front closes, or names other weights that pass the check. Return the settings with those."""
-    runner: Any  # Each kind has hidden states of its own type.
-    runner, info = model.load(config)
+    runner, info = executor.load(config)
     if own_process:
         gc.freeze()  # A sweep over torch and the model would stall the device for many steps.
     front.send(info)
     limits = info.cache_blocks, info.max_sequences, info.step_tokens
-    turns = config.depth if config.stages > 1 else 1
-    scheduler = Scheduler(*limits, paged=info.path == "paged", free_rows=info.free_rows, turns=turns)
+    scheduler = Scheduler(
+        *limits, paged=info.path == "paged", free_rows=info.free_rows, micro_batches=executor.micro_batches
+    )
     while reload := run_loop(scheduler, runner, front, config.depth):
         try:
-            model.check(changed := replace(config, weights=reload.weights))
+            executor.check(changed := replace(config, weights=reload.weights))
         except ModelError as error:
             front.send(Refusal(str(error)))
         else:
@@ -53,9 +46,9 @@ def serve(front: Connection, own_process: bool = False) -> None:
     with front, suppress(EOFError, ConnectionError):
         try:
             config = front.recv()
-            model = Pipeline(config) if config.stages > 1 else _Alone()
+            executor = start_executor(config)
             while config:
-                config = _serve_weights(model, config, front, own_process)
+                config = _serve_weights(executor, config, front, own_process)
         except (EOFError, ConnectionError):
             raise
         except EngineError as error:

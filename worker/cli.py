@@ -53,7 +53,11 @@ def start(
     model = model_name(model)
     with connect(settings) as fleet:
         named, stages = engine_settings.get("device"), engine_settings["stages"]
-        with nullcontext(named) if named or under_torchrun else free_devices(settings.cache, stages) as device:
+        with (
+            nullcontext(named)
+            if named or under_torchrun
+            else free_devices(settings.cache, stages, flags.strict) as device
+        ):
             Service(fleet, model, timeouts).run(
                 lambda weights: load_engine(model, engine_settings | {"device": device, "weights": weights}),
                 metrics_address,

@@ -27,7 +27,7 @@ class Scheduler:
 
     `plan` may be called again before `apply`, which takes the steps' tokens in the order planned.
     Unless `paged`, blocks only count memory: none is found again, and a prompt is never cut.
-    `free_rows` turns speculation on. With several `turns`, for a pipeline, no token is carried: a sequence
+    `free_rows` micro_batches speculation on. With several `micro_batches`, for a pipeline, no token is carried: a sequence
     sits out until its token arrives, and a step takes only its share of them.
     """
 
@@ -39,12 +39,12 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
         paged: bool = True,
         free_rows: int = 0,
-        turns: int = 1,
+        micro_batches: int = 1,
     ) -> None:
         self._seats = KvCacheManager(blocks, max_sequences, clock, paged)
         self._speculator = Speculator(free_rows)
         self._step_tokens = step_tokens
-        self._clock, self._paged, self._turns = clock, paged, turns
+        self._clock, self._paged, self._micro_batches = clock, paged, micro_batches
         self._jobs: dict[int, ScheduledJob] = {}
         self._timed: dict[int, ScheduledJob] = {}
         self._sampling: deque[list[Sequence]] = deque()  # for each step in flight
@@ -159,7 +159,7 @@ class Scheduler:
             self._notes.append(note)
 
     def _continue_running(self, draft: StepDraft, carried: list[Sequence]) -> None:
-        budget, share = self._step_tokens, -(-len(self._seats.running) // self._turns)
+        budget, share = self._step_tokens, -(-len(self._seats.running) // self._micro_batches)
         for sequence in list(self._seats.running.values()):
             if not budget or sequence.slot < 0:
                 break
@@ -168,7 +168,7 @@ class Scheduler:
                 if len(draft.slots) < share and self._seats.make_room(sequence, draft):
                     self._compute(sequence, draft)
                     budget = self._step_tokens - draft.size
-            elif self._turns > 1:
+            elif self._micro_batches > 1:
                 continue
             elif computed + 1 < sequence.max_length and (
                 computed % BLOCK_TOKENS or self._seats.make_room(sequence, draft)

@@ -85,6 +85,8 @@ def test_the_engine_warns_when_it_takes_the_cpu_and_refuses_a_gpu_that_is_named(
         assert not engine.info.warnings
     with pytest.raises(ModelError, match="built without CUDA"):
         Engine(tiny, in_process=True, device="cuda:7")
+    with pytest.raises(ModelError, match=r"--strict forbids.*built without CUDA"):
+        Engine(tiny, in_process=True, strict=True)
 
 
 def test_a_worker_stops_for_an_old_driver(machine):
@@ -97,6 +99,8 @@ def test_a_worker_says_why_it_takes_the_cpu(machine, caplog):
     machine(built_for=None)
     assert devices.list_devices() == ["cpu"]
     assert "THE MODEL RUNS ON THE CPU. This machine has an NVIDIA GPU" in caplog.text
+    with pytest.raises(UnavailableError, match="built without CUDA"):
+        devices.list_devices(strict=True)
 
 
 def test_workers_take_the_usable_cards_and_name_the_other(machine, caplog):

@@ -12,7 +12,7 @@ from fleet.local.locks import hold, try_hold
 log = logging.getLogger(__name__)
 
 
-def list_devices() -> list[str]:
+def list_devices(strict: bool = False) -> list[str]:
     """The GPUs that torch can use, or else the CPU. A GPU is never passed over in silence."""
     if gpu_maker() is None:
         return ["cpu"]  # Known without the seconds that importing torch takes.
@@ -21,7 +21,8 @@ def list_devices() -> list[str]:
     gpus = find_gpus()
     if gpus.problems and not gpus.usable:
         problems = " ".join(gpus.problems)
-        if torch.cuda.device_count():  # With a driver and a CUDA build of torch, the GPU was surely meant to work.
+        # With a driver and a CUDA build of torch, the GPU was surely meant to work.
+        if strict or torch.cuda.device_count():
             raise UnavailableError(f"{problems} To use the CPU instead, set TOKENMILL_DEVICE=cpu.")
         log.warning("THE MODEL RUNS ON THE CPU. %s If the CPU is what you want, set TOKENMILL_DEVICE=cpu.", problems)
     else:
@@ -31,9 +32,9 @@ def list_devices() -> list[str]:
 
 
 @contextmanager
-def free_devices(cache: Path, count: int) -> Iterator[str]:
+def free_devices(cache: Path, count: int, strict: bool) -> Iterator[str]:
     """The first GPUs that no other worker holds, so that identical containers each get their own."""
-    devices = list_devices()
+    devices = list_devices(strict)
     if devices == ["cpu"]:
         yield "cpu"
         return

@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 _JOINING = 10 * SILENCE
 
 
-class Pipeline:
+class PipelineExecutor:
     def __init__(self, config: EngineConfig) -> None:
         stage_config(config, 0)
+        self.micro_batches = config.depth
         given = Place.from_torchrun(config.stages)
         cards = [name for name in (config.device or "").split(",") if name.startswith("cuda")]
         if not given and len(set(cards)) < len(cards) and not config.kv_cache_bytes:
@@ -53,7 +54,7 @@ class Pipeline:
     def check(self, config: EngineConfig) -> None:
         self._order(config, only_check=True)
 
-    def load(self, config: EngineConfig) -> tuple["Pipeline", ModelInfo]:
+    def load(self, config: EngineConfig) -> tuple["PipelineExecutor", ModelInfo]:
         infos = self._order(config, only_check=False)
         if len({info.revision for info in infos}) > 1:
             raise ModelError(f"The stages have read different revisions of {config.weights or config.model}.")

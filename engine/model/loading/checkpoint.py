@@ -38,6 +38,9 @@ class Checkpoint:
         self._trusted = settings.trust_remote_code
         if Path(self.name).is_dir() and settings.revision:
             raise cannot_run(self.name, "a folder has no revisions, so leave the revision out")
+        if Path(self.name, "adapter_config.json").exists() and not Path(self.name, "config.json").exists():
+            cure = "Merge it into its base model with PEFT's merge_and_unload(), save that, and name the new folder"
+            raise cannot_run(self.name, f"it is a LoRA adapter, not a whole model. {cure}")
         try:
             config_file = Path(cached_file(self.name, "config.json", revision=settings.revision) or "")
             self.config: Any = AutoConfig.from_pretrained(

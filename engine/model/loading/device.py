@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from engine.config import EngineConfig
-from engine.errors import ModelError
+from engine.errors import ModelError, SlowerPathError
 from engine.gpus import Gpus, find_gpus
 from engine.kernels.disk_cache import use_kernel_cache
 from engine.kernels.gpu.tiles import Card, read_tiles
@@ -30,6 +30,8 @@ def choose_device(config: EngineConfig) -> tuple[torch.device, list[str]]:
         else:
             name = "cuda"
     if name == "cpu" and gpus.problems:
+        if config.strict:
+            raise SlowerPathError(config.model, " ".join(gpus.problems).rstrip("."))
         warnings.append("THE MODEL RUNS ON THE CPU, which is far slower. Name the device cpu if that is what you want.")
     try:
         device = torch.zeros(1, device=name).device

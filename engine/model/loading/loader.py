@@ -11,7 +11,7 @@ import torch
 
 from engine.config import BLOCK_TOKENS, EngineConfig, ModelInfo
 from engine.core.block_pool import blocks_for
-from engine.errors import ModelError
+from engine.errors import ModelError, SlowerPathError
 from engine.kernels.reference import Kernels
 from engine.model.fallback.runner import FallbackRunner, Mode
 from engine.model.layers.fusion import fuse
@@ -22,7 +22,7 @@ from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.device import choose_device, choose_dtype, choose_free_rows, choose_limits, tuned_kernels
 from engine.model.loading.memory import NoRoomError, free_bytes, general_capacity, paged_blocks
 from engine.model.loading.offload import move_all_but_projections
-from engine.model.loading.probe import PROBE_BLOCKS, FallbackProbe, Probe, fault_in
+from engine.model.loading.probe import PROBE_BLOCKS, FallbackProbe, Probe, UnsuitablePathError, checked_runner
 from engine.model.loading.warm_up import warm_up
 from engine.model.paged.runner import PagedRunner
 from engine.model.sampling.logits_processors.base import LogitsProcessor
@@ -103,12 +103,8 @@ class _Loader:
         if self._weight_bytes > self._free_bytes:
             raise self.does_not_fit("choose a smaller model.")
         started = time.monotonic()
-        found = support.why_not_paged(self._checkpoint.config, self._limits.context_tokens) or self._paged()
-        if isinstance(found, str) and self._config.quantize:
-            raise ModelError(f"{self._config.model} cannot be quantised, because {found}. Leave quantize out.")
-        if isinstance(found, str) and self._config.stages > 1:
-            raise ModelError(f"Cannot split {self._config.model!r} into stages, because {found}.")
-        path = self._general(found) if isinstance(found, str) else found
+        path = self._fastest_path()
+        is_paged = isinstance(path.runner, PagedRunner)
         return path.runner, ModelInfo(
             revision=self._checkpoint.revision,
             device=str(self._device),
@@ -124,27 +120,63 @@ class _Loader:
             eos_token_ids=self._checkpoint.eos_token_ids(),
             defaults=self._checkpoint.defaults(),
             warnings=tuple(self._warnings),
-            path="general" if isinstance(found, str) else "paged",
+            path="paged" if is_paged else "general",
             path_reason=path.reason,
             quantize=self._config.quantize,
             stage_weights=(self._weights,),
             token_flops=self._flops[0],
             logit_flops=self._flops[1],
-            free_rows=0 if isinstance(found, str) else choose_free_rows(self._config, self._device),
+            free_rows=choose_free_rows(self._config, self._device) if is_paged else 0,
         )
 
-    def _paged(self) -> _Path | str:
-        """A string says why the model cannot run on this path."""
+    # In these methods, the next attempt begins after the `except` block. Within it, the error's traceback still holds
+    # the failed attempt's copy of the model, and two copies may not fit.
+
+    def _fastest_path(self) -> _Path:
+        model = self._config.model
+        try:
+            return self._paged()
+        except UnsuitablePathError as error:
+            reason = str(error)
+        if self._config.quantize:
+            raise ModelError(f"{model} cannot be quantised, because {reason}. Leave quantize out.")
+        if self._config.stages > 1:
+            raise ModelError(f"Cannot split {model!r} into stages, because {reason}.")
+        self._refuse_if_strict(f"it needs the general path, because {reason}")
+        return self._general(reason)
+
+    def _refuse_if_strict(self, fall: str) -> None:
+        if self._config.strict:
+            raise SlowerPathError(self._config.model, fall)
+
+    def _fastest_trial(self) -> PagedRunner:
+        """A paged runner with a tiny cache, on the tuned kernels if they are right for the model."""
+        if reason := support.why_not_paged(self._checkpoint.config, self._limits.context_tokens):
+            raise UnsuitablePathError(reason)
         if not self._checkpoint.uses_attention_interface():
-            return "it does not use transformers' attention interface"
-        tuned = tuned_kernels(self._config, self._device, self._dtype)
-        trial = self._try_paged(tuned)
-        if self._config.quantize and isinstance(trial, str):
-            return f"then {trial}"
-        if tuned and isinstance(fault := trial, str) and not isinstance(trial := self._try_paged(None), str):
-            self._warnings.append(f"THE TUNED PATH IS OFF for {self._config.model}: {fault}. A far slower path runs.")
-        if isinstance(trial, str):
-            return f"over a paged cache {trial}"
+            raise UnsuitablePathError("it does not use transformers' attention interface")
+        tuned_fault = None
+        if tuned := tuned_kernels(self._config, self._device, self._dtype):
+            try:
+                return self._trial(tuned)
+            except UnsuitablePathError as error:
+                tuned_fault = str(error)
+            if self._config.quantize:
+                raise UnsuitablePathError(f"then {tuned_fault}")
+            self._refuse_if_strict(f"on the tuned kernels {tuned_fault}")
+        elif self._config.kernels != "reference":
+            self._refuse_if_strict(f"there are no tuned kernels for {self._dtype} on {self._device}")
+        try:
+            trial = self._trial(None)
+        except UnsuitablePathError as error:
+            raise UnsuitablePathError(f"over a paged cache {error}") from None
+        if tuned_fault:
+            model = self._config.model
+            self._warnings.append(f"THE TUNED PATH IS OFF for {model}: {tuned_fault}. A far slower path runs.")
+        return trial
+
+    def _paged(self) -> _Path:
+        trial = self._fastest_trial()
         _free_memory()
         network, probed, graphs = trial.network, trial.cache, trial.has_graphs
         inlet = None
@@ -154,37 +186,45 @@ class _Loader:
         if self._device.type == "cuda" or self._config.kernels == "triton":
             # Recording a graph runs each pass once without one, beside the graphs' own memory. So does this warm-up,
             # while `trial` holds its graphs. torch keeps the memory afterwards, so the cache's budget leaves it out.
-            warm_up(PagedRunner(network, probed, self._limits, self._device, False, self._pieces()), self._limits)
+            warm_up(
+                PagedRunner(network, probed, self._limits, self._device, False, self._logits_processors()), self._limits
+            )
         blocks = self._fit(paged_blocks(self._config, probed, self._device))
         del trial
         _free_memory()
-        runner = PagedRunner(network, probed.resized(blocks), self._limits, self._device, graphs, self._pieces(), inlet)
+        runner = PagedRunner(
+            network, probed.resized(blocks), self._limits, self._device, graphs, self._logits_processors(), inlet
+        )
         return _Path(
             runner, blocks, "all its layers attend, and there its logits match its own", probed.kernels.name, graphs
         )
 
-    def _try_paged(self, tuned: Kernels | None) -> PagedRunner | str:
-        """A runner with a tiny cache, with graphs if they are wanted and right. A string says what is wrong."""
-        kernels, model = tuned or Kernels(), self._read("eager")
+    def _trial(self, tuned: Kernels | None) -> PagedRunner:
+        """A checked runner with a tiny cache. It has graphs if they are wanted and right."""
+        kernels = tuned or Kernels()
+        model = self._read("eager")
         probe = Probe(model, self._vocab_size, self._limits, kernels)
         model.set_attn_implementation(PAGED_ATTENTION)
         if tuned:
             fuse(model, tuned)
 
-        def attempt(graphs: bool) -> PagedRunner | str:
+        def attempt(graphs: bool) -> PagedRunner:
             cache = KvCache(kernels, PROBE_BLOCKS)
-            return fault_in(
+            return checked_runner(
                 lambda: PagedRunner(Network(model), cache, probe.limits, self._device, graphs), probe.find_fault
             )
 
         wanted = self._device.type == "cuda" if self._config.graphs is None else self._config.graphs
         if not (tuned and wanted):
             return attempt(graphs=False)
-        if isinstance(with_graphs := attempt(graphs=True), PagedRunner):
-            return with_graphs
-        if isinstance(without := attempt(graphs=False), PagedRunner):
-            self._warnings.append(f"GRAPHS ARE OFF for {self._config.model}: with them {with_graphs}.")
-        return without
+        try:
+            return attempt(graphs=True)
+        except UnsuitablePathError as error:
+            graphs_fault = str(error)
+        without_graphs = attempt(graphs=False)
+        self._refuse_if_strict(f"with graphs {graphs_fault}")
+        self._warnings.append(f"GRAPHS ARE OFF for {self._config.model}: with them {graphs_fault}.")
+        return without_graphs
 
     def _general(self, reason: str) -> _Path:
         config = self._checkpoint.config
@@ -195,13 +235,16 @@ class _Loader:
             raise support.cannot_run(self._config.model, "it is no causal model, since a token sees those after it")
         modes: list[Mode] = ["batched", "one at a time", "uncached"]
         for mode in modes[bool(support.why_not_batched(config, self._limits.context_tokens)) :]:
-            trial = fault_in(partial(FallbackRunner, model, mode, probe.slots), probe.find_fault)
-            if isinstance(trial, FallbackRunner):
-                sequences, blocks = general_capacity(self._config, trial, self._limits, self._device)
-                self._limits = replace(self._limits, sequences=sequences)
-                runner = FallbackRunner(model, mode, sequences, self._pieces())
-                return _Path(runner, self._fit(blocks), f"{reason}; sequences run {mode}")
-        raise support.cannot_run(self._config.model, str(trial))
+            try:
+                trial = checked_runner(partial(FallbackRunner, model, mode, probe.slots), probe.find_fault)
+            except UnsuitablePathError as error:
+                fault = str(error)
+                continue
+            sequences, blocks = general_capacity(self._config, trial, self._limits, self._device)
+            self._limits = replace(self._limits, sequences=sequences)
+            runner = FallbackRunner(model, mode, sequences, self._logits_processors())
+            return _Path(runner, self._fit(blocks), f"{reason}; sequences run {mode}")
+        raise support.cannot_run(self._config.model, fault)
 
     def _read(self, attention: str | None) -> Any:
         _free_memory()
@@ -222,7 +265,7 @@ class _Loader:
             self._warnings.append(f"The KV cache holds {self._limits.context_tokens} tokens, so no job can be longer.")
         return min(blocks, (self._limits.sequences + 1) * blocks_for(self._limits.context_tokens))
 
-    def _pieces(self) -> list[LogitsProcessor]:
+    def _logits_processors(self) -> list[LogitsProcessor]:
         """In the order in which they act."""
         penalties = Penalties(self._limits.sequences, self._device)
         grammar = Grammar(partial(load_tokenizer, self._config), self._vocab_size)

@@ -27,6 +27,10 @@ _QUANTIZED = 0.5  # This finds a broken kernel. The loss of quality is for `benc
 _SAMPLINGS = (Sampling(0, 0, 1, 0), Sampling(1, 0, 1, 1, 0.05), Sampling(2, 0, 0.5, 2), Sampling(2, 20, 0.9, 3))
 
 
+class UnsuitablePathError(Exception):
+    """A model cannot run in the way that was tried. The message is a clause that can follow "because"."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Case:
     prompts: list[tuple[int, ...]]
@@ -122,14 +126,18 @@ class FallbackProbe:
         return None
 
 
-def fault_in(make: Callable[[], T], find_fault: Callable[[T], str | None]) -> T | str:
-    """The runner, or what is wrong with it."""
+def checked_runner(make: Callable[[], T], find_fault: Callable[[T], str | None]) -> T:
+    """Make a runner and probe it. Raise UnsuitablePathError if it fails or gives wrong results."""
     try:
-        return find_fault(runner := make()) or runner
+        runner = make()
+        fault = find_fault(runner)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A model or a compiler that does not fit the path can fail in any way.
-        return f"it fails with {type(error).__name__}: {str(error).strip()[-400:]}"
+        fault = f"it fails with {type(error).__name__}: {str(error).strip()[-400:]}"
+    if fault:
+        raise UnsuitablePathError(fault)
+    return runner
 
 
 def _difference(logits: Tensor, expected: Tensor, tolerance: float) -> str | None:

@@ -37,9 +37,11 @@ def size(step):
 
 
 class Rig:
-    def __init__(self, blocks=64, slots=8, budget=64, depth=2, free_rows=0, turns=1):
+    def __init__(self, blocks=64, slots=8, budget=64, depth=2, free_rows=0, micro_batches=1):
         self.now = 0.0
-        self.scheduler = Scheduler(blocks, slots, budget, lambda: self.now, free_rows=free_rows, turns=turns)
+        self.scheduler = Scheduler(
+            blocks, slots, budget, lambda: self.now, free_rows=free_rows, micro_batches=micro_batches
+        )
         self.budget, self.depth = budget, depth
         self.cache = [[None] * BLOCK_TOKENS for _ in range(blocks)]
         self.tables, self.last, self.owner = defaultdict(dict), {}, {}
@@ -115,7 +117,7 @@ class Rig:
 def test_any_mix_gives_each_choice_the_tokens_it_gets_alone(seed):
     rng = random.Random(seed)
     limits = rng.choice([8, 11, 20, 200]), rng.choice([1, 3, 16]), rng.choice([1, 7, 16, 100]), rng.choice([1, 2, 4])
-    rig = Rig(*limits, **rng.choice([{}, {}, {"free_rows": 1}, {"free_rows": 50}, {"turns": limits[-1]}]))
+    rig = Rig(*limits, **rng.choice([{}, {}, {"free_rows": 1}, {"free_rows": 50}, {"micro_batches": limits[-1]}]))
     stems = [[rng.randrange(1, 40) for _ in range(64)] for _ in range(2)]
     specs, aborted = [], set()
     for job_id in range(20):
@@ -156,7 +158,7 @@ def test_speculation_stops_when_guesses_fail_or_the_batch_is_full():
 
 
 def test_a_pipelines_steps_hold_equal_shares_of_different_sequences():
-    rig = Rig(depth=3, turns=3).run(job(1, [5, 6], max_tokens=9, n=6))
+    rig = Rig(depth=3, micro_batches=3).run(job(1, [5, 6], max_tokens=9, n=6))
     assert not any(step.carried_slots for step in rig.steps)
     assert [step.slots for step in rig.steps[1:7]] == [(0, 1), (2, 3), (4, 5)] * 2
 

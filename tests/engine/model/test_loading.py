@@ -172,3 +172,31 @@ def test_the_generation_config_gives_defaults_and_every_eos(tmp_path, tiny):
         assert (stopped.token_ids, stopped.finish_reason) == (greedy[: greedy.index(greedy[4]) + 1], "stop")
         assert engine.submit("Hi", ignore_eos=True).result().choices[0].token_ids == greedy
         assert engine.submit("Hi", ignore_eos=True, do_sample=True, seed=1).result().choices[0].token_ids != greedy
+
+
+def test_strict_refuses_wrong_tuned_kernels_instead_of_taking_the_reference(tiny, monkeypatch):
+    right = matmul.pack
+    monkeypatch.setattr(matmul, "pack", lambda weight, *others: right(weight * 1.02, *others))
+    with pytest.raises(ModelError, match="--strict forbids: on the tuned kernels its logits differ"):
+        Engine(tiny, in_process=True, device="cpu", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [("bloom", {}, "it needs the general path"), ("llama", {"dtype": "bfloat16"}, "there are no tuned kernels")],
+)
+def test_strict_refuses_a_slower_path(kind, settings, cause, tmp_path):
+    with pytest.raises(ModelError, match=f"--strict forbids: {cause}"):
+        Engine(save_tiny(tmp_path, kind, head_dim=...), in_process=True, device="cpu", strict=True, **settings)
+
+
+@pytest.mark.parametrize(("asked", "found"), [("tuned", "cpu"), ("reference", "reference")])
+def test_strict_accepts_the_path_that_was_asked_for(tiny, asked, found):
+    with Engine(tiny, in_process=True, device="cpu", strict=True, kernels=asked) as engine:
+        assert engine.info.kernels == found
+
+
+def test_a_lora_adapter_is_named_as_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelError, match=r"is a LoRA adapter.*merge_and_unload"):
+        Engine(str(tmp_path), in_process=True)

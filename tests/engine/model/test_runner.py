@@ -58,6 +58,8 @@ def test_wrong_graphs_are_found_at_load_and_left_out(tiny, expected, monkeypatch
         assert (engine.info.kernels, engine.info.graphs) == ("cpu", False)
         assert "GRAPHS ARE OFF" in engine.info.warnings[0]
         assert generate(engine) == expected
+    with pytest.raises(EngineError, match="--strict forbids: with graphs"):
+        Engine(tiny, in_process=True, graphs=True, strict=True, **SETTINGS)
 
 
 def run_out_of_memory(monkeypatch, method, above):
