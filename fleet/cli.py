@@ -3,11 +3,13 @@
 import os
 import shlex
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from fleet.command_line.terminal import new_app, run_app, say
+from fleet.command_line.engine_flags import EngineFlags, typed_engine_flags
+from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.terminal import examples, new_app, run_app, say
 from fleet.commands.reload import reload
 from fleet.commands.status import status
 from fleet.connection import Fleet, connect
@@ -24,14 +26,18 @@ from fleet.store.workers import live_workers, worker_name
 app = new_app("Start, stop and inspect the servers and workers.")
 
 
-@app.command()
+@app.command(epilog=examples("fleet up -m HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8"))
+@with_flags(EngineFlags)
 def up(
+    flags: EngineFlags,
+    context: typer.Context,
     model: Annotated[str | None, typer.Option("--model", "-m", help="Also start a worker per device.")] = None,
     listen: Annotated[str | None, typer.Option(help="Also serve other machines, on this private address.")] = None,
 ) -> None:
     """Start the local Postgres, Redis and Flower in the background. With the URLs set, start only workers."""
     settings = Settings.from_environment()
     home = Home(settings.home)
+    engine_flags = typed_engine_flags(context, flags, model)
     if listen and settings.external_urls():
         raise InputError("The URLs are set, so there are no servers here for --listen. Unset them, or leave it out.")
     listening = LocalServers(settings).listen(listen) if listen else None
@@ -41,7 +47,7 @@ def up(
         if not (fleet.home or model):
             raise InputError("The URLs are set, so there are no servers to start. For workers, add -m MODEL.")
         if model:
-            _start_workers(fleet, settings, model_name(model))
+            _start_workers(fleet, settings, model_name(model), engine_flags)
         if fleet.home:
             LocalServers(settings).keep_up(True)
             flower = Daemon(home, "flower")
@@ -52,11 +58,12 @@ def up(
     status()
 
 
-def _start_workers(fleet: Fleet, settings: Settings, model: str) -> None:
+def _start_workers(fleet: Fleet, settings: Settings, model: str, engine_flags: dict[str, Any]) -> None:
     say(f"Starting a worker for each device, with {model}.")
-    workers = LocalWorkers(settings, model)
+    workers = LocalWorkers(settings, model, engine_flags)
     try:
         workers.start()
+        workers.warn_of_unused_flags()
         while {worker_name(d.pid or 0) for d in workers.daemons} - _loaded(fleet):
             for daemon in workers.daemons:
                 if not daemon.pid:

@@ -5,12 +5,13 @@ import json
 import sys
 import time
 import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
-from fleet.settings import model_name
+from fleet.settings import Settings, model_name
 from fleet.store import runs
 from fleet.store.reports import Grouping, UsageRow, read_usage
 from fleet.store.runs import Priority
@@ -29,17 +30,27 @@ _PREVIEW_ROWS = 3
 
 
 class Client:
-    """It finds the servers as the commands do. `close`, or the end of Python, stops what it started."""
+    """Queues runs and reads them. `close`, or the end of Python, stops the servers and workers that it started."""
 
-    def __init__(self) -> None:
-        self._link = Link()
+    def __init__(self, settings: Settings | None = None, *, engine_flags: Mapping[str, object] | None = None) -> None:
+        """`settings` name the servers and folders. By default they come from the TOKENMILL_* variables.
+
+        `engine_flags` are for the workers that this client starts, such as {"quantize": "int8"}.
+        """
+        if engine_flags:
+            from fleet.command_line.engine_flags import check_flag_names
+
+            check_flag_names(engine_flags)
+        self._link = Link(settings or Settings.from_environment(), engine_flags)
         self._model: str | None = None
         weakref.finalize(self, self._link.close)
 
     @classmethod
-    def local(cls, model: str) -> Self:
+    def local(
+        cls, model: str, settings: Settings | None = None, *, engine_flags: Mapping[str, object] | None = None
+    ) -> Self:
         """Start the local servers and a worker for each device, and return once `model` is loaded."""
-        client = cls()
+        client = cls(settings, engine_flags=engine_flags)
         try:
             client._model = model_name(str(model))
             if not client._link.fleet.home:

@@ -1,6 +1,6 @@
 """A client's hold on the servers, and on the workers that it started."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from fleet.connection import Fleet, connect
@@ -13,8 +13,9 @@ from producer.supply import Supply
 class Link:
     """A server is reached, and a local one started, only when it is first needed."""
 
-    def __init__(self) -> None:
-        self._settings = Settings.from_environment()
+    def __init__(self, settings: Settings, engine_flags: Mapping[str, object] | None) -> None:
+        self._settings = settings
+        self._engine_flags = engine_flags
         self._stack = ExitStack()
         self._fleet: Fleet | None = None
         self._has_redis = False
@@ -40,12 +41,16 @@ class Link:
     @contextmanager
     def providing(self, model: str) -> Iterator[None]:
         """Within this, start workers whenever the model has none. That is done only beside the local servers."""
+        workers = LocalWorkers(self._settings, model, self._engine_flags, temporary=True)
+        if not self.fleet.home:
+            workers.warn_of_unused_flags()
         if not self.fleet.home or model in self._own:
             yield
             return
-        self._own[model] = LocalWorkers(self._settings, model, temporary=True)
+        self._own[model] = workers
         try:
             yield
+            workers.warn_of_unused_flags()
         finally:
             self._own.pop(model).stop()
 

@@ -14,7 +14,7 @@ from engine.errors import RequestError
 from engine.executor.torchrun import join_torchrun
 from fleet.command_line.engine_flags import Device, EngineFlags, Model, Stages, setting
 from fleet.command_line.flag_groups import with_flags
-from fleet.command_line.terminal import new_app, run_app
+from fleet.command_line.terminal import examples, new_app, run_app
 from fleet.connection import connect
 from fleet.durations import parse_duration
 from fleet.settings import Settings, model_name
@@ -25,7 +25,7 @@ from worker.monitoring.logs import set_up_logs
 app = new_app("Generate for the fleet.")
 
 
-@app.command()
+@app.command(epilog=examples("worker start -m MODEL --device cuda:1 --exit-when-idle 10m"))
 @with_flags(EngineFlags)
 def start(
     flags: EngineFlags,

@@ -1,5 +1,6 @@
 """The engine's settings as flags, which `worker start`, `fleet up` and `producer run` all take."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
@@ -74,14 +75,25 @@ class EngineFlags:
         return {name: value for name, value in settings.items() if value is not None}
 
 
-def typed_engine_flags(context: typer.Context) -> dict[str, Any]:
-    """The engine flags that stand on the command line, by field name. Those from variables are left out."""
+def typed_engine_flags(context: typer.Context, flags: EngineFlags, model: str | None) -> dict[str, Any]:
+    """The flags on the command line, for the workers of `model` that it starts. Those inherit the variables."""
     typed = {}
     for field in fields(EngineFlags):
         source = context.get_parameter_source(field.name)
         if source and source.name == "COMMANDLINE":
-            typed[field.name] = context.params[field.name]
+            typed[field.name] = getattr(flags, field.name)
+    if typed and not model:
+        flag = min(typed).replace("_", "-")
+        message = f"--{flag} is a setting for workers, and none is started without a model. Add -m MODEL."
+        raise InputError(message, code="invalid_setting")
     return typed
+
+
+def check_flag_names(names: Iterable[str]) -> None:
+    known = [field.name for field in fields(EngineFlags)]
+    if unknown := set(names) - set(known):
+        message = f"There is no engine flag {min(unknown)!r}. The flags are {', '.join(known)}."
+        raise InputError(message, code="invalid_setting")
 
 
 def _read_template(value: str) -> str:

@@ -32,14 +32,22 @@ class LocalWorkers:
         self._home = Home(settings.home)
         self._model = model
         self._temporary = temporary
-        flag_variables = {f"TOKENMILL_{name.upper()}": str(value) for name, value in (engine_flags or {}).items()}
+        self._engine_flags = engine_flags or {}
+        flag_variables = {
+            f"TOKENMILL_{name.upper()}": str(value) for name, value in self._engine_flags.items() if value is not None
+        }
         self._environment = os.environ | settings.as_variables() | flag_variables
         self.daemons: list[Daemon] = []
 
-    @property
-    def started_any(self) -> bool:
-        """Whether this object has started a worker, and so whether its engine flags took effect."""
-        return any(daemon.child for daemon in self.daemons)
+    def warn_of_unused_flags(self) -> None:
+        """Engine flags reach only the workers that this object has started."""
+        if self._engine_flags and not (self.daemons and all(daemon.child for daemon in self.daemons)):
+            names = ", ".join(f"--{name.replace('_', '-')}" for name in self._engine_flags)
+            log.warning(
+                "%s had no effect on workers that were running already, or on results that were stored already."
+                " To restart the workers with other settings, run `fleet down` first.",
+                names,
+            )
 
     def start(self) -> None:
         """Start those that do not run yet."""

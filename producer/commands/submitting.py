@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fleet.command_line.engine_flags import EngineFlags, typed_engine_flags
 from fleet.command_line.flag_groups import with_flags
-from fleet.command_line.terminal import say
+from fleet.command_line.terminal import examples, plural, say
 from fleet.errors import InputError
 from fleet.protocol.json_text import json_line
 from producer.client import Client
@@ -25,11 +26,13 @@ app = typer.Typer()
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show the first jobs: 3, or --limit.")]
 
 
-@app.command("run")
-@with_flags(read_order, read_plan)
-def run_rows(order: "Order", plan: ExportPlan | None, dry_run: DryRun = False) -> None:
+@app.command("run", epilog=examples("producer run questions.jsonl -m MODEL --template '{{ question }}' -o out.jsonl"))
+@with_flags(read_order, read_plan, EngineFlags)
+def run_rows(
+    order: "Order", plan: ExportPlan | None, flags: EngineFlags, context: typer.Context, dry_run: DryRun = False
+) -> None:
     """Start what is missing, enqueue, show progress, export, and stop what was started."""
-    with Client() as client:
+    with Client(engine_flags=typed_engine_flags(context, flags, order.model)) as client:
         if dry_run:
             display.print_preview(client.preview(order))
             return
@@ -49,7 +52,7 @@ def run_rows(order: "Order", plan: ExportPlan | None, dry_run: DryRun = False) -
         conclude(run)
 
 
-@app.command()
+@app.command(epilog=examples("producer enqueue jobs.jsonl -m MODEL --name first"))
 @with_flags(read_order)
 def enqueue(order: "Order", dry_run: DryRun = False) -> None:
     """Check the rows, put their jobs on the queue and print the run's name."""
@@ -78,7 +81,7 @@ def count(order: "Order", as_json: AsJson = False) -> None:
 def _submit(client: Client, order: "Order") -> Run:
     run = client.submit(order)
     if run.is_new:
-        say(f"Enqueued {run.total:,} jobs as the run {run.name}.")
+        say(f"Enqueued {plural(run.total, 'job')} as the run {run.name}.")
         return run
     progress = run.status()
     facts = f"{progress.state}: {display.describe_counts(progress)}"

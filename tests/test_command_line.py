@@ -1,0 +1,50 @@
+"""What the three commands share: --version, and the engine's flags."""
+
+from importlib.metadata import version
+
+import pytest
+
+from producer import Client, InputError, Settings
+
+ROWS = [{"prompt": "a", "max_tokens": 2}]
+
+
+@pytest.mark.parametrize("program", ["producer", "worker", "fleet"])
+def test_each_command_tells_its_version(site, program):
+    assert site.run(program, "--version").stdout == f"tokenmill {version('tokenmill')}\n"
+
+
+def test_run_gives_engine_flags_to_its_worker_and_says_when_it_starts_none(site, tiny):
+    command = ("producer", "run", site.write([{"prompt": "a", "ignore_eos": True}]), "-m", tiny, "-o", "out.jsonl")
+    first = site.run(*command, "--max-model-len", "9", "--no-speculate", "--strict")
+    assert site.read("out.jsonl")[0]["usage"]["total_tokens"] == 9
+    assert "Enqueued 1 job as" in first.stderr
+    assert "no effect" not in first.stderr
+    assert "--dtype had no effect" in site.run(*command, "--dtype", "bfloat16").stderr
+
+
+def test_up_gives_engine_flags_to_its_workers_and_says_when_they_run_already(site, tiny):
+    assert "no effect" not in site.run("fleet", "up", "-m", tiny, "--max-sequences", "7").stderr
+    assert "--max-sequences had no effect" in site.run("fleet", "up", "-m", tiny, "--max-sequences", "9").stderr
+    assert '"max_sequences":7' in site.run("fleet", "status", "--json").stdout.replace(" ", "")
+
+
+@pytest.mark.parametrize("command", [("fleet", "up"), ("producer", "run", "in.jsonl", "-o", "out.jsonl")])
+def test_an_engine_flag_without_a_model_is_refused(site, command):
+    site.write(ROWS)
+    assert "--kv-cache is a setting for workers" in site.run(*command, "--kv-cache", "1GiB", expect=2).stderr
+
+
+def test_a_client_takes_its_settings_and_engine_flags_as_arguments(site, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / "another home"))
+    settings = Settings(home=site.settings.home, cache=site.settings.cache)
+    with Client.local(tiny, settings, engine_flags={"device": "cpu", "threads": 1, "max_model_len": 9}) as client:
+        (result,) = client.enqueue([{"prompt": "a", "ignore_eos": True}]).results()
+    assert result.usage.total_tokens == 9
+    assert not (tmp_path / "another home").exists()
+
+
+def test_an_unknown_engine_flag_is_named_with_a_code():
+    with pytest.raises(InputError, match="no engine flag 'dtpye'") as raised:
+        Client(engine_flags={"dtpye": "bfloat16"})
+    assert raised.value.code == "invalid_setting"
