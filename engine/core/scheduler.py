@@ -27,8 +27,8 @@ class Scheduler:
 
     `plan` may be called again before `apply`, which takes the steps' tokens in the order planned.
     Unless `paged`, blocks only count memory: none is found again, and a prompt is never cut.
-    `free_rows` micro_batches speculation on. With several `micro_batches`, for a pipeline, no token is carried: a sequence
-    sits out until its token arrives, and a step takes only its share of them.
+    `free_rows` micro_batches speculation on. With several `micro_batches`, for a pipeline, no token is carried:
+    a sequence sits out until its token arrives, and a step takes only its share of them.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""JobResult runs: those that are complete, those that were stopped, and those that only fail."""
+"""Ending runs: those that are complete, those that were stopped, and those that only fail."""
 
 from sqlalchemy import text
 

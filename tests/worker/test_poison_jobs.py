@@ -2,6 +2,8 @@
 
 import pytest
 
+from worker.leases import poison_jobs
+
 # Imported by every Python process of the site. The step loop dies when it is given a prompt that begins with 7.
 SABOTAGE = """
 import os
@@ -26,12 +28,12 @@ def sabotaged(idle, monkeypatch):
 @pytest.mark.parametrize("jobs", [1, 2, 9, 64])
 def test_a_job_is_convicted_within_six_crashes_and_only_alone(jobs):
     numbers, crashes, tries = list(range(jobs)), 0, 1
-    while not blame.is_guilty(crashes, len(numbers)):
-        parts, crashes = blame.after_crash(crashes, numbers)
+    while not poison_jobs.is_guilty(crashes, len(numbers)):
+        parts, crashes = poison_jobs.after_crash(crashes, numbers)
         assert sorted(number for part in parts for number in part) == numbers
         numbers, tries = next(part for part in parts if jobs - 1 in part), tries + 1
     assert numbers == [jobs - 1]
-    assert blame.must_run_alone(crashes)
+    assert poison_jobs.must_run_alone(crashes)
     assert 4 <= tries <= 6
 
 

@@ -12,7 +12,7 @@ from worker.reloader import Reloader
 
 
 class Member:
-    """A worker, its engine and its lease_manager in one. `sees` maps each path to its revision, or to an error."""
+    """A worker, its engine and its lease manager in one. `sees` maps each path to its revision, or to an error."""
 
     failure, draining, is_open = None, False, False
 
