@@ -26,9 +26,9 @@ def sabotaged(idle, monkeypatch):
 
 
 @pytest.mark.parametrize("jobs", [1, 2, 9, 64])
-def test_a_job_is_convicted_within_six_crashes_and_only_alone(jobs):
+def test_a_job_is_found_poisonous_within_six_crashes_and_only_alone(jobs):
     numbers, crashes, tries = list(range(jobs)), 0, 1
-    while not poison_jobs.is_guilty(crashes, len(numbers)):
+    while not poison_jobs.is_poison(crashes, len(numbers)):
         parts, crashes = poison_jobs.after_crash(crashes, numbers)
         assert sorted(number for part in parts for number in part) == numbers
         numbers, tries = next(part for part in parts if jobs - 1 in part), tries + 1
