@@ -11,7 +11,6 @@ from fleet.store.database import Database
 from fleet.store.records import read_pages
 from fleet.store.reports import read_details
 from fleet.store.runs import StoredRun
-from producer.bars import bar
 from producer.export.files import Files
 from producer.export.openai_batch import batch_row
 from producer.export.plan import Exported, ExportPlan
@@ -20,11 +19,13 @@ from producer.export.shapes import Row, choice_rows, job_row, sft_rows
 _JOBS_AT_ONCE = 100  # So that their parsed JSON stays in the processor's cache.
 
 
-def write_export(db: Database, run: StoredRun, plan: ExportPlan) -> Exported:
+def write_export(
+    db: Database, run: StoredRun, plan: ExportPlan, on_progress: Callable[[int], None] | None = None
+) -> Exported:
     shape, left_out = _shape(db, run, plan), 0
     by_choice = plan.per_choice or plan.format == "sft"
     try:
-        with Files(plan) as files, bar(run.total) as show:
+        with Files(plan) as files:
             for page in read_pages(db, run, requests=plan.format in ("sft", "openai")):
                 for start in range(0, len(page), _JOBS_AT_ONCE):
                     part = page[start : start + _JOBS_AT_ONCE]
@@ -32,7 +33,8 @@ def write_export(db: Database, run: StoredRun, plan: ExportPlan) -> Exported:
                     rows = [row for job in jobs for row in shape(*job)]
                     left_out += sum(len(outcome["choices"]) or 1 for _, outcome in jobs) - len(rows) if by_choice else 0
                     files.write(rows)
-                show(page[-1].number, f"exporting row {page[-1].number:,} of {run.total:,}")
+                if on_progress:
+                    on_progress(page[-1].number)
             return Exported(files.rows, files.finish(), left_out)
     except BrokenPipeError:
         raise
