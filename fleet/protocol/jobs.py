@@ -1,19 +1,35 @@
-"""Jobs, as they are stored."""
+"""A job and its request, and the JSON in which requests and snapshots are stored."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
+from orjson import Fragment
 from pydantic_core import from_json
 
 from engine.options import Options
 from engine.prompts import Chat, Continuation, Prompt, Turns
 from engine.results import Snapshot, Turn, Usage
-from fleet.protocol.json_text import to_json
+from fleet.protocol.json_text import to_fragment, to_json, to_json_with_fragments
 
 CHUNK_JOBS = 64
-"""The most jobs that travel as one task."""
+"""The most jobs in a chunk, which is the group of jobs that travels as one Celery task."""
 
-_KEYS: dict[type, str] = {Turns: "turns", Continuation: "continuation"}
+_KEY_OF_PROMPT_TYPE: dict[type, str] = {Chat: "messages", Turns: "turns", Continuation: "continuation"}
+
+
+class StoredRequest(TypedDict):
+    """The layout of a request's stored JSON. It has exactly one of the first four keys, by the kind of its prompt."""
+
+    prompt: NotRequired[str | list[int]]
+    messages: NotRequired[list[dict[str, Any]]]
+    turns: NotRequired[dict[str, Any]]
+    continuation: NotRequired[dict[str, Any]]
+    options: dict[str, Any]
+    """Only the options that were set explicitly."""
+    stream: bool
+    choices: NotRequired[list[int] | None]
+    idle_s: NotRequired[float | None]
+    kept_from: NotRequired[str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,63 +39,117 @@ class Request:
     prompt: Prompt
     options: Options
     stream: bool = False
+    """Whether to publish on the job's own channel even if Redis knows of no subscriber."""
     choices: tuple[int, ...] | None = None
-    """The choices to generate, if a retry keeps the others."""
+    """The indexes of the choices to generate, if a retry keeps the others."""
     idle_s: float | None = None
-    """For a session's step: how long the worker holds the cache for the next."""
+    """For a step of a session, how long the worker keeps the KV cache for the next step."""
     kept_from: str | None = None
-    """The revision that gave the choices that a retry keeps."""
+    """The revision of the weights that generated the choices that a retry keeps."""
 
     @classmethod
     def loads(cls, text: str) -> Self:
-        data = from_json(text)
-        options, choices = Options.model_validate(data["options"]), _frozen(data.get("choices"))
-        return cls(load_prompt(data), options, data["stream"], choices, data.get("idle_s"), data.get("kept_from"))
+        """Read what `dumps` or `dump_request` wrote."""
+        stored = parse_request(text)
+        return cls(
+            prompt=load_prompt(stored),
+            options=Options.model_validate(stored["options"]),
+            stream=stored["stream"],
+            choices=_lists_to_tuples(stored.get("choices")),
+            idle_s=stored.get("idle_s"),
+            kept_from=stored.get("kept_from"),
+        )
 
     def dumps(self) -> str:
-        rest = to_json({"choices": self.choices, "idle_s": self.idle_s, "kept_from": self.kept_from})
-        return f"{dump_request(self.prompt, dump_options(self.options), self.stream)[:-1]},{rest[1:]}"
+        """Return the JSON to store, with the fields that only retries and sessions use."""
+        fields = _common_fields(self.prompt, dump_options(self.options), self.stream)
+        fields["choices"] = self.choices
+        fields["idle_s"] = to_fragment(self.idle_s)  # It may be infinite.
+        fields["kept_from"] = self.kept_from
+        return to_json_with_fragments(fields)
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One row of a run, as a worker receives it."""
+
     number: int
+    """The row's position in the run, counted from 1."""
     custom_id: str
     seed: int
     request: Request
     snapshot: Snapshot | None
+    """The progress that an earlier worker saved when it handed the job back."""
 
 
 def dump_options(options: Options) -> str:
+    """Return the JSON of the options that were set explicitly."""
     return to_json(options.given())
 
 
-def dump_request(prompt: Prompt, options: str, stream: bool) -> str:
-    """What `Request.loads` reads. The options come dumped, since most rows share theirs."""
-    if isinstance(prompt, Chat):
-        head = f'"messages":{to_json(prompt.messages)}'
-    else:
-        head = f'"{_KEYS.get(type(prompt), "prompt")}":{to_json(prompt)}'
-    return f'{{{head},"options":{options},"stream":{"true" if stream else "false"}}}'
+def dump_request(prompt: Prompt, options_json: str, stream: bool) -> str:
+    """Return the JSON to store for a new row. The options come from `dump_options`, since most rows share theirs."""
+    return to_json_with_fragments(_common_fields(prompt, options_json, stream))
 
 
-def load_prompt(request: dict[str, Any]) -> Any:
-    """The `Prompt` of a parsed request."""
+def parse_request(text: str) -> StoredRequest:
+    """Parse a stored request without validating its options, which takes most of the time of `Request.loads`."""
+    stored: StoredRequest = from_json(text, cache_strings="keys")
+    return stored
+
+
+def is_conversation(request: StoredRequest) -> bool:
+    """Return whether the request's prompt is a `Chat` or `Turns`."""
+    return "messages" in request or "turns" in request
+
+
+def load_prompt(request: StoredRequest) -> Prompt:
+    """Build the prompt of a parsed request."""
     if "messages" in request:
         return Chat(tuple(request["messages"]))
-    if turns := request.get("turns"):
+    if "turns" in request:
+        turns = request["turns"]
         return Turns(tuple(turns["opening"]), tuple(turns["questions"]))
-    if step := request.get("continuation"):
-        addition = load_prompt(step["addition"]) if isinstance(step["addition"], dict) else _frozen(step["addition"])
-        return Continuation(**step | {"history": tuple(step["history"]), "addition": addition})
-    return tuple(prompt) if isinstance(prompt := request["prompt"], list) else prompt
+    if "continuation" in request:
+        return _load_continuation(request["continuation"])
+    prompt = request["prompt"]
+    if isinstance(prompt, list):
+        return tuple(prompt)
+    return prompt
 
 
 def load_snapshot(text: str) -> Snapshot:
-    data = from_json(text)
-    turns = tuple(Turn(**turn | {"usage": Usage(**turn["usage"])}) for turn in data.get("turns", ()))
-    return Snapshot(**data | {name: _frozen(data.get(name, ())) for name in ("token_ids", "scores")} | {"turns": turns})
+    """Read a snapshot that `to_json` wrote."""
+    fields = from_json(text)
+    fields["token_ids"] = _lists_to_tuples(fields.get("token_ids", ()))
+    fields["scores"] = _lists_to_tuples(fields.get("scores", ()))
+    fields["turns"] = tuple(_load_turn(turn) for turn in fields.get("turns", ()))
+    return Snapshot(**fields)
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _common_fields(prompt: Prompt, options_json: str, stream: bool) -> dict[str, object]:
+    """Return the fields that every stored request has."""
+    key = _KEY_OF_PROMPT_TYPE.get(type(prompt), "prompt")
+    value = prompt.messages if isinstance(prompt, Chat) else prompt
+    return {key: to_fragment(value), "options": Fragment(options_json), "stream": stream}
+
+
+def _load_continuation(fields: dict[str, Any]) -> Continuation:
+    addition = fields["addition"]
+    if isinstance(addition, dict):
+        addition = Chat(tuple(addition["messages"]))
+    elif isinstance(addition, list):
+        addition = tuple(addition)
+    converted = {"history": tuple(fields["history"]), "addition": addition}
+    return Continuation(**(fields | converted))
+
+
+def _load_turn(fields: dict[str, Any]) -> Turn:
+    return Turn(fields["text"], fields["finish_reason"], Usage(**fields["usage"]))
+
+
+def _lists_to_tuples(value: Any) -> Any:
+    """Turn lists into tuples at every depth, and leave any other value as it is."""
+    if isinstance(value, list):
+        return tuple(map(_lists_to_tuples, value))
+    return value

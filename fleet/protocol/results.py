@@ -1,30 +1,98 @@
-"""A job's result in the fleet: the only place where one is turned into its stored JSON, or read from it."""
+"""A job's result in the fleet: the layout of its stored JSON, and the only code that writes or parses that JSON.
+
+A stored result is read in one of two ways. `load_result` builds the engine's `Result`, which nearly all code uses.
+`parse_result` stops at typed dictionaries, and is for code that scans a whole run, such as an export. Building objects
+takes several times as long as parsing, and an export would only turn them back into the same dictionaries.
+"""
 
 import json
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, Final, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
+
+from pydantic_core import from_json
 
 from engine.errors import RequestError
-from engine.results import Alternative, Choice, Result, Status, TokenLogprob, Usage
+from engine.results import Alternative, Choice, FinishReason, Result, Status, TokenLogprob, Usage
 from fleet.protocol.json_text import to_json
 
+T = TypeVar("T")
+
 STATUSES: tuple[Status, ...] = get_args(Status)
-ON_REQUEST = ("prompt_token_ids", "prompt_logprobs", "truncated_tokens", "messages")
+OPTIONAL_FIELDS: Final = ("prompt_token_ids", "prompt_logprobs", "truncated_tokens", "messages")
 """The fields of a result that are stored and exported only if it has them."""
 
 
+class StoredAlternative(TypedDict):
+    """An `Alternative` in the stored JSON."""
+
+    token: str
+    token_id: int
+    logprob: float
+
+
+class StoredLogprob(StoredAlternative):
+    """A `TokenLogprob` in the stored JSON."""
+
+    top_logprobs: list[StoredAlternative]
+
+
+class StoredChoice(TypedDict):
+    """A `Choice` in the stored JSON."""
+
+    index: int
+    text: str
+    finish_reason: FinishReason
+    token_ids: NotRequired[list[int]]
+    logprobs: NotRequired[list[StoredLogprob]]
+    reasoning: NotRequired[str]
+
+
+class StoredUsage(TypedDict):
+    """A `Usage` in the stored JSON."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    cached_tokens: int
+    time_to_first_token_s: float | None
+
+
+class StoredError(TypedDict):
+    """A `RequestError` in the stored JSON."""
+
+    code: str
+    message: str
+
+
+class StoredResult(TypedDict):
+    """A `Result` in the stored JSON. The seed is not in it, since the job's own row has that."""
+
+    status: Status
+    choices: list[StoredChoice]
+    usage: StoredUsage
+    revision: str | None
+    error: StoredError | None
+    attempt: int
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[list[StoredLogprob | None]]
+    truncated_tokens: NotRequired[int]
+    messages: NotRequired[list[dict[str, Any]]]
+    choice_tokens: NotRequired[list[int]]
+
+
 class JobRecord(NamedTuple):
-    """A job as it is stored. Its JSON is parsed only when asked for, which an export seldom does."""
+    """A job and its result, as they are read from the store. The JSON is parsed only when it is asked for."""
 
     number: int
     custom_id_json: str
     seed: int
     input_json: str
+    """The input row, exactly as it was written."""
     outcome_json: str
-    """The result, named after the column that holds it."""
+    """The result. It is named after the column that holds it."""
     request_json: str | None = None
-    """Read only on demand. A row that was skipped as invalid has none."""
+    """The request, if the reader asked for it. A row that was skipped as invalid has none."""
 
     @property
     def custom_id(self) -> str:
@@ -32,39 +100,40 @@ class JobRecord(NamedTuple):
 
     @property
     def outcome(self) -> Result:
+        """The job's result."""
         return load_result(self.outcome_json, self.seed)
 
 
 def for_storage(result: Result, attempt: int) -> Result:
-    """An engine's result as the fleet keeps it: with token ids only if the job asked for them."""
+    """Return an engine's result as the fleet keeps it, which is with token ids only if the job asked for them."""
     choices = result.choices
     choice_tokens = None
     if len(choices) > 1:
         choice_tokens = tuple(len(choice.token_ids or ()) for choice in choices)
     if result.prompt_token_ids is None:
-        choices = tuple(Choice(c.index, c.text, c.finish_reason, None, c.logprobs, c.reasoning) for c in choices)
+        choices = tuple(map(_without_token_ids, choices))
     return replace(result, choices=choices, attempt=attempt, choice_tokens=choice_tokens)
 
 
 def failed_result(error: RequestError, revision: str | None = None, attempt: int = 0) -> Result:
-    """The result of a job that failed before it had any output."""
+    """Return the result of a job that failed before it had any output."""
     return Result((Choice(0, "", "error"),), error=error, status="failed", revision=revision, attempt=attempt)
 
 
 def stopped_result(partial: Result, run_state: str) -> Result:
-    """The result of a cancelled or an expired job, from what it had when the engine stopped it."""
+    """Return the result of a cancelled or an expired job, from what it had when the engine stopped it."""
     usage = partial.usage if partial.usage.completion_tokens else Usage()
     if run_state != "expired":
         return replace(partial, usage=usage)
     choices = list(partial.choices)
-    for place, choice in enumerate(choices):
+    for position, choice in enumerate(choices):
         if choice.finish_reason == "cancelled":
-            choices[place] = replace(choice, finish_reason="timeout")
+            choices[position] = replace(choice, finish_reason="timeout")
     return replace(partial, status="expired", choices=tuple(choices), usage=usage)
 
 
 def merge_retry(retry: Result, earlier: Result) -> Result:
-    """A retry's result, with the earlier choices that it did not redo. One that generated nothing keeps them all."""
+    """Add to a retry's result the earlier choices that it did not redo. If it generated nothing, all of them stay."""
     if not earlier.usage.completion_tokens:
         return retry
     if not retry.usage.completion_tokens:
@@ -78,86 +147,111 @@ def merge_retry(retry: Result, earlier: Result) -> Result:
     return replace(retry, choices=choices, usage=usage, choice_tokens=counts)
 
 
-def _choices_with_token_counts(result: Result) -> dict[int, tuple[Choice, int]]:
-    """By index. Where the counts were not stored, the choices get equal parts of the total."""
-    equal_parts = [result.usage.completion_tokens // len(result.choices)] * len(result.choices)
-    counts = result.choice_tokens or equal_parts
-    return {choice.index: (choice, count) for choice, count in zip(result.choices, counts, strict=True)}
-
-
 def dump_result(result: Result) -> str:
-    """The JSON that is stored. The seed is not in it, since the job's own row has that."""
-    always = {
+    """Return the JSON to store, in the layout of `StoredResult`."""
+    error = None
+    if result.error:
+        error = StoredError(code=result.error.code, message=result.error.message)
+    required = {
         "status": result.status,
         "choices": [_choice_fields(choice) for choice in result.choices],
         "usage": result.usage,
         "revision": result.revision,
-        "error": result.error and {"code": result.error.code, "message": result.error.message},
+        "error": error,
         "attempt": result.attempt,
     }
-    on_request = _present(
+    optional = _without_none(
         prompt_token_ids=result.prompt_token_ids,
         prompt_logprobs=result.prompt_logprobs,
         truncated_tokens=result.truncated_tokens or None,
         messages=result.messages,
         choice_tokens=result.choice_tokens,
     )
-    return to_json(always | on_request)
+    return to_json(required | optional)
 
 
 @cache
 def dump_status(status: Status) -> str:
-    """The JSON of a result that has only a status."""
+    """Return the JSON of a result that has only a status."""
     return dump_result(Result(status=status))
 
 
+def parse_result(text: str) -> StoredResult:
+    """Parse a stored result into dictionaries and lists, without building objects."""
+    stored: StoredResult = from_json(text, cache_strings="keys")
+    return stored
+
+
 def load_result(text: str, seed: int = 0) -> Result:
-    fields = json.loads(text)
+    """Build the `Result` that `dump_result` wrote."""
+    stored = parse_result(text)
+    error = None
+    if stored["error"]:
+        error = RequestError(**stored["error"])
+    prompt_logprobs = None
+    if "prompt_logprobs" in stored:
+        prompt_logprobs = tuple(map(_load_prompt_logprob, stored["prompt_logprobs"]))
     return Result(
-        choices=tuple(map(_load_choice, fields["choices"])),
-        usage=Usage(**fields["usage"]),
+        choices=tuple(map(_load_choice, stored["choices"])),
+        usage=Usage(**stored["usage"]),
         seed=seed,
-        prompt_token_ids=_tuple(fields.get("prompt_token_ids")),
-        prompt_logprobs=_load_logprobs(fields.get("prompt_logprobs")),
-        truncated_tokens=fields.get("truncated_tokens") or 0,
-        error=fields["error"] and RequestError(**fields["error"]),
-        messages=_tuple(fields.get("messages")),
-        status=fields["status"],
-        revision=fields.get("revision"),
-        attempt=fields.get("attempt", 0),
-        choice_tokens=_tuple(fields.get("choice_tokens")),
+        prompt_token_ids=_tuple_or_none(stored.get("prompt_token_ids")),
+        prompt_logprobs=prompt_logprobs,
+        truncated_tokens=stored.get("truncated_tokens") or 0,
+        error=error,
+        messages=_tuple_or_none(stored.get("messages")),
+        status=stored["status"],
+        revision=stored.get("revision"),
+        attempt=stored.get("attempt", 0),
+        choice_tokens=_tuple_or_none(stored.get("choice_tokens")),
     )
+
+
+def _without_token_ids(choice: Choice) -> Choice:
+    # This runs for every job, and `replace` would be slower.
+    return Choice(choice.index, choice.text, choice.finish_reason, None, choice.logprobs, choice.reasoning)
+
+
+def _choices_with_token_counts(result: Result) -> dict[int, tuple[Choice, int]]:
+    """Map each index to its choice and its number of tokens. If none were stored, the choices get equal shares."""
+    equal_share = result.usage.completion_tokens // len(result.choices)
+    counts = result.choice_tokens or [equal_share] * len(result.choices)
+    return {choice.index: (choice, count) for choice, count in zip(result.choices, counts, strict=True)}
 
 
 def _choice_fields(choice: Choice) -> dict[str, object]:
-    always = {"index": choice.index, "text": choice.text, "finish_reason": choice.finish_reason}
-    return always | _present(token_ids=choice.token_ids, logprobs=choice.logprobs, reasoning=choice.reasoning)
+    required = {"index": choice.index, "text": choice.text, "finish_reason": choice.finish_reason}
+    optional = _without_none(token_ids=choice.token_ids, logprobs=choice.logprobs, reasoning=choice.reasoning)
+    return required | optional
 
 
-def _load_choice(fields: dict[str, Any]) -> Choice:
-    token_ids = _tuple(fields.get("token_ids"))
-    logprobs = _load_logprobs(fields.get("logprobs"))
+def _load_choice(stored: StoredChoice) -> Choice:
+    logprobs = None
+    if "logprobs" in stored:
+        logprobs = tuple(map(_load_logprob, stored["logprobs"]))
+    token_ids = _tuple_or_none(stored.get("token_ids"))
     return Choice(
-        fields["index"], fields["text"], fields["finish_reason"], token_ids, logprobs, fields.get("reasoning")
+        stored["index"], stored["text"], stored["finish_reason"], token_ids, logprobs, stored.get("reasoning")
     )
 
 
-def _load_logprobs(entries: list[Any] | None) -> tuple[Any, ...] | None:
-    """The entry of a prompt's first token is None."""
+def _load_logprob(stored: StoredLogprob) -> TokenLogprob:
+    alternatives = tuple(Alternative(**alternative) for alternative in stored["top_logprobs"])
+    return TokenLogprob(stored["token"], stored["token_id"], stored["logprob"], alternatives)
 
-    def load(top_logprobs: list[Any], **own: Any) -> TokenLogprob:
-        return TokenLogprob(**own, top_logprobs=tuple(Alternative(**other) for other in top_logprobs))
 
-    if entries is None:
+def _load_prompt_logprob(stored: StoredLogprob | None) -> TokenLogprob | None:
+    """Nothing precedes a prompt's first token, so its entry is None."""
+    if stored is None:
         return None
-    return tuple(entry and load(**entry) for entry in entries)
+    return _load_logprob(stored)
 
 
-def _present(**fields: object) -> dict[str, object]:
+def _without_none(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _tuple(items: list[Any] | None) -> tuple[Any, ...] | None:
+def _tuple_or_none(items: list[T] | None) -> tuple[T, ...] | None:
     if items is None:
         return None
     return tuple(items)

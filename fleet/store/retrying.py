@@ -1,9 +1,10 @@
-"""Opening a new round of a run, in one transaction."""
+"""Retries jobs of a run: in one transaction, it gives them the run's next round, new requests and new chunks."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 from sqlalchemy import Connection, text
 
@@ -11,16 +12,18 @@ from engine.results import Result, Status
 from fleet.errors import InputError
 from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.protocol.json_text import to_json
-from fleet.protocol.results import load_result, merge_retry
+from fleet.protocol.results import load_result, merge_retry, parse_result
 from fleet.store.database import Database, lock
 from fleet.store.results import JobResult, insert_results, mark_replaced
 from fleet.store.runs import RUN_STATE, StoredRun, unstarted_status
 from fleet.store.workers import LIVE_WORKER
 
 _PAGE_JOBS = 256
+_MAX_IDS_SHOWN = 5
 
-_RUN = text(f"""
-    SELECT {RUN_STATE}, round + 1, (SELECT count(*) FROM workers WHERE model = runs.model AND {LIVE_WORKER})
+_READ_RUN = text(f"""
+    SELECT {RUN_STATE} AS state, round + 1 AS next_round,
+           (SELECT count(*) FROM workers WHERE model = runs.model AND {LIVE_WORKER}) AS workers
     FROM runs WHERE id = :run AND state <> 'deleted' AND session IS NULL
 """)
 
@@ -28,32 +31,34 @@ _DROP_CHUNKS = text("""
     WITH dropped AS (DELETE FROM chunks WHERE run_id = :run RETURNING attempt) SELECT max(attempt) FROM dropped
 """)
 
-# A quick sieve. In a run that goes on, a job without a result is still in its chunk, and is left alone.
-_CANDIDATES = text("""
-    SELECT number, j.round, custom_id, seed, request, outcome, latest.round = j.round AS has_result
+# In a run that goes on, a job without a result is still in its chunk, and is left alone.
+# Finish reasons are checked in Python, because Postgres cannot look into JSON that holds \u0000.
+_READ_CANDIDATES = text("""
+    SELECT number, j.round, custom_id, seed, request, coalesce(outcome, ''), (latest.round = j.round) IS TRUE
     FROM jobs j LEFT JOIN LATERAL (
         SELECT outcome, status, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
         ORDER BY round DESC LIMIT 1) AS latest ON true
     WHERE run_id = :run AND request IS NOT NULL AND CASE
-        WHEN latest.round IS DISTINCT FROM j.round THEN :stopped
-        WHEN :named THEN custom_id = ANY(:ids)
-        WHEN :by_reason THEN outcome LIKE ANY(:patterns)
+        WHEN latest.round IS DISTINCT FROM j.round THEN :is_stopped
+        WHEN :by_id THEN custom_id = ANY(:ids)
+        WHEN :by_finish_reason THEN true
         ELSE status <> 'succeeded' END
     ORDER BY j.number
 """)
 
-_KNOWN_IDS = text("SELECT custom_id FROM jobs WHERE run_id = :run AND custom_id = ANY(:ids)")
+_READ_KNOWN_IDS = text("SELECT custom_id FROM jobs WHERE run_id = :run AND custom_id = ANY(:ids)")
 
-_REWRITE = text("""
+# The requests travel as the lines of one text, because psycopg is slow to quote a list of texts.
+_REWRITE_JOBS = text("""
     UPDATE jobs SET round = :round, seed = new.seed, request = new.request
     FROM unnest(CAST(:numbers AS int[]), CAST(:seeds AS bigint[]), string_to_array(:requests, chr(10)))
         AS new (number, seed, request)
     WHERE run_id = :run AND jobs.number = new.number
 """)
 
-_NEW_CHUNK = text("INSERT INTO chunks (run_id, numbers, round, attempt) VALUES (:run, :numbers, :round, :attempt)")
+_INSERT_CHUNK = text("INSERT INTO chunks (run_id, numbers, round, attempt) VALUES (:run, :numbers, :round, :attempt)")
 
-_REOPEN = text("""
+_REOPEN_RUN = text("""
     UPDATE runs SET state = 'active', finished_at = NULL, round = :round, retry_options = :options,
         deadline_at = coalesce(now() + make_interval(secs => :deadline_s),
                                CASE WHEN deadline_at > now() THEN deadline_at END)
@@ -63,14 +68,18 @@ _REOPEN = text("""
 
 @dataclass(frozen=True, slots=True)
 class RetryFilter:
-    """Jobs with these ids, or else with a choice that ended for one of these reasons, or else that did not succeed."""
+    """Which finished jobs a retry considers. With neither field, it considers those that did not succeed."""
 
     ids: tuple[str, ...] | None = None
+    """The jobs with these custom ids. If they are given, `finish_reasons` is not looked at."""
     finish_reasons: tuple[str, ...] = ()
+    """The jobs with a choice that ended for one of these reasons."""
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """A job that a retry may redo, with its stored request and its latest result."""
+
     number: int
     custom_id_json: str
     seed: int
@@ -79,58 +88,173 @@ class Candidate:
 
 
 Redo = Callable[[Candidate, int], tuple[int, str] | None]
-"""Gives a job's seed and request for the round with this number, or None to leave the job as it is."""
+"""Returns a job's seed and request for the round with the given number, or None to leave the job as it is."""
+
+
+class _CandidateRow(NamedTuple):
+    """A row of `_READ_CANDIDATES`."""
+
+    number: int
+    round: int
+    custom_id_json: str
+    seed: int
+    request_json: str
+    result_json: str
+    """The latest result of any round. It is empty if there is none."""
+    has_result: bool
+    """Whether that result belongs to the job's current round."""
+
+
+class _RetriedJob(NamedTuple):
+    number: int
+    seed: int
+    request_json: str
 
 
 def open_round(
-    db: Database, run: StoredRun, sieve: RetryFilter, redo: Redo, options: str, deadline_s: float | None
+    db: Database, run: StoredRun, retry_filter: RetryFilter, redo: Redo, options: str, deadline_s: float | None
 ) -> int:
-    """Return how many jobs are queued again. A stopped run must have no running job."""
+    """Queue jobs again, and return how many. If there are none, nothing changes.
+
+    `options` is the JSON of the options that the retry overrides. A cancelled or an expired run must have no job that
+    is still running.
+    """
     with db.transaction() as connection:
         lock(connection, f"retry:{run.id}")
-        if not (row := connection.execute(_RUN, {"run": run.id}).first()):
-            raise InputError(f"{run.name} cannot be retried: it is a session, or has been deleted.")
-        status, round_number, workers = unstarted_status(row[0]), row[1], row[2]
-        attempt = (connection.scalar(_DROP_CHUNKS, {"run": run.id}) or 0) if status != "queued" else 0
+        new_round = _NewRound(connection, run)
+        if new_round.run_is_stopped:
+            new_round.drop_old_chunks()
         count = 0
-        for rows in _pages(connection, run, sieve, status != "queued"):
-            jobs = [_candidate(r, status) for r in rows]
-            plans = [redo(job, round_number) for job in jobs]
-            # The run will be active again, so jobs that took their status from it get a result of their own.
-            left = [r for r, plan in zip(rows, plans, strict=True) if not (plan or r.has_result)]
-            insert_results(connection, "", [JobResult(run.id, r.number, r.round, Result(status=status)) for r in left])
-            replaced = [job.outcome for r, job, plan in zip(rows, jobs, plans, strict=True) if plan and r.has_result]
-            mark_replaced(connection, run.id, replaced)
-            if redone := {job.number: plan for job, plan in zip(jobs, plans, strict=True) if plan}:
-                attempt = max(1, attempt, *(job.outcome.attempt for job in jobs))
-                _queue(connection, {"run": run.id, "round": round_number, "attempt": attempt}, redone, workers)
-                count += len(redone)
-        changes = {"run": run.id, "round": round_number, "options": options, "deadline_s": deadline_s}
-        if not (count and connection.execute(_REOPEN, changes).first()):
+        for page in _read_candidates(connection, run, retry_filter, new_round.run_is_stopped):
+            count += new_round.add_page(page, redo)
+        if count == 0 or not new_round.reopen_run(options, deadline_s):
             connection.rollback()
         return count
 
 
-def _candidate(row: Any, status: Status) -> Candidate:
-    outcome = load_result(row.outcome) if row.outcome else Result(status=status)
-    outcome = outcome if row.has_result else merge_retry(Result(status=status), outcome)
-    return Candidate(row.number, row.custom_id, row.seed, row.request, outcome)
+class _NewRound:
+    """Writes a run's next round, a page of candidates at a time."""
+
+    def __init__(self, connection: Connection, run: StoredRun) -> None:
+        found = connection.execute(_READ_RUN, {"run": run.id}).first()
+        if found is None:
+            raise InputError(
+                f"The run {run.name} cannot be retried, because it is a session or has been deleted."
+                " `producer status` lists the runs that can be.",
+                code="run_not_retryable",
+            )
+        self._connection = connection
+        self._run = run
+        self._number: int = found.next_round
+        self._workers: int = max(1, found.workers)
+        self._unstarted_status = unstarted_status(found.state)
+        # The new chunks count on from the highest attempt so far, so that a stream's reader takes their text as newer.
+        self._attempt = 1
+
+    @property
+    def run_is_stopped(self) -> bool:
+        """Whether the run was cancelled or has expired."""
+        return self._unstarted_status != "queued"
+
+    def drop_old_chunks(self) -> None:
+        highest_attempt = self._connection.scalar(_DROP_CHUNKS, {"run": self._run.id})
+        self._attempt = max(self._attempt, highest_attempt or 0)
+
+    def add_page(self, rows: list[_CandidateRow], redo: Redo) -> int:
+        """Queue those of the candidates that `redo` wants, and return how many."""
+        retried: list[_RetriedJob] = []
+        replaced_results: list[Result] = []
+        status_results: list[JobResult] = []
+        highest_attempt = 0
+        for row in rows:
+            candidate = _to_candidate(row, self._unstarted_status)
+            highest_attempt = max(highest_attempt, candidate.outcome.attempt)
+            seed_and_request = redo(candidate, self._number)
+            if seed_and_request is not None:
+                seed, request_json = seed_and_request
+                retried.append(_RetriedJob(row.number, seed, request_json))
+                if row.has_result:
+                    replaced_results.append(candidate.outcome)
+            elif not row.has_result:
+                # This job takes its status from the run, which will be active again. So it needs a result of its own.
+                result = Result(status=self._unstarted_status)
+                status_results.append(JobResult(self._run.id, row.number, row.round, result))
+        insert_results(self._connection, "", status_results)
+        mark_replaced(self._connection, self._run.id, replaced_results)
+        if retried:
+            self._attempt = max(self._attempt, highest_attempt)
+            self._rewrite_jobs(retried)
+            self._insert_chunks([job.number for job in retried])
+        return len(retried)
+
+    def reopen_run(self, options: str, deadline_s: float | None) -> bool:
+        """Make the run active in this round. Return False if it has been deleted meanwhile."""
+        parameters = {"run": self._run.id, "round": self._number, "options": options, "deadline_s": deadline_s}
+        return self._connection.execute(_REOPEN_RUN, parameters).first() is not None
+
+    def _rewrite_jobs(self, jobs: list[_RetriedJob]) -> None:
+        parameters = {
+            "run": self._run.id,
+            "round": self._number,
+            "numbers": [job.number for job in jobs],
+            "seeds": [job.seed for job in jobs],
+            "requests": "\n".join([job.request_json for job in jobs]),
+        }
+        self._connection.execute(_REWRITE_JOBS, parameters)
+
+    def _insert_chunks(self, numbers: list[int]) -> None:
+        """Cut the jobs into chunks that are small enough for every worker to get one."""
+        size = min(CHUNK_JOBS, math.ceil(len(numbers) / self._workers))
+        common = {"run": self._run.id, "round": self._number, "attempt": self._attempt}
+        chunks = [{**common, "numbers": numbers[start : start + size]} for start in range(0, len(numbers), size)]
+        self._connection.execute(_INSERT_CHUNK, chunks)
 
 
-def _pages(connection: Connection, run: StoredRun, sieve: RetryFilter, stopped: bool) -> Iterator[list[Any]]:
-    ids = [to_json(custom_id) for custom_id in sieve.ids or ()]
-    if unknown := set(ids) - set(connection.scalars(_KNOWN_IDS, {"run": run.id, "ids": ids})):
-        raise InputError(f"Nothing was retried. The run {run.name} has no job {', '.join(sorted(unknown)[:5])}.")
-    patterns = [f'%"finish_reason":"{reason}"%' for reason in sieve.finish_reasons]
-    filters = {"named": sieve.ids is not None, "ids": ids, "by_reason": bool(patterns), "patterns": patterns}
-    query = _CANDIDATES.execution_options(yield_per=_PAGE_JOBS)
-    with connection.execute(query, {"run": run.id, "stopped": stopped, **filters}) as found:
-        rows = iter(found)
-        yield from iter(lambda: list(islice(rows, _PAGE_JOBS)), [])
+def _to_candidate(row: _CandidateRow, status: Status) -> Candidate:
+    """A job without a result in its current round gets `status`, and keeps the text of any earlier round."""
+    if not row.result_json:
+        result = Result(status=status)
+    elif row.has_result:
+        result = load_result(row.result_json)
+    else:
+        result = merge_retry(Result(status=status), load_result(row.result_json))
+    return Candidate(row.number, row.custom_id_json, row.seed, row.request_json, result)
 
 
-def _queue(connection: Connection, keys: dict[str, int], redone: dict[int, tuple[int, str]], workers: int) -> None:
-    numbers, (seeds, requests) = list(redone), zip(*redone.values(), strict=True)
-    connection.execute(_REWRITE, {**keys, "numbers": numbers, "seeds": list(seeds), "requests": "\n".join(requests)})
-    size = min(CHUNK_JOBS, -(-len(numbers) // max(1, workers)))
-    connection.execute(_NEW_CHUNK, [{**keys, "numbers": numbers[i : i + size]} for i in range(0, len(numbers), size)])
+def _read_candidates(
+    connection: Connection, run: StoredRun, retry_filter: RetryFilter, run_is_stopped: bool
+) -> Iterator[list[_CandidateRow]]:
+    """Yield pages of the jobs that pass the filter. In a stopped run, every job without a result passes."""
+    ids_json = [to_json(custom_id) for custom_id in retry_filter.ids or ()]
+    _require_known_ids(connection, run, ids_json)
+    by_id = retry_filter.ids is not None
+    by_finish_reason = bool(retry_filter.finish_reasons) and not by_id
+    parameters = {
+        "run": run.id,
+        "is_stopped": run_is_stopped,
+        "by_id": by_id,
+        "ids": ids_json,
+        "by_finish_reason": by_finish_reason,
+    }
+    with connection.execute(_READ_CANDIDATES.execution_options(yield_per=_PAGE_JOBS), parameters) as found:
+        rows: Iterator[_CandidateRow] = map(_CandidateRow._make, found)
+        if by_finish_reason:
+            rows = (row for row in rows if not row.has_result or _has_finish_reason(row, retry_filter.finish_reasons))
+        while page := list(islice(rows, _PAGE_JOBS)):
+            yield page
+
+
+def _has_finish_reason(row: _CandidateRow, finish_reasons: tuple[str, ...]) -> bool:
+    choices = parse_result(row.result_json)["choices"]
+    return any(choice["finish_reason"] in finish_reasons for choice in choices)
+
+
+def _require_known_ids(connection: Connection, run: StoredRun, ids_json: list[str]) -> None:
+    known = connection.scalars(_READ_KNOWN_IDS, {"run": run.id, "ids": ids_json})
+    unknown = sorted(set(ids_json) - set(known))
+    if unknown:
+        shown = ", ".join(unknown[:_MAX_IDS_SHOWN])
+        raise InputError(
+            f"Nothing was retried. The run {run.name} has no job {shown}. `producer show` lists its jobs.",
+            code="job_not_found",
+        )

@@ -1,1 +1,1 @@
-"""From a stored run to files."""
+"""Exports a stored run to files: `plan` says what is wanted, and `writing` carries it out."""

@@ -1,4 +1,4 @@
-"""An export's files. They are written aside and renamed at the end, so a failure leaves no part of one."""
+"""The output files of an export: it opens them, compresses them, splits them into shards, and puts them in place."""
 
 import glob
 import logging
@@ -9,90 +9,107 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Protocol, Self
 
-from fleet.protocol.json_text import one_line, to_json
+from producer.export.jsonl import JsonlWriter
 from producer.export.plan import COMPRESSIONS, STDOUT, ExportPlan
-from producer.export.shapes import Row
+from producer.export.rows import Row
 
 log = logging.getLogger(__name__)
 
 
-class _Writer(Protocol):
+class RowWriter(Protocol):
+    """Writes rows to one open file, in one file format."""
+
     def write(self, rows: list[Row]) -> None: ...
 
 
-class _JsonLines:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+class OutputFiles:
+    """Writes rows to temporary files, which `finish` renames. So an export that fails leaves no partial file."""
 
-    def write(self, rows: list[Row]) -> None:
-        self._file.write(one_line("".join(map(self._line, rows))).encode())
-
-    @staticmethod
-    def _line(row: Row) -> str:
-        written = row.pop("input", None)
-        return f"{to_json(row)}\n" if written is None else f'{to_json(row)[:-1]},"input":{written}}}\n'
-
-
-class Files:
     def __init__(self, plan: ExportPlan) -> None:
-        self._plan, self._path = plan, Path(plan.target)
-        self._drafts: list[Path] = []
-        self._open = ExitStack()
-        self.rows = 0
+        self._plan = plan
+        self._target = Path(plan.target)
+        self._compression = COMPRESSIONS.get(self._target.suffix.lower())
+        self._temporary_paths: list[Path] = []
+        self._current_file = ExitStack()  # Closing it completes the file that is being written.
+        self._writer: RowWriter | None = None
+        self.rows_written = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._open.close()
+            self._current_file.close()
         finally:
-            for draft in self._drafts:
-                draft.unlink(missing_ok=True)
+            for path in self._temporary_paths:
+                path.unlink(missing_ok=True)
 
     def write(self, rows: list[Row]) -> None:
-        size = self._plan.shard_rows or sys.maxsize
+        """Write rows, and start a new shard whenever one is full."""
+        shard_rows = self._plan.shard_rows or sys.maxsize
         while rows:
-            if self.rows % size == 0:
-                self._writer = self._begin()
-            part, rows = rows[: size - self.rows % size], rows[size - self.rows % size :]
-            self._writer.write(part)
-            self.rows += len(part)
+            rows_in_shard = self.rows_written % shard_rows
+            if self._writer is None or rows_in_shard == 0:
+                self._writer = self._start_file()
+            fitting = rows[: shard_rows - rows_in_shard]
+            self._writer.write(fitting)
+            self.rows_written += len(fitting)
+            rows = rows[len(fitting) :]
 
     def finish(self) -> list[Path]:
-        if not self.rows:
-            self._begin()
-        self._open.close()
-        paths = self._shard_paths() if self._plan.shard_rows else [self._path][: len(self._drafts)]
-        for draft, path in zip(self._drafts, paths, strict=True):
-            draft.replace(path.resolve())
+        """Give the files their final names, and return those. An export without rows still makes one file."""
+        if self._writer is None:
+            self._start_file()
+        self._current_file.close()
+        if not self._temporary_paths:
+            return []  # The rows went to a stream.
+        paths = self._shard_paths() if self._plan.shard_rows else [self._target]
+        for temporary_path, path in zip(self._temporary_paths, paths, strict=True):
+            temporary_path.replace(path.resolve())
         return paths
 
-    def _begin(self) -> _Writer:
-        self._open.close()
-        file: IO[bytes] = sys.stdout.buffer
-        if not self._plan.is_stream:
-            folder = self._path.parent if self._plan.shard_rows else self._path.resolve().parent
-            self._drafts.append(folder / f".tokenmill-{secrets.token_hex(6)}.part")
-            file = self._open.enter_context(self._drafts[-1].open("wb"))
-            self._open.callback(os.fsync, file.fileno())
-        elif self._plan.target != STDOUT:
-            file = self._open.enter_context(self._path.open("ab"))
-        self._open.callback(file.flush)
+    def _start_file(self) -> RowWriter:
+        """Complete the current file, and open the next. pyarrow and fsspec are slow to import, so they wait."""
+        self._current_file.close()
+        file = self._open_stream() if self._plan.is_stream else self._open_temporary_file()
+        self._current_file.callback(file.flush)
         if self._plan.format == "parquet":
-            from producer.export.parquet import ParquetRows
+            from producer.export.parquet import ParquetWriter
 
-            return self._open.enter_context(closing(ParquetRows(file, self._plan.per_choice)))
-        if compression := COMPRESSIONS.get(self._path.suffix.lower()):
-            from fsspec.compression import compr
+            return self._current_file.enter_context(closing(ParquetWriter(file, self._plan.per_choice)))
+        if self._compression:
+            from fsspec.compression import compr as compressors
 
-            file = self._open.enter_context(compr[compression](file, mode="wb"))
-        return _JsonLines(file)
+            file = self._current_file.enter_context(compressors[self._compression](file, mode="wb"))
+        return JsonlWriter(file)
+
+    def _open_stream(self) -> IO[bytes]:
+        if self._plan.target == STDOUT:
+            return sys.stdout.buffer
+        return self._current_file.enter_context(self._target.open("ab"))
+
+    def _open_temporary_file(self) -> IO[bytes]:
+        # A rename works only within one file system. So if the target is a link, the file goes where that points.
+        folder = self._target.parent if self._plan.shard_rows else self._target.resolve().parent
+        path = folder / f".tokenmill-{secrets.token_hex(6)}.part"
+        self._temporary_paths.append(path)
+        file = self._current_file.enter_context(path.open("wb"))
+        self._current_file.callback(os.fsync, file.fileno())
+        return file
 
     def _shard_paths(self) -> list[Path]:
-        ending = "".join(self._path.suffixes[-2 if self._path.suffix.lower() in COMPRESSIONS else -1 :])
-        stem, count = self._path.name.removesuffix(ending), len(self._drafts)
-        paths = [self._path.with_name(f"{stem}-{shard:05}-of-{count:05}{ending}") for shard in range(count)]
-        if stale := sorted(set(self._path.parent.glob(f"{glob.escape(stem)}-?????-of-?????{ending}")) - set(paths)):
-            log.warning(f"{stale[0]} is a shard of an earlier export. Remove those, or a glob would repeat rows.")
+        """Return names such as `out-00000-of-00003.jsonl.gz`, and warn of other shards with the same stem."""
+        suffix_count = 2 if self._compression else 1
+        extension = "".join(self._target.suffixes[-suffix_count:])
+        stem = self._target.name.removesuffix(extension)
+        count = len(self._temporary_paths)
+        paths = [self._target.with_name(f"{stem}-{shard:05}-of-{count:05}{extension}") for shard in range(count)]
+        existing = self._target.parent.glob(f"{glob.escape(stem)}-?????-of-?????{extension}")
+        stale = set(existing) - set(paths)
+        if stale:
+            log.warning(
+                "%s is a shard of an earlier export. Remove that export's shards, or a glob that matches both exports"
+                " will read rows twice.",
+                min(stale),
+            )
         return paths

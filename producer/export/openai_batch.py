@@ -1,68 +1,126 @@
-"""A job as a line of OpenAI's Batch output."""
+"""Turns a job and its result into a line of the output file of OpenAI's Batch API."""
 
-from itertools import accumulate
-
-from fleet.protocol.results import JobRecord
+from fleet.protocol.jobs import is_conversation, parse_request
+from fleet.protocol.results import JobRecord, StoredAlternative, StoredChoice, StoredError, StoredLogprob, StoredResult
 from fleet.store.runs import StoredRun
-from producer.export.shapes import Row
+from producer.export.rows import Row
 
-_UNANSWERED = {"cancelled": "batch_cancelled", "expired": "batch_expired", "timed_out": "request_timeout"}
-_OWN_FAULTS = ("engine_crash", "internal_error")
+_ERROR_CODE_OF_STATUS = {"cancelled": "batch_cancelled", "expired": "batch_expired", "timed_out": "request_timeout"}
+_SERVER_ERROR_CODES = ("engine_crash", "internal_error")
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
-def batch_row(record: JobRecord, outcome: Row, run: StoredRun, created: int) -> Row:
-    key = f"{run.id}-{record.number}"
-    row: Row = {"id": f"batch_req_{key}", "custom_id": record.custom_id, "response": None, "error": None}
+def batch_row(record: JobRecord, result: StoredResult, run: StoredRun, created: int) -> Row:
+    """Return a job's line. One that succeeded or failed has a `response`, and any other has only an `error`.
 
-    def answered(status_code: int, body: Row) -> Row:
-        return row | {"response": {"status_code": status_code, "request_id": f"req_{key}", "body": body}}
+    `created` is the time at which the run was made, in seconds since 1970.
+    """
+    job_key = f"{run.id}-{record.number}"
+    row: Row = {"id": f"batch_req_{job_key}", "custom_id": record.custom_id, "response": None, "error": None}
+    status = result["status"]
+    if status == "succeeded":
+        status_code = 200
+        body = _completion(record, result, job_key, run.model, created)
+    elif status == "failed" and result["error"]:
+        status_code, body = _error_response(result["error"])
+    else:
+        row["error"] = {"code": _ERROR_CODE_OF_STATUS.get(status, status), "message": f"The job's status is {status}."}
+        return row
+    row["response"] = {"status_code": status_code, "request_id": f"req_{job_key}", "body": body}
+    return row
 
-    if (status := outcome["status"]) == "failed":
-        error = outcome["error"]
-        code, kind = (500, "server_error") if error["code"] in _OWN_FAULTS else (400, "invalid_request_error")
-        return answered(code, {"error": error | {"type": kind, "param": None}})
-    if status != "succeeded":
-        return row | {"error": {"code": _UNANSWERED.get(status, status), "message": f"The job's status is {status}."}}
-    is_chat = (record.request_json or "").startswith(('{"messages"', '{"turns"'))
-    usage = outcome["usage"]
-    body = {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{key}",
-        "object": "chat.completion" if is_chat else "text_completion",
+
+def _error_response(error: StoredError) -> tuple[int, Row]:
+    """Return the HTTP status and the body for a job that failed."""
+    if error["code"] in _SERVER_ERROR_CODES:
+        status_code = 500
+        error_type = "server_error"
+    else:
+        status_code = 400
+        error_type = "invalid_request_error"
+    return status_code, {"error": {**error, "type": error_type, "param": None}}
+
+
+def _completion(record: JobRecord, result: StoredResult, job_key: str, model: str, created: int) -> Row:
+    """Return a chat completion if the prompt was a conversation, and otherwise a text completion."""
+    if record.request_json and is_conversation(parse_request(record.request_json)):
+        id_prefix = "chatcmpl"
+        object_type = "chat.completion"
+        choices = [_chat_choice(choice) for choice in result["choices"]]
+    else:
+        id_prefix = "cmpl"
+        object_type = "text_completion"
+        choices = [_text_choice(choice) for choice in result["choices"]]
+    usage = result["usage"]
+    return {
+        "id": f"{id_prefix}-{job_key}",
+        "object": object_type,
         "created": created,
-        "model": run.model,
-        "choices": [
-            {"index": choice["index"], "finish_reason": choice["finish_reason"]} | (_chat if is_chat else _text)(choice)
-            for choice in outcome["choices"]
-        ],
-        "usage": {name: usage[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
-        | {"prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]}},
+        "model": model,
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": usage["prompt_tokens"],
+            "completion_tokens": usage["completion_tokens"],
+            "total_tokens": usage["total_tokens"],
+            "prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]},
+        },
     }
-    return answered(200, body)
 
 
-def _chat(choice: Row) -> Row:
-    def entry(token: Row) -> Row:
-        whole = "\ufffd" not in token["token"]
-        return {
-            "token": token["token"],
-            "logprob": token["logprob"],
-            "bytes": [*token["token"].encode()] if whole else None,
-        }
-
+def _chat_choice(choice: StoredChoice) -> Row:
     message = {"role": "assistant", "content": choice["text"]}
-    message |= {"reasoning_content": choice["reasoning"]} if "reasoning" in choice else {}
-    content = [entry(t) | {"top_logprobs": list(map(entry, t["top_logprobs"]))} for t in choice.get("logprobs", ())]
-    return {"message": message, "logprobs": {"content": content} if "logprobs" in choice else None}
+    if "reasoning" in choice:
+        message["reasoning_content"] = choice["reasoning"]
+    logprobs = None
+    if "logprobs" in choice:
+        logprobs = {"content": [_chat_logprob(token) for token in choice["logprobs"]]}
+    return {
+        "index": choice["index"],
+        "finish_reason": choice["finish_reason"],
+        "message": message,
+        "logprobs": logprobs,
+    }
 
 
-def _text(choice: Row) -> Row:
-    if (tokens := choice.get("logprobs")) is None:
-        return {"text": choice["text"], "logprobs": None}
-    logprobs = {
+def _chat_logprob(token: StoredLogprob) -> Row:
+    entry = _chat_token(token)
+    entry["top_logprobs"] = [_chat_token(alternative) for alternative in token["top_logprobs"]]
+    return entry
+
+
+def _chat_token(token: StoredAlternative) -> Row:
+    """A token that is only a part of a character is stored as the replacement character, so its bytes are unknown."""
+    text = token["token"]
+    token_bytes = None if _REPLACEMENT_CHARACTER in text else list(text.encode())
+    return {"token": text, "logprob": token["logprob"], "bytes": token_bytes}
+
+
+def _text_choice(choice: StoredChoice) -> Row:
+    logprobs = None
+    if "logprobs" in choice:
+        logprobs = _text_logprobs(choice["logprobs"])
+    return {
+        "index": choice["index"],
+        "finish_reason": choice["finish_reason"],
+        "text": choice["text"],
+        "logprobs": logprobs,
+    }
+
+
+def _text_logprobs(tokens: list[StoredLogprob]) -> Row:
+    text_offsets = []
+    offset = 0
+    for token in tokens:
+        text_offsets.append(offset)
+        offset += len(token["token"])
+    return {
         "tokens": [token["token"] for token in tokens],
         "token_logprobs": [token["logprob"] for token in tokens],
-        # Parts of characters all read alike. The likeliest comes last, and so stays.
-        "top_logprobs": [{top["token"]: top["logprob"] for top in reversed(t["top_logprobs"])} for t in tokens],
-        "text_offset": list(accumulate((len(token["token"]) for token in tokens), initial=0))[:-1],
+        "top_logprobs": [_logprobs_by_text(token["top_logprobs"]) for token in tokens],
+        "text_offset": text_offsets,
     }
-    return {"text": choice["text"], "logprobs": logprobs}
+
+
+def _logprobs_by_text(alternatives: list[StoredAlternative]) -> dict[str, float]:
+    """Tokens that are parts of characters all have the same text. The likeliest is written last, so that it stays."""
+    return {alternative["token"]: alternative["logprob"] for alternative in reversed(alternatives)}

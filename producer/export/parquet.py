@@ -1,57 +1,84 @@
-"""Rows as Parquet. The schema is fixed, so it is the same whatever the jobs asked for and however they ended."""
+"""Writes rows as Parquet. The schema is fixed, so it is the same whatever the jobs asked for and however they ended."""
 
 from typing import IO
 
 import pyarrow as pa
-from pyarrow.parquet import ParquetWriter
+import pyarrow.parquet as pq
 
-from producer.export.shapes import Row
+from producer.export.rows import Row
 
-_GROUP_BYTES = 32 << 20
+_ROW_GROUP_BYTES = 32 * 1024 * 1024
 
-_TEXT, _COUNT, _IDS = pa.string(), pa.int64(), pa.list_(pa.int32())
-_TOKEN = {"token": _TEXT, "token_id": pa.int32(), "logprob": pa.float64()}
-_LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
-_CHOICE = {"index": _COUNT, "text": _TEXT, "finish_reason": _TEXT}
-_CHOICE |= {"token_ids": _IDS, "logprobs": _LOGPROBS, "reasoning": _TEXT}
-_USAGE = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens"), _COUNT)
-_OF_JOB = {
-    "model": _TEXT,
-    "revision": _TEXT,
-    "seed": _COUNT,
-    "error": pa.struct({"code": _TEXT, "message": _TEXT}),
-    "prompt_token_ids": _IDS,
-    "prompt_logprobs": _LOGPROBS,
-    "truncated_tokens": _COUNT,
-    "messages": pa.list_(pa.struct({"role": _TEXT, "content": _TEXT})),
-    "input": _TEXT,  # JSON, since rows need not agree on their columns
+_TOKEN_IDS = pa.list_(pa.int32())
+_TOKEN_FIELDS = {"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float64()}
+_LOGPROBS = pa.list_(pa.struct({**_TOKEN_FIELDS, "top_logprobs": pa.list_(pa.struct(_TOKEN_FIELDS))}))
+_CHOICE_FIELDS = {
+    "index": pa.int64(),
+    "text": pa.string(),
+    "finish_reason": pa.string(),
+    "token_ids": _TOKEN_IDS,
+    "logprobs": _LOGPROBS,
+    "reasoning": pa.string(),
 }
-_JOBS = pa.schema(
-    dict.fromkeys(("custom_id", "status", "text", "finish_reason"), _TEXT)
-    | {"choices": pa.list_(pa.struct(_CHOICE)), "usage": pa.struct(_USAGE | {"time_to_first_token_s": pa.float64()})}
-    | _OF_JOB
+_USAGE_FIELDS = {
+    "prompt_tokens": pa.int64(),
+    "completion_tokens": pa.int64(),
+    "total_tokens": pa.int64(),
+    "cached_tokens": pa.int64(),
+    "time_to_first_token_s": pa.float64(),
+}
+_COMMON_FIELDS = {
+    "model": pa.string(),
+    "revision": pa.string(),
+    "seed": pa.int64(),
+    "error": pa.struct({"code": pa.string(), "message": pa.string()}),
+    "prompt_token_ids": _TOKEN_IDS,
+    "prompt_logprobs": _LOGPROBS,
+    "truncated_tokens": pa.int64(),
+    "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+    "input": pa.string(),  # This is JSON text, since input rows need not agree on their columns.
+}
+_JOB_SCHEMA = pa.schema(
+    {
+        "custom_id": pa.string(),
+        "status": pa.string(),
+        "text": pa.string(),
+        "finish_reason": pa.string(),
+        "choices": pa.list_(pa.struct(_CHOICE_FIELDS)),
+        "usage": pa.struct(_USAGE_FIELDS),
+        **_COMMON_FIELDS,
+    }
 )
-_CHOICES = pa.schema(dict.fromkeys(("custom_id", "job_id", "status"), _TEXT) | _CHOICE | _OF_JOB)
+_CHOICE_SCHEMA = pa.schema(
+    {"custom_id": pa.string(), "job_id": pa.string(), "status": pa.string(), **_CHOICE_FIELDS, **_COMMON_FIELDS}
+)
 
 
-class ParquetRows:
+class ParquetWriter:
+    """Gathers rows into row groups, and writes them to an open file. The file is not valid before `close`."""
+
     def __init__(self, file: IO[bytes], per_choice: bool) -> None:
-        self._schema = _CHOICES if per_choice else _JOBS
-        self._writer = ParquetWriter(file, self._schema, compression="zstd")
+        self._schema = _CHOICE_SCHEMA if per_choice else _JOB_SCHEMA
+        self._writer = pq.ParquetWriter(file, self._schema, compression="zstd")
         self._batches: list[pa.RecordBatch] = []
-        self._bytes = 0
+        self._buffered_bytes = 0
 
     def write(self, rows: list[Row]) -> None:
-        self._batches.append(pa.RecordBatch.from_pylist(rows, self._schema))
-        self._bytes += self._batches[-1].nbytes
-        if self._bytes > _GROUP_BYTES:
-            self._flush()
+        batch = pa.RecordBatch.from_pylist(rows, self._schema)
+        self._batches.append(batch)
+        self._buffered_bytes += batch.nbytes
+        if self._buffered_bytes > _ROW_GROUP_BYTES:
+            self._write_row_group()
 
     def close(self) -> None:
-        self._flush()
+        self._write_row_group()
         self._writer.close()
 
-    def _flush(self) -> None:
-        batches, self._batches, self._bytes = self._batches, [], 0
-        if batches:
-            self._writer.write_table(pa.Table.from_batches(batches))
+    def _write_row_group(self) -> None:
+        if not self._batches:
+            return
+        table = pa.Table.from_batches(self._batches)
+        # The buffer is emptied first, so that `close` does not try again after a write has failed.
+        self._batches = []
+        self._buffered_bytes = 0
+        self._writer.write_table(table)

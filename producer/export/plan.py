@@ -1,5 +1,6 @@
-"""What to export, and where. A plan is checked before any work is spent on it."""
+"""What to export, and where. A plan is checked when it is made, so that no work is spent on one that cannot succeed."""
 
+import logging
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,27 +10,37 @@ from typing import Any, Literal, Self, get_args
 from engine.results import FinishReason, Status
 from fleet.errors import InputError
 
+log = logging.getLogger(__name__)
+
 Format = Literal["jsonl", "parquet", "sft", "openai"]
 
 STDOUT = "-"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_OTHER_FORMATS = {".arrow", ".csv", ".tsv", ".xlsx", ".zip"}
+"""fsspec's name for the compression that each file extension stands for."""
+_UNSUPPORTED_EXTENSIONS = {".arrow", ".csv", ".tsv", ".xlsx", ".zip"}
 
 
 @dataclass(frozen=True, slots=True)
 class Exported:
+    """What an export wrote."""
+
     rows: int
     files: list[Path]
+    """This is empty if the rows went to a stream, such as stdout."""
     left_out: int
-    """Choices that `sft` or `per_choice` could not use. A job without any counts as one."""
+    """How many choices `sft` or `per_choice` could not use. A job without any choice counts as one."""
 
 
 @dataclass(frozen=True, slots=True)
 class ExportPlan:
+    """An export's target, format and filters. Make one with `of`, which checks them."""
+
     target: str
     format: Format
     statuses: frozenset[str] = frozenset()
+    """Only jobs with one of these statuses are exported. If it is empty, all are."""
     finish_reasons: frozenset[str] = frozenset()
+    """Only choices that ended for one of these reasons are exported. If it is empty, all are."""
     per_choice: bool = False
     shard_rows: int | None = None
 
@@ -43,53 +54,134 @@ class ExportPlan:
         per_choice: bool,
         shard_rows: int | None,
     ) -> Self:
-        """Without a `format`, the file's extension says it."""
-        name = Path(target.lower())
-        suffix = Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
-        format = format or ("parquet" if suffix == ".parquet" else "jsonl")
+        """Check a user's arguments and make a plan of them. Without a `format`, the file's extension decides."""
+        extension, compression_extension = _extensions(target)
+        if not format:
+            format = "parquet" if extension == ".parquet" else "jsonl"
         check_names("format", format, Format)
-        if suffix in _OTHER_FORMATS:
-            raise InputError(f"There is no export as {suffix}. Give it a name that ends in .jsonl or .parquet.")
-        if (suffix == ".parquet" and format != "parquet") or (format == "parquet" and suffix in (".json", ".jsonl")):
-            raise InputError(f"The format {format} is no {suffix} file. Change the name's ending.")
-        if format == "parquet" and name.suffix in COMPRESSIONS:
-            raise InputError(f"Parquet is compressed already. Leave out {name.suffix}.")
+        _check_extensions(format, extension, compression_extension)
         if per_choice and format == "openai":
-            raise InputError("OpenAI Batch output has a line for each job. Leave out --per-choice.")
-        filters = check_names("status", statuses, Status), check_names("finish reason", finish_reasons, FinishReason)
-        plan = cls(target, format, *filters, per_choice, shard_rows)
-        plan._check_place()
+            raise InputError(
+                "`--format openai` writes a line for each job, so it cannot write one for each choice."
+                " Leave out --per-choice.",
+                code="conflicting_options",
+            )
+        plan = cls(
+            target=target,
+            format=format,
+            statuses=check_names("status", statuses, Status),
+            finish_reasons=check_names("finish reason", finish_reasons, FinishReason),
+            per_choice=per_choice,
+            shard_rows=shard_rows,
+        )
+        plan._check_shards()
+        plan._check_target()
+        if extension == ".json":
+            log.warning(
+                "%s will hold one JSON object a line (JSONL), so a reader that expects a single JSON document will"
+                " fail on it. Use .jsonl in place of .json to make that clear.",
+                target,
+            )
         return plan
 
     @property
     def is_stream(self) -> bool:
+        """Whether the target is stdout, a pipe or a device. Those are written directly, and cannot be replaced."""
+        if self.target in (STDOUT, "/dev/stdout"):
+            return True
         path = Path(self.target)
-        special = self.target in (STDOUT, "/dev/stdout") or path.absolute().is_relative_to("/dev/fd")
-        return special or path.is_char_device() or path.is_fifo()
+        return path.absolute().is_relative_to("/dev/fd") or path.is_char_device() or path.is_fifo()
 
     def check_spares(self, inputs: list[Path]) -> None:
-        if not self.is_stream and Path(self.target).resolve() in {path.resolve() for path in inputs}:
-            raise InputError(f"The export would replace its own input, {self.target}. Name another file.")
+        """Raise an error if the export would overwrite one of the run's input files."""
+        if self.is_stream:
+            return
+        if Path(self.target).resolve() in {path.resolve() for path in inputs}:
+            raise InputError(
+                f"The export would replace its own input, {self.target}. Name another file for the output.",
+                code="output_is_input",
+            )
 
-    def _check_place(self) -> None:
-        path = Path(self.target)
-        if self.shard_rows is not None and (self.shard_rows < 1 or self.is_stream):
-            raise InputError("--shard-rows takes 1 or more, and needs a file's name to number.")
+    def _check_shards(self) -> None:
+        if self.shard_rows is None:
+            return
+        if self.shard_rows < 1:
+            raise InputError(f"--shard-rows must be 1 or more, but it is {self.shard_rows}.", code="invalid_option")
+        if self.is_stream:
+            raise InputError(
+                "--shard-rows writes numbered files, so the output cannot be stdout, a pipe or a device."
+                " Name a file, such as out.jsonl.",
+                code="conflicting_options",
+            )
+
+    def _check_target(self) -> None:
         if self.is_stream:
             return
         if "://" in self.target:
-            raise InputError("An export is written to a local file. Upload it afterwards, or pipe it from -o -.")
+            raise InputError(
+                "The output cannot be a URL, because an export is written to a local file."
+                " Upload the file afterwards, or write to stdout with `-o -` and pipe that.",
+                code="output_not_writable",
+            )
+        path = Path(self.target)
         if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file, such as {path / 'out.jsonl'}.")
+            raise InputError(
+                f"The output {path} is a folder. Name a file, such as {path / 'out.jsonl'}.", code="output_not_writable"
+            )
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise InputError(f"Cannot write {path}: {path.parent} is no folder that you can write to.")
+            raise InputError(
+                f"Cannot write {path}, because {path.parent} is not a folder that you can write to."
+                " Create that folder, or choose another.",
+                code="output_not_writable",
+            )
 
 
 def check_names(what: str, given: str | Collection[str], known: Any) -> frozenset[str]:
-    """One name or several, also with commas between them."""
-    names = frozenset(
-        name.strip() for item in ([given] if isinstance(given, str) else given) for name in item.split(",")
-    )
-    if unknown := names - set(get_args(known)):
-        raise InputError(f"There is no {what} {min(unknown)!r}. Choose from {', '.join(get_args(known))}.")
-    return names
+    """Return the given names, each of which must be a value of the `Literal` type `known`.
+
+    `given` is one string or several, and a string may hold several names with commas between them.
+    `what` says in an error message what kind of name they are.
+    """
+    items = [given] if isinstance(given, str) else given
+    names: set[str] = set()
+    for item in items:
+        names.update(name.strip() for name in item.split(","))
+    known_names = get_args(known)
+    unknown = names.difference(known_names)
+    if unknown:
+        raise InputError(
+            f"There is no {what} {min(unknown)!r}. Choose from {', '.join(known_names)}.", code="invalid_option"
+        )
+    return frozenset(names)
+
+
+def _extensions(target: str) -> tuple[str, str]:
+    """Return the extensions of the format and of the compression, such as `.jsonl` and `.gz`. Either may be empty."""
+    path = Path(target.lower())
+    if path.suffix in COMPRESSIONS:
+        return Path(path.stem).suffix, path.suffix
+    return path.suffix, ""
+
+
+def _check_extensions(format: Format, extension: str, compression_extension: str) -> None:
+    """Refuse a file name that promises another format than the file would have."""
+    if extension in _UNSUPPORTED_EXTENSIONS:
+        raise InputError(
+            f"There is no export as {extension}. Give the output a name that ends in .jsonl or .parquet.",
+            code="unsupported_format",
+        )
+    if format != "parquet" and extension == ".parquet":
+        raise InputError(
+            f"`--format {format}` writes JSONL, so the output cannot end in .parquet. End its name in .jsonl.",
+            code="conflicting_options",
+        )
+    if format == "parquet" and extension in (".json", ".jsonl"):
+        raise InputError(
+            f"`--format parquet` writes Parquet, so the output cannot end in {extension}. End its name in .parquet.",
+            code="conflicting_options",
+        )
+    if format == "parquet" and compression_extension:
+        raise InputError(
+            f"A Parquet file is compressed already. Leave {compression_extension} out of the output's name.",
+            code="conflicting_options",
+        )

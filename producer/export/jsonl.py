@@ -1,0 +1,27 @@
+"""Writes rows as JSONL, which is one JSON object a line."""
+
+from typing import IO
+
+from orjson import Fragment
+
+from fleet.protocol.json_text import escape_line_separators, to_json_with_fragments
+from producer.export.rows import Row
+
+
+class JsonlWriter:
+    """Writes rows to an open file. It changes the rows that it is given, since copying them would slow an export."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, rows: list[Row]) -> None:
+        lines = "".join(map(_line, rows))
+        self._file.write(escape_line_separators(lines).encode())
+
+
+def _line(row: Row) -> str:
+    if "input" in row:
+        # The input is JSON already. It becomes the last column, and is written exactly as it is.
+        input_json = row.pop("input")
+        row["input"] = Fragment(input_json)
+    return to_json_with_fragments(row) + "\n"

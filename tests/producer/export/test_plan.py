@@ -1,0 +1,50 @@
+"""An export's arguments are checked before any work is done."""
+
+import pytest
+
+from fleet.errors import InputError
+from producer.export.plan import ExportPlan
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def plan(target, format=None, statuses=(), per_choice=False, shard_rows=None):
+    return ExportPlan.of(target, format, statuses, (), per_choice, shard_rows)
+
+
+@pytest.mark.parametrize("target", ["out.json", "OUT.JSON.gz"])
+def test_a_json_name_gets_jsonl_and_one_warning(target, caplog):
+    assert plan(target).format == "jsonl"
+    (warning,) = caplog.messages
+    assert warning.startswith(f"{target} will hold one JSON object a line") and ".jsonl" in warning
+
+
+@pytest.mark.parametrize(("target", "format"), [("a.jsonl.gz", "jsonl"), ("a.parquet", "parquet"), ("-", "jsonl")])
+def test_other_names_choose_their_format_without_a_warning(target, format, caplog):
+    assert plan(target).format == format
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "code", "words"),
+    [
+        ("a.csv.gz", {}, "unsupported_format", "no export as .csv"),
+        ("a.parquet", {"format": "sft"}, "conflicting_options", "`--format sft` writes JSONL"),
+        ("a.json", {"format": "parquet"}, "conflicting_options", "cannot end in .json"),
+        ("a.parquet.gz", {}, "conflicting_options", "compressed already"),
+        ("a.jsonl", {"format": "openai", "per_choice": True}, "conflicting_options", "Leave out --per-choice"),
+        ("-", {"shard_rows": 5}, "conflicting_options", "numbered files"),
+        ("a.jsonl", {"shard_rows": 0}, "invalid_option", "1 or more"),
+        ("a.jsonl", {"statuses": "failed, fine"}, "invalid_option", "no status 'fine'"),
+        (".", {}, "output_not_writable", "is a folder"),
+        ("missing/a.json", {}, "output_not_writable", "missing is not a folder"),
+    ],
+)
+def test_a_plan_that_cannot_succeed_is_refused(target, arguments, code, words, caplog):
+    with pytest.raises(InputError, match=words) as refusal:
+        plan(target, **arguments)
+    assert refusal.value.code == code
+    assert caplog.messages == []
