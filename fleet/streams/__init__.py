@@ -1,1 +1,1 @@
-"""Token deltas on Redis pub/sub. docs/streams.md has the protocol."""
+"""Streams generated text over Redis pub/sub. The manual's page on streams describes the protocol."""
