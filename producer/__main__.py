@@ -1,3 +1,5 @@
+"""Runs the `producer` command as `python -m producer`."""
+
 from producer.cli import main
 
 main()

@@ -1,6 +1,8 @@
-"""The fleet from Python. Heavy libraries are imported only where needed, so that `producer status` is quick."""
+"""`Client`, the entry point of the producer's library.
 
-import inspect
+Heavy modules are imported inside the methods that need them, so that `producer status` starts quickly.
+"""
+
 import json
 import sys
 import time
@@ -15,50 +17,61 @@ from fleet.settings import Settings, model_name
 from fleet.store import runs
 from fleet.store.reports import Grouping, UsageRow, read_usage
 from fleet.store.runs import Priority
+from producer.connection import ClientConnection
 from producer.export.plan import check_names
-from producer.link import Link
+from producer.progress import ProgressCallback
 from producer.run import Run
 from producer.session import Session, SessionState
 
 if TYPE_CHECKING:
     from fleet.protocol.jobs import Request
     from producer.counting import Count
-    from producer.intake.order import Order
+    from producer.intake.request import EnqueueRequest
     from producer.intake.source import Rows
 
 _PREVIEW_ROWS = 3
+_POLL_S = 0.1
 
 
 class Client:
-    """Queues runs and reads them. `close`, or the end of Python, stops the servers and workers that it started."""
+    """Queues runs and reads them. It prints nothing, and many threads may share one client.
 
-    def __init__(self, settings: Settings | None = None, *, engine_flags: Mapping[str, object] | None = None) -> None:
+    `close`, or the end of Python, stops the servers and the workers that the client started.
+    """
+
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        engine_flags: Mapping[str, object] | None = None,
+        on_progress: ProgressCallback | None = None,
+    ) -> None:
         """`settings` name the servers and folders. By default they come from the TOKENMILL_* variables.
 
         `engine_flags` are for the workers that this client starts, such as {"quantize": "int8"}.
+        `on_progress` is called during long calls, on the thread that made the call. Warnings go to `logging`.
         """
         if engine_flags:
             from fleet.command_line.engine_flags import check_flag_names
 
             check_flag_names(engine_flags)
-        self._link = Link(settings or Settings.from_environment(), engine_flags)
-        self._model: str | None = None
-        weakref.finalize(self, self._link.close)
+        self._connection = ClientConnection(settings or Settings.from_environment(), engine_flags, on_progress)
+        self._default_model: str | None = None
+        weakref.finalize(self, self._connection.close)
 
     @classmethod
     def local(
-        cls, model: str, settings: Settings | None = None, *, engine_flags: Mapping[str, object] | None = None
+        cls,
+        model: str,
+        settings: Settings | None = None,
+        *,
+        engine_flags: Mapping[str, object] | None = None,
+        on_progress: ProgressCallback | None = None,
     ) -> Self:
         """Start the local servers and a worker for each device, and return once `model` is loaded."""
-        client = cls(settings, engine_flags=engine_flags)
+        client = cls(settings, engine_flags=engine_flags, on_progress=on_progress)
         try:
-            client._model = model_name(str(model))
-            if not client._link.fleet.home:
-                raise InputError("TOKENMILL_DATABASE_URL names a fleet that is not local. Use Client(), or unset it.")
-            client._link.keep_providing(client._model)
-            supply = client._link.supply(client._model)
-            while supply.check():
-                time.sleep(0.1)
+            client._serve_locally(model_name(str(model)))
         except BaseException:
             client.close()
             raise
@@ -71,7 +84,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def enqueue(
         self,
@@ -91,47 +104,76 @@ class Client:
         deadline: Duration = None,
         **options: Any,
     ) -> Run:
-        """Queue a path, glob or URL, or any iterable of dicts. `options` are defaults, which a row overrides."""
-        from producer.intake.order import make_order
+        """Queue the rows of a path, a glob, a URL or any iterable of dicts.
 
-        of_run: Any = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
-        recipe = (template, system, id_field, chat, timeout, deadline)
-        return self.submit(make_order(rows, options, *recipe, model=str(model) if model else self._model, **of_run))
+        `options` are generation options, such as `max_tokens`. A row's own options override them.
+        """
+        from producer.intake.request import EnqueueRequest
 
-    def submit(self, order: "Order") -> Run:
-        from producer.intake.enqueue import checked, enqueue
+        request = EnqueueRequest.from_arguments(
+            rows,
+            options,
+            model=model or self._default_model,
+            name=name,
+            template=template,
+            system=system,
+            id_field=id_field,
+            chat=chat,
+            limit=limit,
+            skip_invalid=skip_invalid,
+            seed=seed,
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+        )
+        return self.submit(request)
 
-        with checked(order) as spool:
-            return Run(self, self._link, *enqueue(self._link.fleet, order, spool))
+    def submit(self, order: "EnqueueRequest") -> Run:
+        """Do what `enqueue` does, with its arguments gathered in one value."""
+        from producer.intake.enqueue import enqueue
+        from producer.intake.spool import check_rows
 
-    def preview(self, rows: "Rows | Order", **keywords: Any) -> list[tuple[str, "Request"]]:
-        """The ids and requests of the first jobs that `enqueue` would make. This needs no server."""
+        with check_rows(order, self._connection.on_progress) as spool:
+            stored, is_new = enqueue(self._connection.fleet, spool, self._connection.on_progress)
+        return Run(self, self._connection, stored, is_new)
+
+    def preview(self, rows: "Rows | EnqueueRequest", **keywords: Any) -> list[tuple[str, "Request"]]:
+        """Return the ids and the requests of the first jobs that `enqueue` would make. This needs no server."""
         from fleet.protocol.jobs import Request
-        from producer.intake.enqueue import checked
+        from producer.intake.spool import check_rows
 
-        order = _order(rows, keywords)
-        with checked(replace(order, limit=order.limit or _PREVIEW_ROWS)) as spool:
-            return [(json.loads(job[2]), Request.loads(job[5])) for job in spool.jobs() if job[5]]
+        request = _as_request(rows, keywords)
+        request = replace(request, limit=request.limit or _PREVIEW_ROWS)
+        with check_rows(request, self._connection.on_progress) as spool:
+            return [(json.loads(job.custom_id_json), Request.loads(job.request_json)) for job in spool.valid_jobs()]
 
-    def count(self, rows: "Rows | Order", model: str | None = None, **keywords: Any) -> "Count":
-        """The tokens of the jobs that `enqueue` would make. This loads no weights."""
+    def count(self, rows: "Rows | EnqueueRequest", model: str | None = None, **keywords: Any) -> "Count":
+        """Count the tokens of the jobs that `enqueue` would make. This loads no weights."""
         from producer.counting import count_tokens
-        from producer.intake.enqueue import checked, model_of_workers
+        from producer.intake.enqueue import only_served_model
+        from producer.intake.spool import check_rows
 
-        order = _order(rows, keywords)
-        with checked(order) as spool:
-            named = model or order.model or self._model or spool.model() or model_of_workers(self._link.db)
-            return count_tokens(spool, model_name(str(named)))
+        request = _as_request(rows, keywords)
+        with check_rows(request, self._connection.on_progress) as spool:
+            model = model or request.model or self._default_model or spool.model_of_rows()
+            model = model or only_served_model(self._connection.db)
+            with self._connection.report("counting", spool.total) as reporter:
+                return count_tokens(spool, model_name(str(model)), reporter)
 
     def run(self, name: str) -> Run:
-        return Run(self, self._link, runs.find_run(self._link.db, name))
+        """Find a run by its name."""
+        return Run(self, self._connection, runs.find_run(self._connection.db, name))
 
     def runs(self) -> list[Run]:
-        return [Run(self, self._link, run) for run in runs.list_runs(self._link.db)]
+        """List the runs, oldest first."""
+        return [Run(self, self._connection, stored) for stored in runs.list_runs(self._connection.db)]
 
     def usage(self, run: str | None = None, by: Grouping = "run") -> list[UsageRow]:
+        """Sum the tokens and the workers' time, of one run or of all."""
         check_names("grouping", by, Grouping)
-        return read_usage(self._link.db, by, None if run is None else runs.find_run(self._link.db, run))
+        db = self._connection.db
+        stored = None if run is None else runs.find_run(db, run)
+        return read_usage(db, by, stored)
 
     def session(
         self,
@@ -143,23 +185,39 @@ class Client:
         state: dict[str, Any] | None = None,
         **options: Any,
     ) -> Session:
-        """A generation in several steps, or with `state` one that `Session.save` gave. `options` are its defaults."""
-        from producer.intake.enqueue import model_of_workers
+        """Begin a generation in several steps, or go on from the `state` that `Session.save` gave.
+
+        `options` are the defaults of every step.
+        """
+        from producer.intake.enqueue import only_served_model
 
         if state is None:
-            named = model_name(str(model or self._model or model_of_workers(self._link.db)))
-            begun = SessionState.new(named, seed)
+            model = model or self._default_model or only_served_model(self._connection.db)
+            start = SessionState.new(model_name(str(model)), seed)
         else:
-            begun = SessionState.load(state, model and model_name(str(model)))
-        begun = replace(begun, max_length=max_length or begun.max_length, options=begun.options | options)
-        return Session(self, self._link, begun, parse_duration(idle_timeout) or sys.float_info.max)
+            expected_model = model_name(str(model)) if model else None
+            start = SessionState.load(state, expected_model)
+        start = replace(start, max_length=max_length or start.max_length, options=start.options | options)
+        idle_s = parse_duration(idle_timeout) or sys.float_info.max
+        return Session(self, self._connection, start, idle_s)
+
+    def _serve_locally(self, model: str) -> None:
+        self._default_model = model
+        if not self._connection.fleet.home:
+            raise InputError(
+                "Client.local starts a fleet on this machine, but the settings name other servers."
+                " Use Client(), or unset TOKENMILL_DATABASE_URL and TOKENMILL_REDIS_URL.",
+                code="invalid_setting",
+            )
+        self._connection.start_workers_until_closed(model)
+        workers = self._connection.watch_workers(model)
+        while workers.check():
+            time.sleep(_POLL_S)
 
 
-def _order(rows: "Rows | Order", keywords: dict[str, Any]) -> "Order":
-    from producer.intake.order import Order, make_order
+def _as_request(rows: "Rows | EnqueueRequest", keywords: dict[str, Any]) -> "EnqueueRequest":
+    from producer.intake.request import EnqueueRequest
 
-    if isinstance(rows, Order):
+    if isinstance(rows, EnqueueRequest):
         return rows
-    own = inspect.signature(Client.enqueue).parameters
-    options = {name: value for name, value in keywords.items() if name not in own}
-    return make_order(rows, options, **{name: value for name, value in keywords.items() if name in own})
+    return EnqueueRequest.from_arguments(rows, {}, **keywords)

@@ -1,4 +1,7 @@
-"""How many tokens rows have, and which would not fit. A process of the worker's does it, since that needs torch."""
+"""Counts the tokens of checked rows, and finds the rows that would not fit the model.
+
+Tokenizing needs transformers, which the producer never imports, so `worker measure` does it in a child process.
+"""
 
 import json
 import subprocess
@@ -6,19 +9,21 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import IO
 
 from fleet.errors import InputError, UnavailableError
 from fleet.local.daemon import own_command
-from producer.bars import bar
 from producer.intake.spool import Spool
+from producer.progress import ProgressReporter
 
-_MOST_MISFITS = 1000
+_MOST_REJECTED_ROWS_LISTED = 1000
+_REPORT_EVERY_ROWS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Misfit:
+class RejectedRow:
+    """A row whose job would fail, with the error that it would get."""
+
     custom_id: str
     place: str
     code: str
@@ -27,7 +32,7 @@ class Misfit:
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """All but `rows` and the misfits are of the rows that fit."""
+    """What `producer count` reports. The numbers of tokens cover only the rows that fit."""
 
     model: str
     context_tokens: int
@@ -38,40 +43,71 @@ class Count:
     median: int
     longest: int
     histogram: dict[int, int]
-    """Rows by the power of two that their prompt's tokens do not exceed."""
+    """The number of rows for each power of two, where a row counts under the first that its prompt does not exceed."""
     misfit_rows: int
-    misfits: list[Misfit]
-    """The first thousand."""
+    """The number of rows that would fail."""
+    misfits: list[RejectedRow]
+    """The first thousand of those rows."""
 
 
-def count_tokens(spool: Spool, model: str) -> Count:
-    lengths, most_output, misfit_rows, misfits = Counter[int](), 0, 0, list[Misfit]()
-    with tempfile.TemporaryFile() as requests, bar(spool.total) as show:
-        requests.writelines(f"{job[5]}\n".encode() for job in spool.jobs() if job[5])
-        answers = _measure(model, requests)
+def count_tokens(spool: Spool, model: str, reporter: ProgressReporter) -> Count:
+    rows_by_length = Counter[int]()
+    most_completion_tokens = 0
+    rejected_count = 0
+    rejected: list[RejectedRow] = []
+    with tempfile.TemporaryFile() as requests:
+        requests.writelines(f"{job.request_json}\n".encode() for job in spool.valid_jobs())
+        # The first line is the context's length. Each other line is a job's two counts, or its error.
+        answers = _run_measure(model, requests)
         context_tokens = int(next(answers))
-        for answer, (number, line, custom_id, *_) in zip(answers, (job for job in spool.jobs() if job[5]), strict=True):
-            if isinstance(found := json.loads(answer), dict):
-                misfit_rows += 1
-                misfits += [Misfit(json.loads(custom_id), spool.name_lines(line), **found)][
-                    : _MOST_MISFITS - len(misfits)
-                ]
+        for line, job in zip(answers, spool.valid_jobs(), strict=True):
+            answer = json.loads(line)
+            if isinstance(answer, dict):
+                rejected_count += 1
+                if len(rejected) < _MOST_REJECTED_ROWS_LISTED:
+                    rejected.append(RejectedRow(json.loads(job.custom_id_json), spool.name_lines(job.line), **answer))
             else:
-                lengths[found[0]] += 1
-                most_output += found[1]
-            if number % 1000 == 0:
-                show(number, f"counting row {number:,} of {spool.total:,}")
-    ranked, histogram = sorted(lengths) or [0], Counter[int]()
-    for length in sorted(lengths):
-        histogram[1 << (length - 1).bit_length()] += lengths[length]
-    so_far = accumulate(lengths[length] for length in ranked)
-    median = next(length for length, rows in zip(ranked, so_far, strict=True) if 2 * rows >= lengths.total())
-    tokens = sum(length * rows for length, rows in lengths.items())
-    spread = (ranked[0], median, ranked[-1], dict(histogram))
-    return Count(model, context_tokens, spool.total, tokens, most_output, *spread, misfit_rows, misfits)
+                prompt_tokens, completion_tokens = answer
+                rows_by_length[prompt_tokens] += 1
+                most_completion_tokens += completion_tokens
+            if job.number % _REPORT_EVERY_ROWS == 0:
+                reporter.update(job.number)
+    return Count(
+        model=model,
+        context_tokens=context_tokens,
+        rows=spool.total,
+        prompt_tokens=sum(length * rows for length, rows in rows_by_length.items()),
+        most_completion_tokens=most_completion_tokens,
+        shortest=min(rows_by_length, default=0),
+        median=_median(rows_by_length),
+        longest=max(rows_by_length, default=0),
+        histogram=_histogram(rows_by_length),
+        misfit_rows=rejected_count,
+        misfits=rejected,
+    )
 
 
-def _measure(model: str, requests: IO[bytes]) -> Iterator[bytes]:
+def _median(rows_by_length: Counter[int]) -> int:
+    """Of two middle rows, this takes the shorter."""
+    total = rows_by_length.total()
+    rows_so_far = 0
+    for length in sorted(rows_by_length):
+        rows_so_far += rows_by_length[length]
+        if 2 * rows_so_far >= total:
+            return length
+    return 0
+
+
+def _histogram(rows_by_length: Counter[int]) -> dict[int, int]:
+    histogram = Counter[int]()
+    for length in sorted(rows_by_length):
+        power_of_two = 1 << (length - 1).bit_length()
+        histogram[power_of_two] += rows_by_length[length]
+    return dict(histogram)
+
+
+def _run_measure(model: str, requests: IO[bytes]) -> Iterator[bytes]:
+    """Yield the lines that `worker measure` prints, and raise its error if it fails."""
     requests.seek(0)
     command = own_command("worker", "measure", f"--model={model}")
     with tempfile.TemporaryFile() as log:
@@ -81,7 +117,11 @@ def _measure(model: str, requests: IO[bytes]) -> Iterator[bytes]:
             except BaseException:
                 child.kill()
                 raise
-        if child.returncode:
-            log.seek(0)
-            cause = log.read().decode(errors="replace").rpartition("Error: ")[2].strip()[-1000:]
-            raise (InputError if child.returncode == InputError.exit_status else UnavailableError)(cause)
+        if not child.returncode:
+            return
+        log.seek(0)
+        last_error = log.read().decode(errors="replace").rpartition("Error: ")[2]
+    message = last_error.strip()[-1000:]
+    if child.returncode == InputError.exit_status:
+        raise InputError(message, code="invalid_model")
+    raise UnavailableError(message, code="count_failed")

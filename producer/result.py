@@ -1,4 +1,4 @@
-"""A job's result as `Client` gives it: the engine's `Result`, with the job's id, its model and its row."""
+"""`Result` as `Client` returns it: the engine's `Result`, with the job's id, its model and its row."""
 
 import json
 from dataclasses import dataclass, fields
@@ -11,7 +11,7 @@ from fleet.protocol.results import JobRecord
 
 @dataclass(frozen=True, init=False)
 class Result(results.Result):
-    """It has the fields of an exported row as attributes."""
+    """One job's result. Its attributes are the fields of an exported row."""
 
     custom_id: str = ""
     model: str = ""

@@ -1,10 +1,10 @@
-"""A run, for Python: following it, reading it and controlling it."""
+"""`Run`, the handle with which a program follows, reads, exports and controls one run."""
 
 import os
 import shlex
 import time
-from collections.abc import Collection, Iterator
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from engine.results import FinishReason, Status
@@ -16,28 +16,39 @@ from fleet.store import control, records, runs
 from fleet.store.reports import RunDetails, read_details
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
+from producer.connection import ClientConnection
 from producer.export.plan import Exported, ExportPlan, Format, check_names
-from producer.link import Link
-from producer.progress import as_finished, wait_for
 from producer.result import Result
+from producer.waiting import records_as_finished, wait_for_run
+
+_STOPPED_STATES = ("cancelled", "expired")
+_POLL_S = 0.1
 
 
 class Run:
-    def __init__(self, client: object, link: Link, stored: runs.StoredRun, is_new: bool = False) -> None:
-        self._client = client  # Its servers run as long as it lives.
-        self._link, self._stored = link, stored
-        self.name, self.model, self.total = stored.name, stored.model, stored.total
+    """The jobs that one `enqueue` made. `Client.enqueue`, `Client.run` and `Client.runs` return these."""
+
+    def __init__(self, client: object, link: ClientConnection, stored: runs.StoredRun, is_new: bool = False) -> None:
+        self._client = client  # The client stops its servers when it is collected, so the run keeps it alive.
+        self._connection = link
+        self._stored = stored
+        self.name = stored.name
+        self.model = stored.model
+        self.total = stored.total
         self.is_new = is_new
-        """False if `enqueue` found the same work, and added nothing."""
+        """This is False if `enqueue` found a run of the same work, and added nothing."""
 
     def __repr__(self) -> str:
         return f"Run({self.name!r}, model={self.model!r}, total={self.total})"
 
     def status(self) -> Progress:
-        """If the run was stopped while no worker lived, its saved texts become results first."""
-        db = self._link.db
+        """Return the run's state, its counts of jobs and its tokens.
+
+        A run may be cancelled or expire while no worker is alive. Its saved partial texts then become results here.
+        """
+        db = self._connection.db
         progress = runs.read_progress(db, self._stored)
-        if progress.run_state not in ("cancelled", "expired") or not runs.has_saved_text(db, self._stored):
+        if progress.run_state not in _STOPPED_STATES or not runs.has_saved_text(db, self._stored):
             return progress
         from fleet.store.closing import close_runs
 
@@ -45,43 +56,57 @@ class Run:
         return runs.read_progress(db, self._stored)
 
     def details(self) -> RunDetails:
-        return read_details(self._link.db, self._stored)
+        """Return the run's options, finish reasons, errors and warnings."""
+        return read_details(self._connection.db, self._stored)
 
     def first_failure(self) -> Result | None:
-        return (record := records.first_failure(self._link.db, self._stored)) and Result.of(record, self.model)
+        record = records.first_failure(self._connection.db, self._stored)
+        if record is None:
+            return None
+        return Result.of(record, self.model)
 
     def warn_if_unserved(self) -> None:
-        self._link.supply(self.model).check()
+        """Log a warning if no worker serves the run's model."""
+        self._connection.watch_workers(self.model).check()
 
     def wait(self, *, start_workers: bool = False) -> Progress:
-        """Show progress until the run ends or pauses itself. Workers that this starts are stopped after it."""
-        with self._link.providing(self.model) if start_workers else nullcontext(), self._link.db.patiently():
-            wait_for(self._link.db, self._stored, self._link.supply(self.model))
+        """Wait until the run ends or pauses itself. Workers that this call starts are stopped when it returns."""
+        connection = self._connection
+        with ExitStack() as stack:
+            if start_workers:
+                stack.enter_context(connection.starting_workers(self.model))
+            stack.enter_context(connection.db.patiently())
+            reporter = stack.enter_context(connection.report("generating", self.total))
+            wait_for_run(connection.db, self._stored, connection.watch_workers(self.model), reporter)
         return self.status()
 
     def results(self) -> Iterator[Result]:
-        """Every job's result, once, as they finish. If the run pauses itself, this raises InputError."""
-        for record in as_finished(self._link.db, self._stored, self.status, self._link.supply(self.model)):
+        """Yield every job's result once, as the jobs finish. If the run pauses itself, this raises InputError."""
+        workers = self._connection.watch_workers(self.model)
+        for record in records_as_finished(self._connection.db, self._stored, self.status, workers):
             yield Result.of(record, self.model)
 
     def read(self, job: str | None = None, limit: int | None = None) -> Iterator[Result]:
-        """The jobs as they are now, in input order."""
+        """Yield the jobs as they are now, finished or not, in input order."""
         return (Result.of(record, self.model) for record in self.records(job, limit))
 
     def records(self, job: str | None = None, limit: int | None = None) -> Iterator[JobRecord]:
-        """The same, as stored and with their requests."""
+        """Yield the same jobs as `read`, in their stored form and with their requests."""
         self.status()
-        numbers = range(1, self.total + 1)[:limit] if job is None else [self._number(job)]
-        return records.read_records(self._link.db, self._stored, numbers, requests=True)
+        numbers: Sequence[int] = range(1, self.total + 1)[:limit]
+        if job is not None:
+            numbers = [self._job_number(job)]
+        return records.read_records(self._connection.db, self._stored, numbers, requests=True)
 
     def stream(self, job: str | None = None) -> Iterator[Event]:
-        """The events of docs/streams.md, with every gap filled from the store."""
-        from producer.follow import follow
+        """Yield the stream's events, of the run or of one job. Any that Redis lost are filled in from Postgres."""
+        from producer.streaming import JobKey, RunFollower
 
-        fleet, only = self._link.fleet, None if job is None else (self._number(job), job)
+        fleet = self._connection.fleet
+        key = None if job is None else JobKey(self._job_number(job), job)
         self.status()
         with fleet.db.patiently():
-            yield from follow(fleet, self._stored, only, self._link.supply(self.model).check)
+            yield from RunFollower(fleet, self._stored, self._connection.watch_workers(self.model), key).events()
 
     def export(
         self,
@@ -93,30 +118,35 @@ class Run:
         per_choice: bool = False,
         shard_rows: int | None = None,
     ) -> Exported:
+        """Write the results to a file, in input order. Without `format`, the file's extension chooses it."""
         return self.write(ExportPlan.of(os.fspath(target), format, status, finish_reason, per_choice, shard_rows))
 
     def write(self, plan: ExportPlan) -> Exported:
+        """Do what `export` does, with its arguments gathered in one value."""
         from producer.export.writing import write_export
 
         self.status()
-        return write_export(self._link.db, self._stored, plan)
+        with self._connection.report("exporting", self.total) as reporter:
+            return write_export(self._connection.db, self._stored, plan, reporter.update)
 
     def cancel(self, job: str | None = None) -> bool:
-        """Keeps finished results and partial text. False if the run or the job has ended already."""
+        """End the run or one job, and keep results and partial text. Return False if it had ended already."""
         if job is None:
-            return control.change_state(self._link.db, self._stored, "cancelled")
+            return control.change_state(self._connection.db, self._stored, "cancelled")
         from fleet.store.cancelling import cancel_job
 
-        return cancel_job(self._link.db, self._stored, self._number(job))
+        return cancel_job(self._connection.db, self._stored, self._job_number(job))
 
     def pause(self) -> None:
-        self._change("paused")
+        """Stop generating. The running jobs are saved with their tokens."""
+        self._change_state("paused")
 
     def resume(self) -> None:
-        self._change("active")
+        self._change_state("active")
 
     def delete(self, *, only_unstarted: bool = False) -> None:
-        control.delete_run(self._link.db, self._stored, only_unstarted=only_unstarted)
+        """Stop the run, and remove it with its results."""
+        control.delete_run(self._connection.db, self._stored, only_unstarted=only_unstarted)
 
     def retry(
         self,
@@ -128,34 +158,44 @@ class Run:
         deadline: Duration = None,
         **options: Any,
     ) -> int:
-        """Queue again what did not succeed, or the choices or jobs named, and return how many jobs that is."""
-        from fleet.store.retrying import RetryFilter, open_round
-        from producer.intake.enqueue import announce
-        from producer.intake.order import read_options
-        from producer.retrying import Retry
+        """Queue jobs again, and return their number.
 
-        named = None if ids is None else frozenset(map(str, [ids] if isinstance(ids, str | int) else ids))
-        changes = read_options({"timeout_s": parse_duration(timeout)} | options)
+        By default these are the jobs that did not succeed. `finish_reason` selects choices, and `ids` selects jobs.
+        `options` override the rows' own.
+        """
+        from fleet.store.retrying import RetryFilter, open_round
+        from producer.intake.enqueue import publish_tickets
+        from producer.intake.request import read_options
+        from producer.retrying import Retry, id_set
+
+        changed_options = read_options({"timeout_s": parse_duration(timeout)} | options)
         reasons = check_names("finish reason", finish_reason, FinishReason)
-        retry = Retry(changes, reasons, named, reseed)
-        sieve, fleet = (
-            RetryFilter(None if named is None else tuple(named), tuple(retry.finish_reasons)),
-            self._link.fleet,
-        )
-        while (progress := self.status()).run_state in ("cancelled", "expired") and not progress.ended:
-            time.sleep(0.1)  # Its owners are storing their partial text.
-        count = open_round(
-            fleet.db, self._stored, sieve, retry.redo, to_json(changes.given()), parse_duration(deadline)
-        )
-        announce(fleet, self._stored)
+        retry = Retry(changed_options, reasons, id_set(ids), reseed)
+        selected_ids = None if retry.ids is None else tuple(retry.ids)
+        candidates = RetryFilter(selected_ids, tuple(reasons))
+
+        fleet = self._connection.fleet
+        self._wait_for_partial_texts()
+        options_json = to_json(changed_options.given())
+        count = open_round(fleet.db, self._stored, candidates, retry.redo, options_json, parse_duration(deadline))
+        publish_tickets(fleet, self._stored)
         return count
 
-    def _number(self, job: str) -> int:
-        return records.find_job(self._link.db, self._stored, str(job))
+    def _wait_for_partial_texts(self) -> None:
+        """After a cancel or a deadline, the workers need a moment to store what their jobs have generated."""
+        while True:
+            progress = self.status()
+            if progress.ended or progress.run_state not in _STOPPED_STATES:
+                return
+            time.sleep(_POLL_S)
 
-    def _change(self, state: runs.RunState) -> None:
-        if not control.change_state(self._link.db, self._stored, state):
+    def _job_number(self, custom_id: str) -> int:
+        return records.find_job(self._connection.db, self._stored, str(custom_id))
+
+    def _change_state(self, state: runs.RunState) -> None:
+        if not control.change_state(self._connection.db, self._stored, state):
             raise InputError(
-                f"The run {self.name} has ended already ({self.status().state})."
-                f" To redo what did not succeed: producer retry {shlex.quote(self.name)}"
+                f"The run {self.name} has ended already, and its state is {self.status().state}."
+                f" To redo the jobs that did not succeed: producer retry {shlex.quote(self.name)}",
+                code="run_ended",
             )

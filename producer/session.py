@@ -1,6 +1,10 @@
-"""A generation in several steps, whose KV cache stays on one worker. The history is kept here, so any can go on."""
+"""`Session`, a generation in several steps whose KV cache stays on one worker.
+
+The client keeps the history, so another worker can go on if that one dies.
+"""
 
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -14,56 +18,74 @@ from fleet.protocol.json_text import to_json
 from fleet.store import sessions
 from fleet.store.records import read_record
 from fleet.store.runs import StoredRun, find_run
-from producer.link import Link
+from producer.connection import ClientConnection
 from producer.result import Result
 
 Addition = str | Sequence[int] | Sequence[dict[str, Any]] | None
+"""What a step adds to the history: text, token ids, chat messages or nothing."""
 
 
 @dataclass(frozen=True, slots=True)
 class SessionState:
+    """All that is needed to go on with a session."""
+
     model: str
     seed: int
     token_ids: tuple[int, ...] = ()
     output_from: int | None = None
+    """The position in `token_ids` of the first generated token."""
     max_length: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     worker: str | None = None
+    """The worker that ran the last step, and so holds the KV cache."""
     version: int = 1
 
     @classmethod
     def new(cls, model: str, seed: int | None) -> Self:
-        return cls(model, secrets.randbits(53) if seed is None else seed)
+        if seed is None:
+            seed = secrets.randbits(53)
+        return cls(model, seed)
 
     @classmethod
-    def load(cls, saved: dict[str, Any], model: str | None) -> "SessionState":
+    def load(cls, saved: dict[str, Any], expected_model: str | None) -> "SessionState":
         from pydantic import TypeAdapter, ValidationError
 
         try:
             state = TypeAdapter(SessionState).validate_python(saved)
         except ValidationError as error:
-            raise InputError(f"That is no state from Session.save: {error.errors()[0]['msg']}.") from None
+            cause = error.errors()[0]["msg"]
+            message = f"The state did not come from Session.save: {cause}."
+            raise InputError(message, code="invalid_session_state") from None
         if state.version != 1:
-            raise InputError("That state was saved by a newer Tokenmill. Upgrade this installation.")
-        if model not in (None, state.model):
-            raise InputError(f"That state holds tokens of {state.model}, not of {model}.")
+            message = "The state was saved by a newer Tokenmill. Upgrade this installation."
+            raise InputError(message, code="invalid_session_state")
+        if expected_model not in (None, state.model):
+            message = f"The state holds tokens of {state.model}, so {expected_model} cannot go on from it."
+            raise InputError(message, code="invalid_session_state")
         return state
 
 
 class Session:
-    def __init__(self, client: object, link: Link, state: SessionState, idle_s: float) -> None:
-        from fleet.queue.celery_queue import Queue
-        from producer.intake.order import read_options
+    """Each step is one job of a hidden run. `Client.session` returns these."""
 
-        self._client, self._link, self._state, self._idle_s = client, link, state, idle_s
+    def __init__(self, client: object, link: ClientConnection, state: SessionState, idle_s: float) -> None:
+        from fleet.queue.celery_queue import Queue
+        from producer.intake.request import read_options
+
+        self._client = client  # The client stops its servers when it is collected, so the session keeps it alive.
+        self._connection = link
+        self._state = state
+        self._idle_s = idle_s
+        self._step_lock = threading.Lock()
         self._defaults = read_options(state.options)
-        read_options({"seed": state.seed, "max_length": state.max_length})
+        read_options({"seed": state.seed, "max_length": state.max_length})  # This only checks the two values.
         self.name = f"session-{secrets.token_hex(6)}"
-        """Of the run that holds its steps."""
+        """The name of the run that holds the steps."""
+
         fleet = link.fleet
         self._queue = Queue(fleet.db, fleet.redis_url, state.model)
-        options = to_json(self._defaults.given())
-        self._run: StoredRun | None = sessions.open_session(fleet.db, self.name, state.model, options, state.seed)
+        options_json = to_json(self._defaults.given())
+        self._run: StoredRun | None = sessions.open_session(fleet.db, self.name, state.model, options_json, state.seed)
 
     def __enter__(self) -> Self:
         return self
@@ -73,67 +95,89 @@ class Session:
 
     @property
     def token_ids(self) -> tuple[int, ...]:
-        """The history: all that was given and generated."""
+        """The history: all that was given and all that was generated."""
         return self._state.token_ids
 
     def save(self) -> dict[str, Any]:
-        """Plain data, from which `Client.session(state=...)` goes on."""
+        """Return plain data, from which `Client.session(state=...)` goes on."""
         return asdict(self._state) | {"token_ids": list(self.token_ids)}
 
     def close(self) -> None:
-        """Free the worker's cache."""
-        if run := self._run:
+        """Free the worker's KV cache."""
+        run = self._run
+        if run:
             self._run = None
-            sessions.close_session(self._link.db, run)
+            sessions.close_session(self._connection.db, run)
 
     def generate(self, prompt: Addition = None, **options: Any) -> Result:
-        """Add text, token ids or chat messages to the history, or with None nothing, and generate from there."""
-        return next(event for event in self.stream(prompt, **options) if isinstance(event, Result))
+        """Add `prompt` to the history, and generate from there. Calls from several threads take turns."""
+        with self._step_lock:
+            return next(event for event in self.stream(prompt, **options) if isinstance(event, Result))
 
     def stream(self, prompt: Addition = None, **options: Any) -> Iterator[Delta | Result]:
-        """The step's deltas, and then its result. A step that fails or is left early leaves the history as it was."""
+        """Yield a step's deltas and then its result. A step that fails, or is left early, changes no history."""
         from fleet.store.cancelling import cancel_job
-        from producer.follow import follow
+        from producer.streaming import JobKey, RunFollower
 
         if not self._run:
-            raise InputError("The session is closed. Client.session(state=session.save()) goes on from it.")
-        fleet, state, run = self._link.fleet, self._state, find_run(self._link.db, self.name)
-        run = replace(run, total=run.total + 1)
-        request, seed = self._request(prompt, options)
+            message = "The session is closed. To go on from it, call Client.session(state=session.save())."
+            raise InputError(message, code="session_closed")
+        fleet = self._connection.fleet
+        run = find_run(fleet.db, self.name)
+        step_number = run.total + 1
+        run = replace(run, total=step_number)
+        request_json, seed = self._make_request(prompt, options)
 
-        def send() -> None:
-            sessions.add_step(fleet.db, run, seed, to_json({"prompt": prompt}), request, state.worker)
+        def enqueue_step() -> None:
+            sessions.add_step(fleet.db, run, seed, to_json({"prompt": prompt}), request_json, self._state.worker)
             self._queue.top_up()
 
+        workers = self._connection.watch_workers(run.model)
+        follower = RunFollower(fleet, run, workers, JobKey(step_number, str(step_number)))
         try:
             with fleet.db.patiently():
-                for event in follow(fleet, run, (run.total, str(run.total)), self._link.supply(run.model).check, send):
+                for event in follower.events(on_subscribed=enqueue_step):
                     if event["type"] == "delta" and event["text"]:
                         yield Delta(0, event["offset"], event["text"])
-                result = Result.of(read_record(fleet.db, run, run.total), run.model)
+                result = Result.of(read_record(fleet.db, run, step_number), run.model)
         except BaseException:
             with suppress(TokenmillError):
-                cancel_job(fleet.db, run, run.total)
+                cancel_job(fleet.db, run, step_number)
             raise
         if result.error:
-            raise InputError(f"The step failed: {result.error.message}.")
-        if (given := result.prompt_token_ids) and result.token_ids:
-            output_from = max(1, state.output_from - result.truncated_tokens) if state.output_from else len(given)
-            worker = sessions.worker_of_step(fleet.db, run)
-            self._state = replace(state, token_ids=given + result.token_ids, output_from=output_from, worker=worker)
+            raise InputError(f"The step failed: {result.error.message}.", code="step_failed")
+        self._extend_history(run, result)
         yield result
 
-    def _request(self, prompt: Addition, given: dict[str, Any]) -> tuple[str, int]:
+    def _make_request(self, prompt: Addition, step_options: dict[str, Any]) -> tuple[str, int]:
+        """Return the step's request as JSON, and its seed."""
         from fleet.protocol.jobs import Request
-        from producer.intake.order import read_options
+        from producer.intake.request import read_options
 
-        state, options = self._state, read_options(given | {"return_token_ids": True}).over(self._defaults)
+        state = self._state
+        options = read_options(step_options | {"return_token_ids": True}).over(self._defaults)
         if options.n > 1:
-            raise InputError("A session has one history, so n must be 1. To branch, restore its state in several.")
+            message = "A session has one history, so n must be 1. To branch, restore its state in several sessions."
+            raise InputError(message, code="invalid_option")
         try:
             addition = None if prompt is None else parse_prompt(prompt)
             step = Continuation(self.name, state.token_ids, addition, state.output_from, state.max_length)
-            request = Request(step, options, stream=True, idle_s=self._idle_s).dumps()
+            request_json = Request(step, options, stream=True, idle_s=self._idle_s).dumps()
         except (RequestError, ValueError) as error:
-            raise InputError(f"The step is invalid: {error}.") from None
-        return request, state.seed if options.seed is None else options.seed
+            raise InputError(f"The step is invalid: {error}.", code="invalid_step") from None
+        seed = state.seed if options.seed is None else options.seed
+        return request_json, seed
+
+    def _extend_history(self, run: StoredRun, result: Result) -> None:
+        if not (result.prompt_token_ids and result.token_ids):
+            return
+        if self._state.output_from:
+            output_from = max(1, self._state.output_from - result.truncated_tokens)
+        else:
+            output_from = len(result.prompt_token_ids)
+        self._state = replace(
+            self._state,
+            token_ids=result.prompt_token_ids + result.token_ids,
+            output_from=output_from,
+            worker=sessions.worker_of_step(self._connection.db, run),
+        )

@@ -1,9 +1,12 @@
 """What the three commands share: --version, and the engine's flags."""
 
+from importlib import import_module
 from importlib.metadata import version
 
 import pytest
+import typer
 
+from fleet.command_line.terminal import as_command
 from producer import Client, InputError, Settings
 
 ROWS = [{"prompt": "a", "max_tokens": 2}]
@@ -48,3 +51,16 @@ def test_an_unknown_engine_flag_is_named_with_a_code():
     with pytest.raises(InputError, match="no engine flag 'dtpye'") as raised:
         Client(engine_flags={"dtpye": "bfloat16"})
     assert raised.value.code == "invalid_setting"
+
+
+@pytest.mark.parametrize("program", ["producer", "worker", "fleet"])
+def test_help_shows_an_example_for_every_command_and_no_type_for_a_switch(program, capsys):
+    app = import_module(f"{program}.cli").app
+    names = [name for name, command in typer.main.get_command(app).commands.items() if not command.hidden]
+    assert names
+    for name in names:
+        with pytest.raises(SystemExit):
+            as_command(app)([name, "--help"], prog_name=program)
+        shown = capsys.readouterr().out
+        assert f"{program} {name}" in shown.partition("Example")[2]
+        assert "<bool>" not in shown

@@ -63,7 +63,7 @@ class EngineFlags:
     ] = False
 
     def engine_settings(self) -> dict[str, Any]:
-        """The keywords for `Engine`."""
+        """Return the keywords for `Engine`."""
         settings = asdict(self)
         del settings["kv_cache"]
         settings["revision"] = self.revision or None
@@ -76,7 +76,7 @@ class EngineFlags:
 
 
 def typed_engine_flags(context: typer.Context, flags: EngineFlags, model: str | None) -> dict[str, Any]:
-    """The flags on the command line, for the workers of `model` that it starts. Those inherit the variables."""
+    """Return the flags that were typed, for the workers that the command starts. Those inherit the variables."""
     typed = {}
     for field in fields(EngineFlags):
         source = context.get_parameter_source(field.name)
@@ -91,7 +91,8 @@ def typed_engine_flags(context: typer.Context, flags: EngineFlags, model: str | 
 
 def check_flag_names(names: Iterable[str]) -> None:
     known = [field.name for field in fields(EngineFlags)]
-    if unknown := set(names) - set(known):
+    unknown = set(names) - set(known)
+    if unknown:
         message = f"There is no engine flag {min(unknown)!r}. The flags are {', '.join(known)}."
         raise InputError(message, code="invalid_setting")
 

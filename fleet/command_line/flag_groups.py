@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Lets several commands share a group of flags, which typer cannot do by itself."""
 
 import functools
 import inspect
@@ -9,19 +9,29 @@ T = TypeVar("T")
 
 
 def with_flags(*readers: Callable[..., object]) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Give a function the parameters of each reader in place of one of its first, which gets what that returns."""
-    groups = [inspect.signature(read).parameters for read in readers]
+    """Add the parameters of each reader to a command, as flags.
+
+    A reader is a function or a dataclass that turns its flags into one value. The command receives those values as
+    its first parameters, in the order of the readers.
+    """
+    parameters_of_reader = {reader: inspect.signature(reader).parameters for reader in readers}
 
     def decorate(command: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(command)
-        def wrapper(**arguments: Any) -> T:
-            values = [read(**{n: arguments.pop(n) for n in group}) for read, group in zip(readers, groups, strict=True)]
-            return command(*values, **arguments)
+        def wrapper(**flags: Any) -> T:
+            values = []
+            for reader, names in parameters_of_reader.items():
+                readers_flags = {name: flags.pop(name) for name in names}
+                values.append(reader(**readers_flags))
+            return command(*values, **flags)
 
-        own = list(inspect.signature(command).parameters.values())[len(readers) :]
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *(p for g in groups for p in g.values()))]
+        parameters = list(inspect.signature(command).parameters.values())[len(readers) :]
+        for readers_parameters in parameters_of_reader.values():
+            parameters += readers_parameters.values()
+        # Among keyword-only parameters, one without a default may follow one that has a default.
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
 
     return decorate

@@ -1,35 +1,37 @@
-"""What the three commands share: how they speak, fail and get interrupted."""
+"""Runs a typer application as a command: its output, its --help and --version, its errors and its signals."""
 
 import gc
 import logging
 import re
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from fleet.errors import TokenmillError
 
-# Control characters but for tab and newline, and the marks that reverse the direction of text.
+# These are the control characters other than tab and newline, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def visible(text: str) -> str:
-    """Text that a terminal shows instead of obeying."""
+    """Escape control characters, so that a terminal shows them instead of obeying them."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(message: str) -> None:
-    """Progress and warnings go to stderr; only results go to stdout."""
+    """Print progress or a warning. These go to stderr, so that stdout holds only results."""
     print(visible(message), file=sys.stderr, flush=True)
 
 
 def format_table(rows: list[tuple[object, ...]]) -> str:
-    """Aligned columns that are never cut, so that a name can be copied."""
+    """Align the columns. A cell is never shortened, so that a name can be copied from it."""
     cells = [[visible(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join(lines)
 
 
 def print_table(rows: list[tuple[object, ...]]) -> None:
@@ -37,21 +39,14 @@ def print_table(rows: list[tuple[object, ...]]) -> None:
         print(format_table(rows))
 
 
-def plural(count: int, noun: str) -> str:
-    """A count with its noun: "1 job", or "2,000 jobs"."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun}s"
-
-
 def examples(*commands: str) -> str:
-    """The `epilog` of a command, which --help shows last."""
+    """Return the `epilog` of a command, which --help shows last."""
     heading = "Example:" if len(commands) == 1 else "Examples:"
     return "\n\n".join([heading, *commands])
 
 
 def new_app(description: str, epilog: str | None = None) -> typer.Typer:
-    """A command with subcommands, and with --version."""
+    """Return an application for subcommands, which has --version."""
     app = typer.Typer(
         help=description, epilog=epilog, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
@@ -92,14 +87,29 @@ def run_app(app: typer.Typer, name: str, show_logs: bool = True) -> None:
             logger.addHandler(_LogToTerminal())
             logger.setLevel(logging.INFO)
             logger.propagate = False
-    # These end a command as Ctrl-C does, so that it stops what it started. nohup's choice is respected.
+    # These signals end a command as Ctrl-C does, so that it stops what it started. Under nohup, SIGHUP stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    gc.freeze()  # Sweeping the imported modules at exit would take a quarter of a second.
-    gc.set_threshold(20_000)  # Rows come by the million, and make no cycles.
+    gc.freeze()  # Otherwise, collecting the imported modules at exit takes a quarter of a second.
+    gc.set_threshold(20_000)  # Rows come by the million and form no cycles, so frequent collections only cost time.
     try:
-        app(prog_name=name)
+        as_command(app)(prog_name=name)
     except TokenmillError as error:
         say(f"Error: {error}")
         sys.exit(error.exit_status)
+
+
+def as_command(app: typer.Typer) -> Callable[..., object]:
+    command = typer.main.get_command(app)
+    _hide_types_of_switches(command)
+    return command
+
+
+def _hide_types_of_switches(command: Any) -> None:
+    """Without this, --help shows a switch as `--json <bool>`, as if it took a value."""
+    for parameter in command.params:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_types_of_switches(subcommand)

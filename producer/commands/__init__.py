@@ -1,1 +1,1 @@
-"""The commands of `producer`: flags in, a call of `Client`, words out."""
+"""The subcommands of `producer`. Each reads its flags, calls `Client`, and prints what that returns."""

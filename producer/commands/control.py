@@ -1,4 +1,4 @@
-"""The commands that stop, hold, redo and remove runs."""
+"""The commands that control a run: cancel, pause, resume, retry and delete."""
 
 import json
 import shlex
@@ -9,86 +9,110 @@ import typer
 
 from fleet.command_line.flag_groups import with_flags
 from fleet.command_line.flag_text import flag_text
-from fleet.command_line.terminal import say
+from fleet.command_line.terminal import examples, say
 from fleet.errors import InputError
-from producer.client import Client
-from producer.commands.flags import Deadline, JobId, RunName, Timeout, read_generation
+from fleet.wording import plural
+from producer.commands.flags import Deadline, JobId, RunName, Timeout, read_generation_flags
+from producer.commands.progress_display import command_client
 
 app = typer.Typer()
 
+_PANEL = "Control a run"
 
-@app.command()
+
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer cancel first", "producer cancel first --job 17"))
 def cancel(name: RunName, job: JobId = None) -> None:
-    """End a run, or one job. Finished results and partial text are kept."""
-    with Client() as client:
-        what = f"The run {name}" if job is None else f"The job {job}"
-        say(f"{what} {'is cancelled' if client.run(name).cancel(job) else 'has ended already'}.")
+    """End a run, or one of its jobs. Finished results and partial text are kept."""
+    subject = f"The run {name}" if job is None else f"The job {job}"
+    with command_client() as client:
+        if client.run(name).cancel(job):
+            say(f"{subject} is cancelled.")
+        else:
+            say(f"{subject} has ended already.")
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer pause first"))
 def pause(name: RunName) -> None:
-    """Hold a run. Its running jobs are saved with their tokens."""
-    with Client() as client:
+    """Stop generating for a run until it is resumed. Its running jobs keep their tokens."""
+    with command_client() as client:
         client.run(name).pause()
-        say(f"The run {name} is paused.")
+        say(f"The run {name} is paused. To go on: producer resume {shlex.quote(name)}")
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer resume first"))
 def resume(name: RunName) -> None:
     """Go on with a paused run."""
-    with Client() as client:
+    with command_client() as client:
         client.run(name).resume()
-        say(f"The run {name} goes on.")
+        say(f"The run {name} is resumed.")
 
 
-@app.command()
-@with_flags(read_generation)
+@app.command(
+    rich_help_panel=_PANEL,
+    epilog=examples("producer retry first", "producer retry first --finish-reason length --max-tokens 2048"),
+)
+@with_flags(read_generation_flags)
 def retry(
     options: dict[str, Any],
     name: RunName,
-    finish_reason: Annotated[list[str] | None, typer.Option(help="Redo the choices that ended so.")] = None,
-    ids: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Redo these jobs: an id or a row on each line.")
+    finish_reason: Annotated[
+        list[str] | None, typer.Option(metavar="REASON", help="Redo the choices with this finish reason.")
     ] = None,
-    reseed: Annotated[bool, typer.Option("--reseed", help="Draw other random numbers.")] = False,
+    ids: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Redo these jobs. Each line has an id or an exported row.")
+    ] = None,
+    reseed: Annotated[bool, typer.Option("--reseed", help="Use new seeds, to get other samples.")] = False,
     timeout: Timeout = None,
     deadline: Deadline = None,
 ) -> None:
-    """Queue again what did not succeed, or what is named, and keep the rest. Options override the rows' own."""
-    from producer.intake.order import read_options  # Slow to import, and `producer status` must be quick.
+    """Queue the jobs that did not succeed again, and keep the rest. Options given here override the rows' own."""
+    from producer.intake.request import read_options  # It is slow to import, and `producer status` must be quick.
 
-    read_options(options)
-    named, reasons = None if ids is None else _read_ids(ids), list[Any](finish_reason or ())
-    with Client() as client:
+    read_options(options)  # This refuses a --set that names one of the other arguments of Run.retry.
+    custom_ids = None if ids is None else _read_ids(ids)
+    reasons: list[Any] = finish_reason or []
+    with command_client() as client:
         run = client.run(name)
         count = run.retry(
-            finish_reason=reasons, ids=named, reseed=reseed, deadline=deadline, timeout=timeout, **options
+            finish_reason=reasons, ids=custom_ids, reseed=reseed, deadline=deadline, timeout=timeout, **options
         )
         if not count:
-            say(f"{name} has nothing of that kind to retry.")
+            say(f"The run {name} has no job of that kind to retry.")
             return
-        say(f"Queued {count:,} jobs of {name} again. To follow them: producer wait {shlex.quote(name)}")
-        if (named or "length" in reasons or "stop" in reasons) and not (reseed or options):
-            say("Warning: with the same seeds and options, they will most likely give the same text. See --reseed.")
+        say(f"Queued {plural(count, 'job')} of {name} again. To follow the run: producer wait {shlex.quote(name)}")
+        redoes_finished_choices = custom_ids or "length" in reasons or "stop" in reasons
+        if redoes_finished_choices and not reseed and not options:
+            say("Warning: the seeds and the options are the same, so the text will most likely be too. See --reseed.")
         run.warn_if_unserved()
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer delete first"))
 def delete(name: RunName) -> None:
     """Stop a run, and remove it with its results."""
-    with Client() as client:
+    with command_client() as client:
         client.run(name).delete()
         say(f"The run {name} is deleted.")
 
 
 def _read_ids(file: str) -> list[str]:
-    """A line is an id, an id in JSON's quotes, or an exported row."""
-    text = sys.stdin.read() if file == "-" else flag_text("--ids", f"@{file.removeprefix('@')}")
+    text = sys.stdin.read() if file == "-" else flag_text("--ids", "@" + file.removeprefix("@"))
     ids = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
-            value = json.loads(line) if line.startswith(("{", '"')) else line
-            ids.append(str(value.get("job_id") or value["custom_id"]) if isinstance(value, dict) else value)
+            custom_id = _id_on_line(line.strip())
         except (ValueError, KeyError):
-            raise InputError(f"Line {number} of {file} is neither an id nor a row with a custom_id.") from None
-    return [custom_id for custom_id in ids if custom_id]
+            message = f"Line {number} of {file} is neither an id nor a row with a custom_id."
+            raise InputError(message, code="invalid_argument") from None
+        if custom_id:
+            ids.append(custom_id)
+    return ids
+
+
+def _id_on_line(line: str) -> str:
+    """A line is a bare id, an id as a JSON string, or an exported row. A row for one choice has a `job_id`."""
+    if line.startswith('"'):
+        return str(json.loads(line))
+    if line.startswith("{"):
+        row = json.loads(line)
+        return str(row.get("job_id") or row["custom_id"])
+    return line

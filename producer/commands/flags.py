@@ -1,5 +1,6 @@
-"""The arguments that several commands share."""
+"""The flags that several of the producer's commands share, and the functions that turn each group into one value."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,92 +14,150 @@ from fleet.store.runs import Priority
 from producer.export.plan import ExportPlan, Format
 
 if TYPE_CHECKING:
-    from producer.intake.order import Order
+    from producer.intake.request import EnqueueRequest
 
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="The name that `enqueue` printed.")]
-JobId = Annotated[str | None, typer.Option("--job", help="Only the job with this custom_id.")]
+
+def _row_flag(description: str, *names: str, metavar: str | None = None, min: int | None = None) -> Any:
+    return typer.Option(*names, help=description, metavar=metavar, min=min, rich_help_panel="Rows and prompts")
+
+
+def _run_flag(description: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="The run")
+
+
+def _generation_flag(description: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Generation")
+
+
+def _export_flag(description: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Export")
+
+
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name. `producer status` lists the runs.")]
+JobId = Annotated[str | None, typer.Option("--job", metavar="ID", help="Only the job with this custom_id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Timeout = Annotated[str | None, typer.Option(help="A job's time in the batch, such as 90s.")]
-Deadline = Annotated[str | None, typer.Option(help="Expire what is unfinished after this, such as 6h.")]
+Timeout = Annotated[str | None, _run_flag("The longest that one job may generate, such as 90s.", metavar="TIME")]
+Deadline = Annotated[
+    str | None, _run_flag("Jobs that are unfinished after this time expire, such as 6h.", metavar="TIME")
+]
 
 
-def _option(*names: str, help: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Generation")
-
-
-def _output(*names: str, help: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Export")
-
-
-def read_generation(
-    max_tokens: Annotated[int | None, _option(help="Tokens in a choice.")] = None,
-    temperature: Annotated[float | None, _option(help="0 is greedy.")] = None,
-    top_p: Annotated[float | None, _option(help="Sample from this much of the probability.")] = None,
-    top_k: Annotated[int | None, _option(help="Sample from this many tokens.")] = None,
-    min_p: Annotated[float | None, _option(help="Drop tokens below this share of the likeliest.")] = None,
-    repetition_penalty: Annotated[float | None, _option(help="Above 1, seen tokens are less likely.")] = None,
-    json_schema: Annotated[str | None, _option(help="Answers follow this schema: JSON or @FILE.")] = None,
-    n: Annotated[int | None, _option("-n", "--n", help="Choices for each job.")] = None,
-    stop: Annotated[list[str] | None, _option(help="A stop string; may be repeated.")] = None,
-    ignore_eos: Annotated[bool, _option("--ignore-eos", help="Go on past the model's EOS.")] = False,
-    assignments: Annotated[list[str] | None, _option("--set", help="Any option, as KEY=JSON.")] = None,
+def read_generation_flags(
+    max_tokens: Annotated[int | None, _generation_flag("The most tokens in one answer.")] = None,
+    temperature: Annotated[float | None, _generation_flag("0 always takes the likeliest token.")] = None,
+    top_p: Annotated[float | None, _generation_flag("Sample from the top tokens with this total probability.")] = None,
+    top_k: Annotated[int | None, _generation_flag("Sample from this many of the likeliest tokens.")] = None,
+    min_p: Annotated[float | None, _generation_flag("Drop tokens below this share of the top probability.")] = None,
+    repetition_penalty: Annotated[float | None, _generation_flag("Above 1, repeated tokens are less likely.")] = None,
+    json_schema: Annotated[
+        str | None, _generation_flag("Every answer follows this JSON schema.", metavar="JSON|@FILE")
+    ] = None,
+    n: Annotated[int | None, _generation_flag("The number of answers (choices) for each row.", "-n", "--n")] = None,
+    stop: Annotated[list[str] | None, _generation_flag("End at this text. May be repeated.", metavar="TEXT")] = None,
+    ignore_eos: Annotated[bool, _generation_flag("Go on past the end-of-sequence token.", "--ignore-eos")] = False,
+    assignments: Annotated[
+        list[str] | None, _generation_flag("Set any other option. May be repeated.", "--set", metavar="KEY=JSON")
+    ] = None,
 ) -> dict[str, Any]:
+    """Return the generation options that were given."""
     _warn_of_backslash("--stop", "".join(stop or ()))
-    flags: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
-    flags |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "n": n, "stop": stop}
-    flags |= {"ignore_eos": ignore_eos or None, "guided_json": _text("--json-schema", json_schema)}
-    return {key: value for key, value in flags.items() if value is not None} | dict(map(_assignment, assignments or ()))
+    flags = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "n": n,
+        "stop": stop,
+        "ignore_eos": ignore_eos or None,
+        "guided_json": _read_json_schema(json_schema),
+    }
+    options = {name: value for name, value in flags.items() if value is not None}
+    return options | dict(map(_parse_assignment, assignments or ()))
 
 
-@with_flags(read_generation)
-def read_order(
+@with_flags(read_generation_flags)
+def read_enqueue_flags(
     options: dict[str, Any],
     file: Annotated[str, typer.Argument(help="JSONL, a JSON array or Parquet: a file, a glob, a URL, or - for stdin.")],
-    model: Annotated[str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")] = None,
-    name: Annotated[str | None, typer.Option(help="The run's name. A new name makes a new run.")] = None,
-    template: Annotated[str | None, typer.Option(help="Makes the user's message of a row: Jinja or @FILE.")] = None,
-    system: Annotated[str | None, typer.Option(help="The system message: Jinja or @FILE.")] = None,
-    id_field: Annotated[str | None, typer.Option(help="The column with each row's id.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send text prompts as a user's message.")] = False,
-    limit: Annotated[int | None, typer.Option(min=1, help="Take only the first rows.")] = None,
-    skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Export bad rows as failed.")] = False,
-    seed: Annotated[int | None, typer.Option(help="Makes each row's seed.")] = None,
-    priority: Annotated[Priority | None, typer.Option(help="Normal by default.")] = None,
+    model: Annotated[str | None, _run_flag("A Hugging Face id or a folder.", "--model", "-m", metavar="MODEL")] = None,
+    name: Annotated[str | None, _run_flag("The run's name. A new name always makes a new run.", metavar="NAME")] = None,
+    template: Annotated[
+        str | None, _row_flag("Make the user's message from each row's columns.", metavar="JINJA|@FILE")
+    ] = None,
+    system: Annotated[str | None, _row_flag("The system message. It may use columns.", metavar="JINJA|@FILE")] = None,
+    id_field: Annotated[str | None, _row_flag("The column that holds each row's id.", metavar="COLUMN")] = None,
+    chat: Annotated[bool, _row_flag("Send each text prompt as a user's message.", "--chat")] = False,
+    limit: Annotated[int | None, _row_flag("Take only this many of the first rows.", min=1)] = None,
+    skip_invalid: Annotated[
+        bool, _row_flag("Export invalid rows as failed, instead of refusing the file.", "--skip-invalid")
+    ] = False,
+    seed: Annotated[int | None, _run_flag("Each row's seed is derived from this. The default is random.")] = None,
+    priority: Annotated[Priority | None, _run_flag("Higher runs are served first. The default is normal.")] = None,
     deadline: Deadline = None,
     timeout: Timeout = None,
-) -> "Order":
-    from producer.intake.order import make_order  # Slow to import, and `producer status` must be quick.
+) -> "EnqueueRequest":
+    from producer.intake.request import EnqueueRequest  # It is slow to import, and `producer status` must be quick.
 
-    for flag, value in (("--template", template), ("--system", system)):
-        _warn_of_backslash(flag, value or "")
-    of_run: Any = {"name": name, "limit": limit, "skip_invalid": skip_invalid, "seed": seed, "priority": priority}
-    recipe = (_text("--template", template), _text("--system", system), id_field, chat, timeout, deadline)
-    return make_order(file, options, *recipe, model=model, **of_run)
-
-
-def read_plan(
-    output: Annotated[str | None, _output("--output", "-o", help="The file to write, or - for stdout.")] = None,
-    format: Annotated[Format | None, _output(help="By default, what the file's extension says.")] = None,
-    status: Annotated[list[str] | None, _output(help="Only jobs with this status; may be repeated.")] = None,
-    finish_reason: Annotated[list[str] | None, _output(help="Only choices that ended so; may be repeated.")] = None,
-    per_choice: Annotated[bool, _output("--per-choice", help="A row for each choice.")] = False,
-    shard_rows: Annotated[int | None, _output(help="Split the output into files of this many rows.")] = None,
-) -> ExportPlan | None:
-    return (
-        None
-        if output is None
-        else ExportPlan.of(output, format, status or (), finish_reason or (), per_choice, shard_rows)
+    return EnqueueRequest.from_arguments(
+        file,
+        options,
+        model=model,
+        name=name,
+        template=_read_template("--template", template),
+        system=_read_template("--system", system),
+        id_field=id_field,
+        chat=chat,
+        limit=limit,
+        skip_invalid=skip_invalid,
+        seed=seed,
+        priority=priority,
+        timeout=timeout,
+        deadline=deadline,
     )
 
 
-def required(plan: ExportPlan | None) -> ExportPlan:
+def read_export_flags(
+    output: Annotated[
+        str | None, _export_flag("The file to write, or - for stdout.", "--output", "-o", metavar="FILE")
+    ] = None,
+    format: Annotated[Format | None, _export_flag("By default, the file's extension chooses it.")] = None,
+    status: Annotated[
+        list[str] | None, _export_flag("Only the jobs with this status. May be repeated.", metavar="STATUS")
+    ] = None,
+    finish_reason: Annotated[
+        list[str] | None, _export_flag("Only the choices with this finish reason. May be repeated.", metavar="REASON")
+    ] = None,
+    per_choice: Annotated[bool, _export_flag("Write a row for each choice, not each job.", "--per-choice")] = False,
+    shard_rows: Annotated[int | None, _export_flag("Split the output into files of this many rows.")] = None,
+) -> ExportPlan | None:
+    if output is None:
+        return None
+    return ExportPlan.of(output, format, status or (), finish_reason or (), per_choice, shard_rows)
+
+
+def require_output(plan: ExportPlan | None) -> ExportPlan:
     if plan is None:
-        raise InputError("Name the output with -o FILE, or with -o - for stdout.")
+        raise InputError("Name the output with -o FILE, or with -o - for stdout.", code="invalid_argument")
     return plan
 
 
-def _text(flag: str, value: str | None) -> str | None:
-    return None if value is None else flag_text(flag, value)
+def _read_template(flag: str, value: str | None) -> str | None:
+    if value is None:
+        return None
+    _warn_of_backslash(flag, value)
+    return flag_text(flag, value)
+
+
+def _read_json_schema(value: str | None) -> str | None:
+    if value is None:
+        return None
+    looks_like_a_file = value.endswith(".json") or os.path.isfile(value)  # noqa: PTH113  Path raises for a long text.
+    if looks_like_a_file and not value.startswith("@"):
+        message = f"--json-schema takes the schema itself. To read it from a file, write --json-schema @{value}"
+        raise InputError(message, code="invalid_option")
+    return flag_text("--json-schema", value)
 
 
 def _warn_of_backslash(flag: str, text: str) -> None:
@@ -106,9 +165,10 @@ def _warn_of_backslash(flag: str, text: str) -> None:
         say(f"Warning: in {flag}, \\n is a backslash and an n. For a newline, quote it as $'...\\n...' in bash.")
 
 
-def _assignment(text: str) -> tuple[str, Any]:
+def _parse_assignment(text: str) -> tuple[str, Any]:
     key, _, value = text.partition("=")
     try:
         return key, from_json(value.encode(), allow_inf_nan=False)
     except ValueError:
-        raise InputError(f"""--set takes KEY=JSON, such as top_k=40 or 'stop=["\\n"]'; got {text!r}.""") from None
+        message = f"""--set takes KEY=JSON, such as top_k=40 or 'stop=["\\n"]', but it got {text!r}."""
+        raise InputError(message, code="invalid_option") from None

@@ -1,4 +1,4 @@
-"""The commands that follow runs and read them."""
+"""The commands that follow runs and read their results: status, wait, show, stream, export and usage."""
 
 import sys
 import time
@@ -9,86 +9,91 @@ from typing import Annotated
 import typer
 
 from fleet.command_line.flag_groups import with_flags
-from fleet.command_line.terminal import say
+from fleet.command_line.terminal import examples, say
 from fleet.protocol.json_text import json_line
 from fleet.store.reports import Grouping
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
-from producer.client import Client
-from producer.commands import display
-from producer.commands.flags import AsJson, JobId, RunName, read_plan, required
-from producer.commands.spotlight import print_stream
-from producer.commands.summary import conclude, explain, write_and_report
+from producer.commands import job_display, tables
+from producer.commands.flags import AsJson, JobId, RunName, read_export_flags, require_output
+from producer.commands.progress_display import command_client
+from producer.commands.stream_display import print_stream
+from producer.commands.summary import explain_failures, export_and_report, summarize_and_exit
 from producer.export.plan import ExportPlan
 from producer.run import Run
 
 app = typer.Typer()
 
+_PANEL = "Follow and read a run"
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_WATCH_EVERY_S = 2
 
-AnyRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="All runs by default.")]
+AnyRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name. The default is all runs.")]
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer status", "producer status first --watch"))
 def status(
     name: AnyRun = None,
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Repeat until the runs are done.")] = False,
 ) -> None:
-    """Show how far a run is and how its jobs ended, or list the runs."""
-    with Client() as client:
+    """Show how far a run is and how its jobs ended, or list all runs."""
+    with command_client() as client:
         while True:
-            found = {run: run.status() for run in (client.runs() if name is None else [client.run(name)])}
+            runs = client.runs() if name is None else [client.run(name)]
+            statuses = {run: run.status() for run in runs}
             if watch and not as_json and sys.stdout.isatty():
                 print(_CLEAR_SCREEN, end="")
-            if name is not None:
-                _print_status(*next(iter(found.items())), as_json)
-            elif as_json:
-                print(json_line([progress.as_dict() for progress in found.values()]), flush=True)
+            if name is None:
+                _print_all_runs(list(statuses.values()), as_json)
             else:
-                display.print_runs(list(found.values()))
-            for run, progress in found.items():
+                _print_one_run(runs[0], statuses[runs[0]], as_json)
+
+            active_run_of_model = {}
+            for run, progress in statuses.items():
                 if progress.halted:
-                    explain(run, progress)
-            waiting = {run.model: run for run, p in found.items() if not p.ended and p.state != "paused"}
-            for run in waiting.values():
+                    explain_failures(run, progress)
+                if not progress.ended and progress.state != "paused":
+                    active_run_of_model[run.model] = run
+            for run in active_run_of_model.values():
                 run.warn_if_unserved()
-            if not (watch and waiting):
+            if not watch or not active_run_of_model:
                 return
-            time.sleep(2)
+            time.sleep(_WATCH_EVERY_S)
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer wait first && producer export first -o out.jsonl"))
 def wait(name: RunName) -> None:
-    """Show progress until the run ends."""
-    with Client() as client:
+    """Show progress until a run ends. The exit status is 1 unless every job succeeded."""
+    with command_client() as client:
         run = client.run(name)
         run.wait()
-        conclude(run)
+        summarize_and_exit(run)
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer show first --limit 5", "producer show first --job 17"))
 def show(
     name: RunName, job: JobId = None, limit: Annotated[int, typer.Option(min=1, help="How many jobs to show.")] = 20
 ) -> None:
-    """Print prompts and answers, for reading."""
-    with Client() as client:
+    """Print prompts and answers for a person to read."""
+    with command_client() as client:
         run = client.run(name)
         for record in run.records(job, limit):
-            display.print_job(record)
+            job_display.print_job(record)
         if job is None and limit < run.total:
-            say(f"These are the first {limit:,} of {run.total:,} jobs. --limit shows more.")
+            say(f"That was {limit:,} of the run's {run.total:,} jobs. --limit shows more.")
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer stream first --job 17"))
 def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
-    """Print the text as it is generated, beginning with what is finished."""
-    with Client() as client:
-        run, statuses = client.run(name), set[str]()
+    """Print the text as it is generated, beginning with the jobs that have finished."""
+    with command_client() as client:
+        run = client.run(name)
+        seen_statuses = set()
 
         def events() -> Iterator[Event]:
             for event in run.stream(job):
-                statuses.add(event.get("status", "succeeded"))
+                seen_statuses.add(event.get("status", "succeeded"))
                 yield event
 
         if as_json:
@@ -96,36 +101,49 @@ def stream(name: RunName, job: JobId = None, as_json: AsJson = False) -> None:
                 print(json_line(event), flush=True)
         else:
             print_stream(events(), one_job=job is not None)
-        if (progress := run.status()).halted:
-            explain(run, progress)
-        if progress.halted or statuses != {"succeeded"}:
+        progress = run.status()
+        if progress.halted:
+            explain_failures(run, progress)
+        if progress.halted or seen_statuses != {"succeeded"}:
             raise typer.Exit(1)
 
 
-@app.command()
-@with_flags(read_plan)
+@app.command(
+    rich_help_panel=_PANEL,
+    epilog=examples("producer export first -o out.parquet", "producer export first -o train.jsonl --format sft"),
+)
+@with_flags(read_export_flags)
 def export(plan: ExportPlan | None, name: RunName) -> None:
-    """Write the results, in input order."""
-    with Client() as client:
-        write_and_report(client.run(name), required(plan))
+    """Write a run's results to a file, in input order."""
+    with command_client() as client:
+        export_and_report(client.run(name), require_output(plan))
 
 
-@app.command()
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer usage --by day"))
 def usage(
-    name: AnyRun = None, by: Annotated[Grouping, typer.Option(help="What a row sums.")] = "run", as_json: AsJson = False
+    name: AnyRun = None,
+    by: Annotated[Grouping, typer.Option(help="Print one line for each of these.")] = "run",
+    as_json: AsJson = False,
 ) -> None:
-    """Show tokens and workers' time."""
-    with Client() as client:
+    """Show how many tokens, and how much of the workers' time, the runs have used."""
+    with command_client() as client:
         rows = client.usage(name, by)
     if as_json:
-        print(json_line(display.usage_report(rows, by)))
+        print(json_line(tables.usage_report(rows, by)))
     else:
-        display.print_usage(rows, by)
+        tables.print_usage(rows, by)
 
 
-def _print_status(run: Run, progress: Progress, as_json: bool) -> None:
+def _print_all_runs(statuses: list[Progress], as_json: bool) -> None:
+    if as_json:
+        print(json_line([progress.as_dict() for progress in statuses]), flush=True)
+    else:
+        tables.print_runs(statuses)
+
+
+def _print_one_run(run: Run, progress: Progress, as_json: bool) -> None:
     details = run.details()
     if as_json:
         print(json_line(progress.as_dict() | asdict(details)), flush=True)
     else:
-        display.print_run(progress, details)
+        tables.print_run(progress, details)

@@ -1,4 +1,4 @@
-"""The commands that take rows."""
+"""The commands that take a file of rows: run, enqueue and count."""
 
 import shlex
 from dataclasses import asdict
@@ -8,84 +8,97 @@ import typer
 
 from fleet.command_line.engine_flags import EngineFlags, typed_engine_flags
 from fleet.command_line.flag_groups import with_flags
-from fleet.command_line.terminal import examples, plural, say
+from fleet.command_line.terminal import examples, say
 from fleet.errors import InputError
 from fleet.protocol.json_text import json_line
+from fleet.wording import plural
 from producer.client import Client
-from producer.commands import display
-from producer.commands.flags import AsJson, read_order, read_plan, required
-from producer.commands.summary import conclude, write_and_report
+from producer.commands import job_display, tables
+from producer.commands.flags import AsJson, read_enqueue_flags, read_export_flags, require_output
+from producer.commands.progress_display import command_client
+from producer.commands.summary import export_and_report, summarize_and_exit
 from producer.export.plan import ExportPlan
 from producer.run import Run
 
 if TYPE_CHECKING:
-    from producer.intake.order import Order
+    from producer.intake.request import EnqueueRequest
 
 app = typer.Typer()
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show the first jobs: 3, or --limit.")]
+_PANEL = "Start a run"
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the first 3 jobs, or --limit of them, and queue none.")]
 
 
-@app.command("run", epilog=examples("producer run questions.jsonl -m MODEL --template '{{ question }}' -o out.jsonl"))
-@with_flags(read_order, read_plan, EngineFlags)
+@app.command(
+    "run",
+    rich_help_panel=_PANEL,
+    epilog=examples("producer run questions.jsonl -m MODEL --template '{{ question }}' -o out.jsonl"),
+)
+@with_flags(read_enqueue_flags, read_export_flags, EngineFlags)
 def run_rows(
-    order: "Order", plan: ExportPlan | None, flags: EngineFlags, context: typer.Context, dry_run: DryRun = False
+    request: "EnqueueRequest",
+    plan: ExportPlan | None,
+    engine_flags: EngineFlags,
+    context: typer.Context,
+    dry_run: DryRun = False,
 ) -> None:
-    """Start what is missing, enqueue, show progress, export, and stop what was started."""
-    with Client(engine_flags=typed_engine_flags(context, flags, order.model)) as client:
+    """Generate for every row of a file and write the results. Servers and workers are started if none is running."""
+    with command_client(typed_engine_flags(context, engine_flags, request.model)) as client:
         if dry_run:
-            display.print_preview(client.preview(order))
+            job_display.print_preview(client.preview(request))
             return
-        required(plan).check_spares(order.source.local_files())
-        run = _submit(client, order)
+        plan = require_output(plan)
+        plan.check_spares(request.source.local_files())
+        run = _submit(client, request)
         try:
-            # Only the operator chooses what a worker loads: a model that the rows name is not started.
-            run.wait(start_workers=bool(order.model))
+            # Only the operator chooses what a worker loads, so a model that only the rows name is not started.
+            run.wait(start_workers=bool(request.model))
         except InputError:
             if run.is_new:  # The model cannot be loaded, and the run's name should be free for the next try.
                 run.delete(only_unstarted=True)
             raise
         except KeyboardInterrupt:
-            say(f"Interrupted. The same command goes on with {run.name} where it was.")
+            say(f"Interrupted. If you run the same command again, it goes on with {run.name} where it stopped.")
             raise
-        write_and_report(run, required(plan))
-        conclude(run)
+        export_and_report(run, plan)
+        summarize_and_exit(run)
 
 
-@app.command(epilog=examples("producer enqueue jobs.jsonl -m MODEL --name first"))
-@with_flags(read_order)
-def enqueue(order: "Order", dry_run: DryRun = False) -> None:
-    """Check the rows, put their jobs on the queue and print the run's name."""
-    with Client() as client:
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer enqueue jobs.jsonl -m MODEL --name first"))
+@with_flags(read_enqueue_flags)
+def enqueue(request: "EnqueueRequest", dry_run: DryRun = False) -> None:
+    """Check a file's rows, queue a job for each, and print the run's name. This does not wait for the results."""
+    with command_client() as client:
         if dry_run:
-            display.print_preview(client.preview(order))
+            job_display.print_preview(client.preview(request))
             return
-        run = _submit(client, order)
+        run = _submit(client, request)
         print(run.name)
         if not run.status().ended:
             run.warn_if_unserved()
 
 
-@app.command()
-@with_flags(read_order)
-def count(order: "Order", as_json: AsJson = False) -> None:
-    """Count the rows' tokens, and name those that would not fit. This loads no weights."""
-    with Client() as client:
-        found = client.count(order)
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer count jobs.jsonl -m MODEL --max-tokens 512"))
+@with_flags(read_enqueue_flags)
+def count(request: "EnqueueRequest", as_json: AsJson = False) -> None:
+    """Count the tokens in a file's prompts, and list the rows that would not fit. This loads no weights."""
+    with command_client() as client:
+        token_count = client.count(request)
     if as_json:
-        print(json_line(asdict(found)))
+        print(json_line(asdict(token_count)))
     else:
-        display.print_count(found)
+        tables.print_count(token_count)
 
 
-def _submit(client: Client, order: "Order") -> Run:
-    run = client.submit(order)
+def _submit(client: Client, request: "EnqueueRequest") -> Run:
+    run = client.submit(request)
     if run.is_new:
         say(f"Enqueued {plural(run.total, 'job')} as the run {run.name}.")
         return run
     progress = run.status()
-    facts = f"{progress.state}: {display.describe_counts(progress)}"
-    say(f"This work is already the run {run.name} ({facts}), so nothing was added. A new --name repeats it.")
+    state = f"{progress.state}: {tables.describe_counts(progress.counts)}"
+    say(f"The run {run.name} ({state}) has the same work, so nothing was added. To repeat it, give a new --name.")
     if progress.ended and progress.counts["succeeded"] < run.total:
-        say(f"To redo what did not succeed: producer retry {shlex.quote(run.name)}")
+        say(f"To redo the jobs that did not succeed: producer retry {shlex.quote(run.name)}")
     return run

@@ -1,4 +1,4 @@
-"""What the commands say when a run has ended or been exported."""
+"""What the commands tell the user when a run has ended or has been exported."""
 
 import shlex
 
@@ -6,41 +6,56 @@ import typer
 
 from fleet.command_line.terminal import say
 from fleet.store.runs import Progress
-from producer.commands import display
+from fleet.wording import plural
+from producer.commands.tables import describe_counts
 from producer.export.plan import ExportPlan
 from producer.run import Run
 
 
-def write_and_report(run: Run, plan: ExportPlan) -> None:
+def export_and_report(run: Run, plan: ExportPlan) -> None:
     progress = run.status()
-    done = run.write(plan)
-    if done.files:
-        more = f" and {len(done.files) - 1:,} more" * (len(done.files) > 1)
-        say(f"Wrote {done.rows:,} rows to {done.files[0]}{more}.")
+    exported = run.write(plan)
+    if exported.files:
+        files = str(exported.files[0])
+        if len(exported.files) > 1:
+            files += f" and {plural(len(exported.files) - 1, 'more file')}"
+        say(f"Wrote {plural(exported.rows, 'row')} to {files}.")
     if plan.format == "sft":
-        say(f"Left out {done.left_out:,} choices that did not end with stop, or have no text prompt.")
-    elif done.left_out:
-        say(f"Left out {done.left_out:,} jobs that have no choice.")
+        say(f"Left out {plural(exported.left_out, 'choice')} without the finish reason stop or without a text prompt.")
+    elif exported.left_out:
+        say(f"Left out {plural(exported.left_out, 'job')} without any choice.")
     if not progress.ended:
-        say(f"The run is not finished: {display.describe_counts(progress)}.")
+        say(f"The run is not finished: {describe_counts(progress.counts)}.")
 
 
-def conclude(run: Run) -> None:
-    progress, details, name = run.status(), run.details(), shlex.quote(run.name)
-    say(f"{run.name}: {display.describe_counts(progress)}; {progress.completion_tokens:,} tokens out.")
-    explain(run, progress)
+def summarize_and_exit(run: Run) -> None:
+    """Say how the run ended, and exit with status 1 unless every job succeeded."""
+    progress = run.status()
+    details = run.details()
+    name = shlex.quote(run.name)
+    say(f"{run.name}: {describe_counts(progress.counts)}; {plural(progress.completion_tokens, 'token')} generated.")
+    explain_failures(run, progress)
     for warning in details.warnings:
         say(f"Warning: {warning}")
-    if cut := details.finish_reasons.get("length"):
-        say(f"{cut:,} choices were cut off. To redo them: producer retry {name} --finish-reason length --max-tokens N")
-    say(f"To read it: producer show {name}")
+    cut_off = details.finish_reasons.get("length")
+    if cut_off:
+        say(
+            f"The token limit cut off {plural(cut_off, 'answer')}."
+            f" To redo with more room: producer retry {name} --finish-reason length --max-tokens N"
+        )
+    say(f"To read the answers: producer show {name}")
     if progress.counts["succeeded"] < run.total:
         raise typer.Exit(1)
 
 
-def explain(run: Run, progress: Progress) -> None:
+def explain_failures(run: Run, progress: Progress) -> None:
     if progress.halted:
-        resume = f"producer resume {shlex.quote(run.name)}"
-        say(f"{run.name} paused itself, because nearly all its first jobs failed. To go on anyway: {resume}")
-    if progress.counts["failed"] and (first := run.first_failure()) and first.error:
-        say(f"The first failure is job {first.custom_id}: {first.error.message}")
+        say(
+            f"The run {run.name} paused itself, because nearly all of its first jobs failed."
+            f" To go on anyway: producer resume {shlex.quote(run.name)}"
+        )
+    if not progress.counts["failed"]:
+        return
+    failure = run.first_failure()
+    if failure and failure.error:
+        say(f"The first failure is job {failure.custom_id}: {failure.error.message}")

@@ -1,1 +1,1 @@
-"""From a file to a stored run."""
+"""Intake turns rows into a stored run: `source` reads them, `spool` checks them, and `enqueue` stores them."""

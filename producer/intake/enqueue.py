@@ -1,11 +1,8 @@
-"""Enqueueing: check the rows, then store them as a run."""
+"""Stores checked rows as a run in Postgres, and tells the workers about it through Redis."""
 
 import json
-import secrets
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import logging
 
-from fleet.command_line.terminal import say
 from fleet.connection import Fleet
 from fleet.errors import InputError, UnavailableError
 from fleet.queue.celery_queue import Queue
@@ -15,62 +12,64 @@ from fleet.store.intake import NewRun, store_run
 from fleet.store.reloads import wanted_reload
 from fleet.store.runs import PRIORITIES, StoredRun
 from fleet.store.workers import live_workers, served_models
-from producer.bars import bar
-from producer.intake.batches import make_batches
-from producer.intake.order import Order
+from producer.intake.chunking import chunked_pages
 from producer.intake.spool import Spool
+from producer.progress import ProgressCallback, ProgressReporter
+
+log = logging.getLogger(__name__)
 
 
-@contextmanager
-def checked(order: Order) -> Iterator[Spool]:
-    """The order's rows. This needs no server."""
-    with closing(Spool(order, secrets.randbits(53) if order.seed is None else order.seed)) as spool:
-        with bar(None) as show:
-            spool.fill(show)
-        yield spool
-
-
-def enqueue(fleet: Fleet, order: Order, spool: Spool) -> tuple[StoredRun, bool]:
-    """Return the run, and whether it is new: the same work again is the same run."""
-    model, recipe = model_name(order.model or spool.model() or model_of_workers(fleet.db)), order.recipe
-    digest = spool.digest.copy()
-    digest.update(
-        json.dumps([model, json.dumps(recipe.defaults.given(), sort_keys=True), recipe.chat, order.seed]).encode()
-    )
-    if any(templates := [recipe.template, recipe.system, recipe.id_field]):
-        digest.update(json.dumps(templates).encode())
-    if reloads := wanted_reload(fleet.db, model).number:
-        digest.update(f"reload {reloads}".encode())
-    work = digest.hexdigest()
-    new = NewRun(
-        name=order.name or f"{order.source.stem}-{work[:8]}",
-        named=bool(order.name),
+def enqueue(fleet: Fleet, spool: Spool, on_progress: ProgressCallback | None = None) -> tuple[StoredRun, bool]:
+    """Return the run, and whether it is new. Enqueueing the same work again returns the run that exists."""
+    request = spool.request
+    model = model_name(request.model or spool.model_of_rows() or only_served_model(fleet.db))
+    work = _work_digest(fleet.db, spool, model)
+    new_run = NewRun(
+        name=request.name or f"{request.source.stem}-{work[:8]}",
+        named=bool(request.name),
         work=work,
         model=model,
-        options=json.dumps(recipe.defaults.given()),
+        options=json.dumps(request.row_settings.defaults.given()),
         seed=spool.seed,
-        timeout_s=order.timeout_s,
+        timeout_s=request.timeout_s,
         total=spool.total,
-        priority=PRIORITIES.index(order.priority) if order.priority else None,
-        deadline_s=order.deadline_s,
+        priority=PRIORITIES.index(request.priority) if request.priority else None,
+        deadline_s=request.deadline_s,
     )
-    workers = len(live_workers(fleet.db, model))
-    run, is_new = store_run(fleet.db, new, make_batches(spool, workers), order.source.name_lines)
-    announce(fleet, run)
+    worker_count = len(live_workers(fleet.db, model))
+    with ProgressReporter(on_progress, "storing", spool.total) as reporter:
+        run, is_new = store_run(fleet.db, new_run, chunked_pages(spool, worker_count, reporter), spool.name_lines)
+    publish_tickets(fleet, run)
     return run, is_new
 
 
-def announce(fleet: Fleet, run: StoredRun) -> None:
-    """Publish the first tickets for work that has been stored."""
+def _work_digest(db: Database, spool: Spool, model: str) -> str:
+    """Hash all that decides the results. Stored runs are found by this, so the recipe of the hash must not change."""
+    settings = spool.request.row_settings
+    digest = spool.digest.copy()
+    options_json = json.dumps(settings.defaults.given(), sort_keys=True)
+    digest.update(json.dumps([model, options_json, settings.chat, spool.request.seed]).encode())
+    templates = [settings.template, settings.system, settings.id_field]
+    if any(templates):
+        digest.update(json.dumps(templates).encode())
+    reload_number = wanted_reload(db, model).number
+    if reload_number:
+        digest.update(f"reload {reload_number}".encode())
+    return digest.hexdigest()
+
+
+def publish_tickets(fleet: Fleet, run: StoredRun) -> None:
+    """Send the first Celery tasks for work that has been stored. The workers send the later ones themselves."""
     try:
         Queue(fleet.db, fleet.redis_url, run.model).top_up()
     except UnavailableError as error:
-        say(f"Warning: the run is stored, and workers will queue it themselves. {error}")
+        log.warning("The run is stored, and the workers will queue it when they can reach Redis. %s", error)
 
 
-def model_of_workers(db: Database) -> str:
+def only_served_model(db: Database) -> str:
+    """Return the model to use when the user names none: the one that the workers serve."""
     models = served_models(db)
-    if len(models) != 1:
-        cause = f"workers serve {' and '.join(models)}" if models else "no worker is running"
-        raise InputError(f"No model is named, and {cause}. Name one with -m MODEL.")
-    return models[0]
+    if len(models) == 1:
+        return models[0]
+    situation = f"workers serve {' and '.join(models)}" if models else "no worker is running"
+    raise InputError(f"No model is named, and {situation}. Name one with -m MODEL.", code="model_not_chosen")

@@ -1,12 +1,9 @@
-"""Where rows come from: files, a glob, a URL, stdin or Python."""
+"""Finds and opens the input: a file, a glob, a URL, stdin, or rows from Python."""
 
 import glob
-import io
 import os
 import re
-import shutil
 import sys
-import tempfile
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,143 +15,145 @@ from fsspec.utils import infer_compression
 
 from fleet.errors import InputError
 from fleet.settings import masked
-from producer.intake.lines import JsonArray, Line, read_jsonl, read_objects, read_parquet
+from producer.intake.formats import InputFile, open_reader
+from producer.intake.readers import Line, read_objects
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 STDIN = "-"
-_TO_JSONL = "Convert it to JSONL or Parquet, as with pandas.{}(FILE).to_json(OUT, orient='records', lines=True)."
-_OTHER_FORMATS = {
-    ".csv": ("CSV", _TO_JSONL.format("read_csv")),
-    ".tsv": ("TSV", _TO_JSONL.format("read_table")),
-    ".xls": ("Excel", _TO_JSONL.format("read_excel")),
-    ".xlsx": ("Excel", _TO_JSONL.format("read_excel")),
-    ".feather": ("Feather", _TO_JSONL.format("read_feather")),
-    ".arrow": ("Arrow", "Convert it with datasets.Dataset.from_file(FILE).to_parquet(OUT)."),
-    ".txt": ("plain text", "Make JSONL of it with jq -Rc '{prompt: .}' FILE."),
-    ".yaml": ("YAML", "Convert it to JSONL."),
-    ".yml": ("YAML", "Convert it to JSONL."),
-    ".xml": ("XML", "Convert it to JSONL."),
-    ".tar": ("a tar archive", "Unpack it, and name its files with a glob."),
-}
-_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
+_MOST_STEM_CHARACTERS = 60
 
 
 class RowSource:
-    """Its lines are numbered through all its files. `name_lines` says where such a number is."""
+    """The rows of one input. Lines are numbered straight through its files, and `name_lines` translates back."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._location = os.fspath(rows) if isinstance(rows, str | os.PathLike) else None
-        self._starts: list[int] = []
-        self._parts: list[tuple[str, str]] = []  # each file's name, and its word for a place
-        self._several = False
+        self._location: str | None = None
+        if isinstance(rows, str | os.PathLike):
+            self._location = os.fspath(rows)
+        self._files: list[InputFile] = []
+        self._lines_before_file: list[int] = []
+        self._has_several_files = False
 
     @property
     def stem(self) -> str:
-        name = "stdin" if self._location == STDIN else PurePosixPath(self._location or "").stem
-        return re.sub(r"[^\w.]+", "-", name).strip("-")[:60] or "run"
+        """The part of a run's default name that comes from the input."""
+        if self._location == STDIN:
+            return "stdin"
+        name = PurePosixPath(self._location or "").stem
+        return re.sub(r"[^\w.]+", "-", name).strip("-")[:_MOST_STEM_CHARACTERS] or "run"
 
     def local_files(self) -> list[Path]:
-        """A name that exists is that file, even if it looks like a glob."""
-        if self._location in (None, STDIN) or "://" in (location := str(self._location)):
+        """The input's files on this machine. A name that exists is that file, even if it looks like a glob."""
+        if self._location is None or self._location == STDIN or "://" in self._location:
             return []
-        location = os.path.expanduser(location)  # noqa: PTH111  Path raises on an unknown user.
-        found = [] if os.path.lexists(location) else sorted(glob.glob(location, recursive=True))  # noqa: PTH207
-        return [Path(path) for path in found or [location]]
+        location = os.path.expanduser(self._location)  # noqa: PTH111  Path raises for an unknown user.
+        if os.path.lexists(location):
+            return [Path(location)]
+        matches = sorted(glob.glob(location, recursive=True))  # noqa: PTH207  Path.glob takes no absolute pattern.
+        return [Path(path) for path in matches or [location]]
 
     def lines(self) -> Iterator[Line]:
-        last = 0
-        for name, unit, lines in self._read_parts():
-            self._starts.append(start := last)
-            self._parts.append((name, unit))
-            for number, text in lines:
-                yield (last := start + number), text
+        number = 0
+        for file in self._open_files():
+            lines_before = number
+            self._files.append(file)
+            self._lines_before_file.append(lines_before)
+            for number_in_file, text in file.lines:
+                number = lines_before + number_in_file
+                yield number, text
 
     def name_lines(self, *numbers: int) -> str:
-        parts = [bisect_left(self._starts, number) - 1 for number in numbers]
-        places = [
-            (*self._parts[part], number - self._starts[part]) for part, number in zip(parts, numbers, strict=True)
-        ]
-        if self._several:
-            return " and ".join(f"{unit} {place} of {name}" for name, unit, place in places)
-        return f"{places[0][1]}{'s' * (len(places) > 1)} {' and '.join(str(place) for *_, place in places)}"
+        """Name places for a message, such as "lines 1 and 3" or "row 2 of b.parquet"."""
+        places = [self._locate(number) for number in numbers]
+        if self._has_several_files:
+            return " and ".join(f"{file.unit} {number} of {file.name}" for file, number in places)
+        file, _ = places[0]
+        unit = file.unit if len(places) == 1 else f"{file.unit}s"
+        return f"{unit} " + " and ".join(str(number) for _, number in places)
 
-    def _read_parts(self) -> Iterator[tuple[str, str, Iterator[Line]]]:
+    def _locate(self, number: int) -> tuple[InputFile, int]:
+        index = bisect_left(self._lines_before_file, number) - 1
+        return self._files[index], number - self._lines_before_file[index]
+
+    def _open_files(self) -> Iterator[InputFile]:
+        """Yield the files one after another. Each is closed when the next one is asked for."""
         if not isinstance(self._rows, str | os.PathLike):
-            if isinstance(self._rows, Mapping) or hasattr(self._rows, "columns"):
-                raise InputError('Rows are an iterable of dicts. For a DataFrame, give frame.to_dict("records").')
-            yield "the rows", "row", read_objects(self._rows, "the rows")
+            yield _python_rows(self._rows)
             return
-        system, paths = self._find()
-        self._several = len(paths) > 1
+        file_system, paths = self._find_paths(os.fspath(self._rows))
+        self._has_several_files = len(paths) > 1
         for path in paths:
             name = "stdin" if path == STDIN else masked(path)
             with ExitStack() as stack:
-                with _reading(name):
-                    unit, lines = _read(_open(system, path, stack), name, stack)
-                yield name, unit, _guarded(lines, name)
+                with _read_errors(name):
+                    file = open_reader(_open_binary(file_system, path, stack), name, stack)
+                yield file._replace(lines=_with_read_errors(file.lines, name))
 
-    def _find(self) -> tuple[Any, list[str]]:
-        location = str(self._location)
-        if location == STDIN or "://" not in location:
-            return None, [str(path) for path in self.local_files()] or [STDIN]
-        with _reading(masked(location)):
-            system, path = fsspec.url_to_fs(location)
-            is_glob = re.search(r"[*\[]" if location.startswith("http") else r"[*?\[]", path)
-            paths = sorted(system.glob(path)) if is_glob else [path]
+    def _find_paths(self, location: str) -> tuple[Any, list[str]]:
+        """Return the fsspec file system, which is None for this machine's, and the paths in it."""
+        if location == STDIN:
+            return None, [STDIN]
+        if "://" not in location:
+            return None, [str(path) for path in self.local_files()]
+        wildcards = "*[" if location.startswith("http") else "*?["  # In a web address, ? begins the query.
+        with _read_errors(masked(location)):
+            file_system, path = fsspec.url_to_fs(location)
+            paths = [path]
+            if any(wildcard in path for wildcard in wildcards):
+                paths = sorted(file_system.glob(path))
         if not paths:
-            raise InputError(f"No file matches {masked(location)}.")
-        return system, paths
+            raise InputError(f"No file matches {masked(location)}.", code="unreadable_file")
+        return file_system, paths
 
 
-def _open(system: Any, path: str, stack: ExitStack) -> IO[bytes]:
+def _python_rows(rows: Iterable[object]) -> InputFile:
+    if isinstance(rows, Mapping) or hasattr(rows, "columns"):
+        message = 'The rows must be an iterable of dicts. For a DataFrame, pass frame.to_dict("records").'
+        raise InputError(message, code="invalid_argument")
+    return InputFile("the rows", "row", read_objects(rows, "the rows"))
+
+
+def _open_binary(file_system: Any, path: str, stack: ExitStack) -> IO[bytes]:
     if path == STDIN:
         return sys.stdin.buffer
-    if system.isdir(path) and "http" not in system.protocol if system else Path(path).is_dir():
-        raise InputError(f"{path} is a folder. Name its files with a glob in quotes, such as '{path}/*.parquet'.")
-    file: IO[bytes] = stack.enter_context(system.open(path, "rb") if system else Path(path).open("rb"))  # noqa: SIM115
-    if compression := infer_compression(path):
+    if _is_folder(file_system, path):
+        message = f"{path} is a folder. Name its files with a glob in quotes, such as '{path}/*.parquet'."
+        raise InputError(message, code="unreadable_file")
+    file: IO[bytes]
+    if file_system is None:
+        file = stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
+    else:
+        file = stack.enter_context(file_system.open(path, "rb"))
+    compression = infer_compression(path)
+    if compression:
         file = stack.enter_context(fsspec.compression.compr[compression](file, mode="r"))
     return file
 
 
-def _read(raw: Any, name: str, stack: ExitStack) -> tuple[str, Iterator[Line]]:
-    """The format is told by the first bytes, since `.json` is as often JSONL as an array, and stdin has no name."""
-    file = io.BufferedReader(raw, 1 << 16)
-    stack.callback(file.detach)
-    head = file.peek(64)
-    if head.startswith(b"PAR1"):
-        if infer_compression(name) or not file.seekable():  # Parquet is read from its end.
-            shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
-            return "row", read_parquet(copy, name)
-        return "row", read_parquet(file, name)
-    first = head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1]
-    if first not in (b"{", b"["):
-        for suffix in PurePosixPath(name.lower()).suffixes[-2:]:
-            if suffix in _OTHER_FORMATS:
-                raise InputError("{} is {}, which cannot be read. {}".format(name, *_OTHER_FORMATS[suffix]))
-        if head.startswith(_COMPRESSED):
-            raise InputError(f"{name} is compressed. Unpack it, or end its name in .gz, .zst, .bz2, .xz or .zip.")
-    text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
-    stack.callback(text.detach)
-    return "line", iter(JsonArray(text, name)) if first == b"[" else read_jsonl(text, name)
+def _is_folder(file_system: Any, path: str) -> bool:
+    if file_system is None:
+        return Path(path).is_dir()
+    # fsspec takes any web page that has links for a folder.
+    return "http" not in file_system.protocol and bool(file_system.isdir(path))
 
 
-def _guarded(lines: Iterator[Line], name: str) -> Iterator[Line]:
-    with _reading(name):
+def _with_read_errors(lines: Iterator[Line], name: str) -> Iterator[Line]:
+    with _read_errors(name):
         yield from lines
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _read_errors(name: str) -> Iterator[None]:
+    """Turn any failure to read into an InputError. Each file system and each compression has its own exceptions."""
     try:
         yield
     except InputError:
         raise
-    except Exception as error:  # Each file system and each compression has errors of its own.
-        said = (
-            "No such file" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", None) or str(error)
-        )
-        cause = (said.strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise InputError(f"Cannot read {name}: {cause}.") from error
+    except FileNotFoundError as error:
+        raise InputError(f"Cannot read {name}: No such file.", code="unreadable_file") from error
+    except Exception as error:
+        description = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        cause = description.splitlines()[0].rstrip(".")
+        raise InputError(f"Cannot read {name}: {cause}.", code="unreadable_file") from error

@@ -1,93 +1,145 @@
-"""An order's rows, checked and set aside on disk, so that a bad or a repeated file never touches the store."""
+"""Checks all rows of a request and keeps them in a temporary file, so that a bad input never touches the store."""
 
+import logging
 import pickle
+import secrets
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from hashlib import blake2b
 from itertools import groupby, islice
-from operator import itemgetter
+from typing import NamedTuple
 
-from fleet.command_line.terminal import say
 from fleet.errors import InputError
-from fleet.store.intake import JobRow, decode_jobs
-from producer.bars import Update
-from producer.intake.order import Order
-from producer.intake.pages import Page, check_page, check_pages
+from fleet.store.intake import decode_jobs
+from fleet.wording import plural
+from producer.intake.pages import CheckedPage, InvalidRow, check_page, split_into_pages
+from producer.intake.parallel import check_pages
+from producer.intake.request import EnqueueRequest
+from producer.progress import ProgressCallback, ProgressReporter
 
-_PROBLEMS_SHOWN = 20
+log = logging.getLogger(__name__)
+
+_INVALID_ROWS_SHOWN = 20
+
+
+class SpooledJob(NamedTuple):
+    number: int
+    line: int
+    custom_id_json: str
+    input_json: str
+    request_json: str
+
+
+@contextmanager
+def check_rows(request: EnqueueRequest, on_progress: ProgressCallback | None = None) -> Iterator["Spool"]:
+    """Read and check the request's rows, which last as long as the `with` block. This needs no server."""
+    with closing(Spool(request)) as spool:
+        with ProgressReporter(on_progress, "checking", total=None) as reporter:
+            spool.fill(reporter)
+        yield spool
 
 
 class Spool:
-    def __init__(self, order: Order, seed: int) -> None:
-        self.seed, self._order, self.name_lines = seed, order, order.source.name_lines
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  `close` closes it.
-        self._pages = 0
-        self._problems: list[tuple[int, int, str]] = []
-        self._noted: set[str] = set()
-        self._models: dict[str, int] = {}
+    """A request with its checked rows."""
+
+    def __init__(self, request: EnqueueRequest) -> None:
+        self.request = request
+        self.seed = secrets.randbits(53) if request.seed is None else request.seed
+        self.total = 0
         self.digest = blake2b(digest_size=16)
-        self.total = self.invalid = 0
+        """The hash of all rows, as they were written."""
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  `close` closes it.
+        self._page_count = 0
+        self._invalid_count = 0
+        self._first_invalid_rows: list[InvalidRow] = []
+        self._logged_topics: set[str] = set()
+        self._first_line_of_model: dict[str, int] = {}
 
     def close(self) -> None:
         self._file.close()
 
-    def fill(self, show: Update) -> None:
-        order = self._order
-        for page in check_pages(
-            islice(order.source.lines(), order.limit), partial(check_page, order.recipe, self.seed)
-        ):
-            self._note(page)
-            if self.invalid > _PROBLEMS_SHOWN and not order.skip_invalid:
-                break
-            self._write(page)
-            show(0, f"checking row {self.total:,}")
+    def fill(self, reporter: ProgressReporter) -> None:
+        request = self.request
+        pages = split_into_pages(islice(request.source.lines(), request.limit))
+        with closing(check_pages(pages, partial(check_page, request.row_settings, self.seed))) as checked_pages:
+            for page in checked_pages:
+                self._take_stock(page)
+                if self._invalid_count > _INVALID_ROWS_SHOWN and not request.skip_invalid:
+                    break
+                self._write(page)
+                reporter.update(self.total)
         if not self.total:
-            raise InputError("The input has no rows.")
-        if self.invalid and not order.skip_invalid:
-            raise InputError(f"Nothing was enqueued. Mend these rows, or pass --skip-invalid:{self._list_problems()}")
-        if self.invalid:
-            say(f"Warning: {self.invalid:,} invalid rows will be exported as failed:{self._list_problems()}")
+            raise InputError("The input has no rows.", code="empty_input")
+        if self._invalid_count and not request.skip_invalid:
+            message = f"Nothing was enqueued. Correct these rows, or pass --skip-invalid:{self._list_invalid_rows()}"
+            raise InputError(message, code="invalid_rows")
+        if self._invalid_count:
+            count = plural(self._invalid_count, "invalid row")
+            log.warning("%s will be exported as failed:%s", count, self._list_invalid_rows())
 
-    def pages(self) -> Iterator[Page]:
+    def pages(self) -> Iterator[CheckedPage]:
         self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._pages))
+        return (pickle.load(self._file) for _ in range(self._page_count))
 
-    def jobs(self) -> Iterator[JobRow]:
-        return (job for page in self.pages() for job in decode_jobs(page.jobs))
+    def valid_jobs(self) -> Iterator[SpooledJob]:
+        for page in self.pages():
+            for number, line, custom_id_json, _, input_json, request_json in decode_jobs(page.encoded_jobs):
+                if request_json:
+                    yield SpooledJob(number, line, custom_id_json, input_json, request_json)
 
-    def model(self) -> str | None:
-        """The one that the rows name."""
-        if len(self._models) > 1:
-            places = " and ".join(f"{self.name_lines(line)} names {model!r}" for model, line in self._models.items())
-            raise InputError(f"A run has one model, but {places}. Choose one with -m, or split the file.")
-        return next(iter(self._models), None)
+    def name_lines(self, *lines: int) -> str:
+        return self.request.source.name_lines(*lines)
 
-    def _list_problems(self) -> str:
-        shown = []
-        for cause, alike in groupby(self._problems, itemgetter(2)):
-            first, *others = (self.name_lines(line) for _, line, _ in alike)
-            shown += [f"{first}: {cause}", *([f"{', '.join(others)}: the same"] if others else [])]
-        return "".join(f"\n  {line}" for line in shown + ["and more"] * (self.invalid > _PROBLEMS_SHOWN))
+    def model_of_rows(self) -> str | None:
+        """Return the model that the rows name, if they name one."""
+        if len(self._first_line_of_model) > 1:
+            places = [f"{self.name_lines(line)} names {model!r}" for model, line in self._first_line_of_model.items()]
+            message = f"A run has one model, but {' and '.join(places)}. Choose one with -m, or split the file."
+            raise InputError(message, code="model_not_chosen")
+        return next(iter(self._first_line_of_model), None)
 
-    def _note(self, page: Page) -> None:
-        self.total, self.invalid = page.last, self.invalid + len(page.problems)
-        self._problems += page.problems[: _PROBLEMS_SHOWN - len(self._problems)]
-        for topic, (line, message) in page.notes.items():
-            if topic not in self._noted:
-                self._noted.add(topic)
-                say(f"Warning: {self.name_lines(line)}: {message}" if line else f"Note: {message}")
+    def _take_stock(self, page: CheckedPage) -> None:
+        """Count the page's rows, and log its notices, each topic once for the whole input."""
+        self.total = page.last_number
+        self._invalid_count += len(page.invalid_rows)
+        room = _INVALID_ROWS_SHOWN - len(self._first_invalid_rows)
+        self._first_invalid_rows += page.invalid_rows[:room]
+        for topic, notice in page.notices.items():
+            if topic in self._logged_topics:
+                continue
+            self._logged_topics.add(topic)
+            if notice.line is None:
+                log.info("Note: %s", notice.message)
+            else:
+                log.warning("%s: %s", self.name_lines(notice.line), notice.message)
         for model, line in page.models.items():
-            if len(self._models) < 2:
-                self._models.setdefault(model, line)
+            if len(self._first_line_of_model) < 2:
+                self._first_line_of_model.setdefault(model, line)
 
-    def _write(self, page: Page) -> None:
+    def _write(self, page: CheckedPage) -> None:
         self.digest.update(page.inputs)
-        page.inputs = b""
+        page.inputs = b""  # Only the digest needs them.
         try:
             pickle.dump(page, self._file)
             self._file.flush()
         except OSError as error:
-            folder = tempfile.gettempdir()
-            raise InputError(f"Cannot set the rows aside in {folder}: {error.strerror}. Change TMPDIR.") from error
-        self._pages += 1
+            raise InputError(
+                f"Cannot write the checked rows to a temporary file in {tempfile.gettempdir()}: {error.strerror}."
+                " Set TMPDIR to a folder with more room.",
+                code="unwritable_file",
+            ) from error
+        self._page_count += 1
+
+    def _list_invalid_rows(self) -> str:
+        """Give each row an indented line. Neighbours with the same cause share one."""
+        lines = []
+        for cause, rows in groupby(self._first_invalid_rows, key=lambda row: row.cause):
+            first, *others = [self.name_lines(row.line) for row in rows]
+            lines.append(f"{first}: {cause}")
+            if others:
+                lines.append(f"{', '.join(others)}: the same")
+        if self._invalid_count > _INVALID_ROWS_SHOWN:
+            lines.append("and more")
+        return "".join(f"\n  {line}" for line in lines)

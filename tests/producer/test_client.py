@@ -210,7 +210,9 @@ def test_the_commands_show_options_reasons_errors_and_mixed_weights(client, live
     assert report["completion_tokens"] == report["rows"][0]["completion_tokens"] == run.status().completion_tokens
     assert report["worker_time_s"] > 90
     live.run("producer", "export", "report", "-o", "cut.jsonl", "--finish-reason", "length", "--per-choice")
-    assert "Queued 1 jobs" in live.run("producer", "retry", "report", "--ids", "cut.jsonl", "--max-tokens", "5").stderr
+    assert (
+        "Queued 1 job of" in live.run("producer", "retry", "report", "--ids", "cut.jsonl", "--max-tokens", "5").stderr
+    )
     run.wait()
     assert next(run.read("3")).usage.completion_tokens == 5
 

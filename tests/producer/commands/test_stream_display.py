@@ -1,6 +1,6 @@
 from engine.results import Choice, Delta, Result
 from fleet.streams.frames import JobStream
-from producer.commands.spotlight import print_stream
+from producer.commands.stream_display import print_stream
 
 
 def delta(job, offset, text):

@@ -13,7 +13,8 @@ ROWS = [{"prompt": f"row {i}", "seed": i, "ignore_eos": True, "max_tokens": 3000
 
 
 def test_the_demo_makes_a_dataset_and_leaves_no_process(site):
-    site.run("producer", "run", ROOT / "examples" / "prompts.jsonl", "-m", SMOL, "-o", "out.jsonl")
+    done = site.run("producer", "run", ROOT / "examples" / "prompts.jsonl", "-m", SMOL, "-o", "out.jsonl")
+    assert done.stderr.count("loading the model") == 1
     assert not site.processes()
     results = site.read("out.jsonl")
     assert [row["custom_id"] for row in results] == ["rivers", "tides", "slogans", "code", "batch"]
@@ -48,8 +49,12 @@ def test_after_ctrl_c_the_same_command_goes_on_from_the_saved_tokens(site, tiny)
     assert after == site.export("again")
     assert after[::2] == before[::2]
     assert [row["usage"]["completion_tokens"] for row in after] == [5, 3000] * 3
-    assert all(e["attempt"] == 2 and e["offset"] > 0 for e in resumed if e["type"] == "delta")
-    assert all(stored(after)[key].startswith(text) for key, text in joined(events).items())
+    resumed_deltas = [event for event in resumed if event["type"] == "delta"]
+    assert {event["custom_id"] for event in resumed_deltas} == {"2", "4", "6"}
+    assert all(event["attempt"] == 2 and event["offset"] > 0 for event in resumed_deltas)
+    seen_before = joined(events)
+    assert all(seen_before[custom_id, 0] for custom_id in ("2", "4", "6"))
+    assert all(stored(after)[key].startswith(text) for key, text in seen_before.items())
 
 
 def test_a_killed_producer_leaves_no_process(site, tiny):

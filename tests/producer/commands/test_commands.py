@@ -166,6 +166,7 @@ def test_a_run_that_no_worker_serves_says_so_and_exports_as_queued(live, tiny):
         (("enqueue", "in.jsonl", "--name", "a:b"), "no colon"),
         (("enqueue", "in.jsonl", "--set", "typical_p=0.1"), "typical_p is not supported"),
         (("enqueue", "in.jsonl", "--json-schema", '{"type": 1}'), "guided_json is invalid"),
+        (("enqueue", "in.jsonl", "--json-schema", "schema.json"), "write --json-schema @schema.json"),
         (("run", "in.jsonl", "-o", "in.jsonl"), "its own input"),
         (("run", "in.jsonl", "-o", "no/folder.jsonl"), "Cannot write"),
         (("run", "in.jsonl", "-o", "out.csv"), "no export as .csv"),

@@ -14,7 +14,7 @@ import pytest
 from pyarrow import parquet
 
 from producer import Client, InputError
-from producer.intake import lines
+from producer.intake import json_array
 
 ROWS = [{"custom_id": i, "prompt": f'é\0\u2028 ]," {i}', "max_tokens": 64 if i % 2 else None} for i in range(7)]
 JSONL = "".join(f"{json.dumps(row)}\n" for row in ROWS).encode()
@@ -72,10 +72,10 @@ def test_a_glob_reads_its_files_in_order_and_names_the_one_with_a_bad_row(tmp_pa
 @pytest.mark.parametrize("seed", range(20))
 def test_an_array_is_read_alike_wherever_its_pieces_end(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(lines, "_PIECE_CHARACTERS", rng.randint(1, 30))
+    monkeypatch.setattr(json_array, "_READ_CHARACTERS", rng.randint(1, 30))
     items = [rng.choice([12345.5, None, '\\"],🦊' * rng.randint(0, 9), {"a": [True, {}], "b": -1e9}]) for _ in range(9)]
     text = json.dumps(items, indent=rng.choice([None, 1]))
-    assert [json.loads(item) for _, item in lines.JsonArray(io.StringIO(text), "a")] == items
+    assert [json.loads(item) for _, item in json_array.JsonArrayReader(io.StringIO(text), "a")] == items
 
 
 def test_rows_are_streamed():
@@ -160,7 +160,9 @@ def test_a_system_message_joins_any_row_that_has_none():
     [
         ({"template": "Solve {question}"}, "uses no column.*{{ question }}"),
         ({"template": "prompt.j2"}, "@FILE"),
-        ({"template": "{{ question"}, "no valid Jinja"),
+        ({"template": "@t.j2"}, r"Pass template=Path\('t.j2'\).read_text"),
+        ({"template": "{{ question }}", "json_schema": "@s.json"}, r"Pass Path\('s.json'\).read_text"),
+        ({"template": "{{ question"}, "not a valid Jinja"),
         ({"template": "{{ qestion }}"}, "row 1: .*'qestion' is undefined.*'question'"),
         ({"template": "{{ hint }}"}, "would print a null"),
         ({"template": "{{ 'Hint: ' ~ hint|trim }}"}, "would print a null"),
@@ -171,3 +173,14 @@ def test_a_system_message_joins_any_row_that_has_none():
 def test_a_bad_template_is_refused_with_the_cure(recipe, cause):
     with pytest.raises(InputError, match=cause):
         jobs([{"question": "a", "hint": None}], **recipe)
+
+
+def test_a_system_message_that_names_a_file_stays_text_with_a_warning(tmp_path, caplog):
+    (tmp_path / "system.txt").write_text("Be brief.")
+    system = f"@{tmp_path}/system.txt"
+    assert messages([{"prompt": "a"}], system=system) == [[("system", system), ("user", "a")]]
+    assert "not the content of that file" in caplog.text
+
+
+def test_json_schema_is_the_keyword_for_the_flag():
+    assert jobs([{"prompt": "a"}], json_schema={"const": 1}) == jobs([{"prompt": "a"}], guided_json={"const": 1})

@@ -1,0 +1,70 @@
+"""Prints a job's prompt and answers for a person to read, for `producer show` and --dry-run."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.prompts import Chat, Continuation, Prompt, Turns
+from engine.results import Result
+from fleet.command_line.terminal import say, visible
+from fleet.protocol.results import JobRecord
+from producer.commands.tables import describe_options
+
+if TYPE_CHECKING:
+    from fleet.protocol.jobs import Request
+
+
+class _Section(NamedTuple):
+    label: str
+    text: str
+
+
+def print_preview(jobs: list[tuple[str, "Request"]]) -> None:
+    for custom_id, request in jobs:
+        sections = _prompt_sections(request.prompt)
+        options = describe_options(request.options.given())
+        if options:
+            sections.append(_Section("options", options))
+        _print_sections(custom_id, sections)
+    say("This was a dry run, so nothing was enqueued.")
+
+
+def print_job(record: JobRecord) -> None:
+    from fleet.protocol.jobs import Request  # It is slow to import, and `producer status` must be quick.
+
+    result = record.outcome
+    prompt: Prompt | None = None
+    if result.messages:
+        prompt = Chat(result.messages[:-1])  # A conversation's last message is the answer, which follows below.
+    elif record.request_json:
+        prompt = Request.loads(record.request_json).prompt
+    _print_sections(f"{record.custom_id} ({result.status})", _prompt_sections(prompt) + _answer_sections(result))
+
+
+def _prompt_sections(prompt: Prompt | None) -> list[_Section]:
+    if prompt is None:
+        return []
+    if isinstance(prompt, Continuation):
+        return _prompt_sections(prompt.addition)
+    if isinstance(prompt, Turns):
+        questions = [_Section("user", question) for question in prompt.questions]
+        return _prompt_sections(Chat(prompt.opening)) + questions
+    if isinstance(prompt, Chat):
+        return [_Section(message["role"], message["content"]) for message in prompt.messages]
+    return [_Section("prompt", str(prompt))]
+
+
+def _answer_sections(result: Result) -> list[_Section]:
+    sections = []
+    for choice in result.choices:
+        number = f" {choice.index}" if len(result.choices) > 1 else ""
+        if choice.reasoning:
+            sections.append(_Section(f"reasoning{number}", choice.reasoning))
+        if choice.text or not result.error:
+            sections.append(_Section(f"answer{number} ({choice.finish_reason})", choice.text))
+    if result.error:
+        sections.append(_Section("error", result.error.message))
+    return sections
+
+
+def _print_sections(title: str, sections: list[_Section]) -> None:
+    body = "".join(f"--- {label}\n{text}\n" for label, text in sections)
+    print(visible(f"=== {title}\n{body}"))

@@ -1,0 +1,122 @@
+"""Prints runs, usage and token counts as tables."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from fleet.command_line.terminal import print_table, say
+from fleet.protocol.json_text import to_json
+from fleet.store.reports import RunDetails, UsageRow
+from fleet.store.runs import Progress
+
+if TYPE_CHECKING:
+    from producer.counting import Count
+
+_HISTOGRAM_WIDTH = 40
+_REJECTED_ROWS_SHOWN = 20
+_ERRORS_SHOWN = 5
+
+TableRows = list[tuple[object, ...]]
+
+
+def describe_counts(counts: Mapping[Any, int]) -> str:
+    """Return a text such as "90 succeeded, 10 failed"."""
+    return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
+
+
+def describe_options(options: dict[str, Any]) -> str:
+    return " ".join(f"{name}={to_json(value):.200}" for name, value in options.items())
+
+
+def print_runs(statuses: list[Progress]) -> None:
+    rows: TableRows = [("RUN", "STATE", "JOBS", "TOKENS OUT", "MODEL")]
+    for progress in statuses:
+        run = progress.run
+        jobs = f"{progress.finished:,}/{run.total:,}"
+        rows.append((run.name, progress.state, jobs, f"{progress.completion_tokens:,}", run.model))
+    print_table(rows)
+
+
+def print_run(progress: Progress, details: RunDetails) -> None:
+    tokens = f"{progress.prompt_tokens:,} in ({progress.cached_tokens:,} cached), {progress.completion_tokens:,} out"
+    rows: list[tuple[str, object]] = [
+        ("Run", progress.run.name),
+        ("State", progress.state),
+        ("Model", progress.run.model),
+        ("Options", describe_options(details.options)),
+        ("Last retry", describe_options(details.retry_options or {})),
+        ("Seed", details.seed),
+        ("Priority", details.priority),
+        ("Deadline", details.deadline_at or ""),
+        ("Jobs", f"{progress.run.total:,}: {describe_counts(progress.counts)}"),
+        ("Choices", describe_counts(details.finish_reasons)),
+        ("Tokens", tokens),
+    ]
+    for error in details.errors[:_ERRORS_SHOWN]:
+        rows.append(("Error", f"{error.count:,} {error.code}, such as: {error.example}"))
+    for warning in details.warnings:
+        rows.append(("Warning", warning))
+    print_table([(label, value) for label, value in rows if value != ""])
+
+
+def usage_report(rows: list[UsageRow], by: str) -> dict[str, Any]:
+    """Return what `producer usage --json` prints: the sums, and then each row."""
+    report = _usage_fields(_total_usage(rows))
+    report["by"] = by
+    report["rows"] = [{by: row.key} | _usage_fields(row) for row in rows]
+    return report
+
+
+def print_usage(rows: list[UsageRow], by: str) -> None:
+    if len(rows) > 1:
+        rows = [*rows, _total_usage(rows)]
+    table: TableRows = [(by.upper(), "RESULTS", "TOKENS IN", "CACHED", "TOKENS OUT", "WORKER TIME")]
+    for row in rows:
+        counts = [f"{count:,}" for count in (row.jobs, row.prompt_tokens, row.cached_tokens, row.completion_tokens)]
+        table.append((row.key or "(no worker)", *counts, timedelta(seconds=round(row.worker_time_s))))
+    print_table(table)
+
+
+def _usage_fields(row: UsageRow) -> dict[str, Any]:
+    sums = asdict(row)
+    del sums["key"]
+    sums["total_tokens"] = row.prompt_tokens + row.completion_tokens
+    return sums
+
+
+def _total_usage(rows: list[UsageRow]) -> UsageRow:
+    names = [field.name for field in fields(UsageRow) if field.name != "key"]
+    sums = {name: sum(getattr(row, name) for row in rows) for name in names}
+    return UsageRow("total", **sums)
+
+
+def print_count(count: "Count") -> None:
+    print_table(
+        [
+            ("Model", f"{count.model}, with a context of {count.context_tokens:,} tokens"),
+            ("Rows", f"{count.rows:,}, of which {count.misfit_rows:,} would fail"),
+            ("Tokens in", f"{count.prompt_tokens:,}"),
+            ("Tokens out", f"{count.most_completion_tokens:,} at most"),
+            ("A prompt", f"{count.shortest:,} to {count.longest:,} tokens, with a median of {count.median:,}"),
+        ]
+    )
+    if count.histogram:
+        print()
+        _print_histogram(count.histogram)
+    if count.misfits:
+        print()
+        rejected = [(row.place, row.custom_id, row.message) for row in count.misfits[:_REJECTED_ROWS_SHOWN]]
+        print_table([("ROW", "ID", "CAUSE"), *rejected])
+    if count.misfit_rows > _REJECTED_ROWS_SHOWN:
+        say(f"These are the first {_REJECTED_ROWS_SHOWN} rows that would fail. --json lists up to 1,000.")
+
+
+def _print_histogram(histogram: dict[int, int]) -> None:
+    marks_per_row = _HISTOGRAM_WIDTH / max(histogram.values())
+    table: TableRows = [("TOKENS", "ROWS", "")]
+    for most_tokens, rows in histogram.items():
+        least_tokens = most_tokens // 2 + 1
+        bar = "#" * max(1, round(rows * marks_per_row))
+        table.append((f"{least_tokens:,} to {most_tokens:,}", f"{rows:,}", bar))
+    print_table(table)

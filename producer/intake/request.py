@@ -1,0 +1,137 @@
+"""`EnqueueRequest`, the one value that carries a user's arguments through intake."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from engine.errors import RequestError
+from engine.options import Options, parse_options
+from fleet.durations import Duration, parse_duration
+from fleet.errors import InputError
+from fleet.store.runs import PRIORITIES
+from producer.intake.source import Rows, RowSource
+from producer.intake.templates import check_template
+
+log = logging.getLogger(__name__)
+
+_MOST_NAME_CHARACTERS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class RowSettings:
+    """How each row becomes a job."""
+
+    defaults: Options
+    """The generation options for the rows that do not set their own."""
+    chat: bool = False
+    template: str | None = None
+    system: str | None = None
+    id_field: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.template is not None:
+            check_template("--template", self.template, needs_a_column=True)
+        if self.system is not None:
+            check_template("--system", self.system, needs_a_column=False)
+            _warn_if_file_name(self.system)
+
+
+@dataclass(frozen=True, slots=True)
+class EnqueueRequest:
+    """The rows, how they become jobs, and the settings of the run that will hold them."""
+
+    source: RowSource
+    row_settings: RowSettings
+    model: str | None = None
+    name: str | None = None
+    seed: int | None = None
+    timeout_s: float | None = None
+    limit: int | None = None
+    skip_invalid: bool = False
+    priority: str | None = None
+    deadline_s: float | None = None
+
+    @classmethod
+    def from_arguments(
+        cls,
+        rows: Rows,
+        options: Mapping[str, Any],
+        /,
+        *,
+        model: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        id_field: str | None = None,
+        chat: bool = False,
+        limit: int | None = None,
+        skip_invalid: bool = False,
+        seed: int | None = None,
+        priority: str | None = None,
+        timeout: Duration = None,
+        deadline: Duration = None,
+        **more_options: Any,
+    ) -> Self:
+        """Check the arguments of `Client.enqueue` or of `producer enqueue`, as the user wrote them."""
+        defaults = read_options({**options, **more_options})
+        return cls(
+            source=RowSource(rows),
+            row_settings=RowSettings(defaults, chat, template, system, id_field),
+            model=str(model) if model else None,
+            name=name,
+            seed=seed,
+            timeout_s=parse_duration(timeout),
+            limit=limit,
+            skip_invalid=skip_invalid,
+            priority=priority,
+            deadline_s=parse_duration(deadline),
+        )
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not _is_run_name(self.name):
+            message = f"A run's name must have 1 to {_MOST_NAME_CHARACTERS} printable characters, and no colon."
+            raise InputError(message, code="invalid_run_name")
+        if self.priority not in (None, *PRIORITIES):
+            message = f"The priority must be one of {', '.join(PRIORITIES)}, but it is {self.priority!r}."
+            raise InputError(message, code="invalid_argument")
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"The limit must be 1 or more, but it is {self.limit}.", code="invalid_argument")
+        if self.seed is not None and not 0 <= self.seed < 2**63:
+            message = f"A run's seed must be from 0 to 2**63 - 1, but it is {self.seed}."
+            raise InputError(message, code="invalid_argument")
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    """Check the generation options of a call or a command. `json_schema` is named after the flag --json-schema."""
+    options = dict(given)
+    schema = options.pop("json_schema", None)
+    if schema is not None:
+        if options.get("guided_json") is not None:
+            raise InputError("json_schema and guided_json are the same option. Keep one.", code="invalid_option")
+        if isinstance(schema, str) and schema.startswith("@"):
+            message = f"json_schema takes the schema itself, not a file. Pass Path({schema[1:]!r}).read_text()."
+            raise InputError(message, code="invalid_option")
+        options["guided_json"] = schema
+    try:
+        return parse_options(options)
+    except RequestError as error:
+        raise InputError(f"An option is invalid: {error}.", code="invalid_option") from None
+
+
+def _is_run_name(name: str) -> bool:
+    """A colon would be mistaken for the one between the run and the job in a stream channel's name."""
+    return 0 < len(name) <= _MOST_NAME_CHARACTERS and name.isprintable() and ":" not in name
+
+
+def _warn_if_file_name(system: str) -> None:
+    path = system.removeprefix("@")
+    if os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a long text.
+        log.warning(
+            "The system message is the text %r, and not the content of that file."
+            " To read the file, write --system @%s, or in Python pass Path(%r).read_text().",
+            system,
+            path,
+            path,
+        )

@@ -1,0 +1,103 @@
+"""Follows a run's stream events. They come from Redis, and whatever Redis lost is filled in from Postgres."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from redis import RedisError
+from redis.client import PubSub
+
+from fleet.connection import Fleet
+from fleet.queue.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
+from fleet.store.records import PAGE_JOBS, read_record, read_records
+from fleet.store.runs import StoredRun, read_progress
+from fleet.streams.decoder import Decoder
+from fleet.streams.frames import Event, channel, run_done
+from producer.worker_watch import WorkerWatch
+
+_CHECK_EVERY_S = 1.0
+
+
+class JobKey(NamedTuple):
+    number: int
+    custom_id: str
+
+
+class RunFollower:
+    """Follows a whole run, or only `job`."""
+
+    def __init__(self, fleet: Fleet, run: StoredRun, workers: WorkerWatch, job: JobKey | None = None) -> None:
+        self._db = fleet.db
+        self._redis_url = fleet.redis_url
+        self._run = run
+        self._workers = workers
+        self._job = job
+        self._decoder = Decoder(run.name, run.total)
+
+    def events(self, on_subscribed: Callable[[], None] | None = None) -> Iterator[Event]:
+        """The last event is the job's `done`, or the run's `run_done`. A run that pauses itself has no such event."""
+        custom_id = self._job.custom_id if self._job else None
+        with closing(connect_redis(self._redis_url)) as redis, redis.pubsub() as subscription:
+            with redis_errors(self._redis_url):
+                subscription.subscribe(channel(self._run.name, custom_id))
+                # Once Redis has confirmed, every job is either in Postgres already or will be published to us.
+                subscription.get_message(timeout=SOCKET_TIMEOUT_S)
+            if on_subscribed:
+                on_subscribed()
+            yield from self._stored_events()
+            while True:
+                progress = read_progress(self._db, self._run)
+                if progress.ended or progress.halted or self._job_is_done():
+                    break
+                self._workers.check()
+                yield from self._live_events(subscription)
+                if self._job:
+                    yield from self._stored_events()
+        yield from self._stored_events()
+        if progress.ended and not self._job:
+            yield run_done(progress)
+
+    def _job_is_done(self) -> bool:
+        return self._job is not None and self._decoder.is_done(self._job.number)
+
+    def _stored_events(self) -> Iterator[Event]:
+        """The events that are still missing for the jobs that have a result in Postgres."""
+        numbers = range(1, self._run.total + 1)
+        if self._job:
+            numbers = range(self._job.number, self._job.number + 1)
+        for start in range(0, len(numbers), PAGE_JOBS):
+            page = numbers[start : start + PAGE_JOBS]
+            if all(map(self._decoder.is_done, page)):
+                continue
+            for record in read_records(self._db, self._run, page):
+                yield from self._decoder.complete(record)
+
+    def _live_events(self, subscription: PubSub) -> Iterator[Event]:
+        for event in _listen(subscription):
+            if event["type"] == "run_done":
+                return
+            if event["type"] == "delta":
+                if self._decoder.accept_delta(event):
+                    yield event
+            elif self._decoder.accept_done(event):
+                yield event
+            elif event["type"] == "done":
+                # Some of the job's deltas were lost, so its stored result supplies them.
+                yield from self._decoder.complete(read_record(self._db, self._run, event["row"]))
+            if self._job_is_done():
+                return
+
+
+def _listen(subscription: PubSub) -> Iterator[Event]:
+    """Yield the events of the next second. If Redis goes away, redis-py subscribes again when it is back."""
+    deadline = time.monotonic() + _CHECK_EVERY_S
+    while (seconds_left := deadline - time.monotonic()) > 0:
+        try:
+            message = subscription.get_message(ignore_subscribe_messages=True, timeout=seconds_left)
+        except RedisError:
+            time.sleep(seconds_left)
+            return
+        if message:
+            yield from json.loads(message["data"])["events"]

@@ -1,0 +1,114 @@
+"""Waits for a run by polling Postgres: until the whole run has ended, or job by job."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fleet.errors import InputError
+from fleet.protocol.results import JobRecord
+from fleet.store.database import Database
+from fleet.store.records import ended_in, first_failure, read_records
+from fleet.store.runs import Progress, StoredRun, read_progress
+from producer.progress import ProgressReporter, WaitingFor
+from producer.worker_watch import WorkerWatch
+
+_POLL_S = 0.25
+_SPEED_WINDOW_S = 60
+
+
+class _Sample(NamedTuple):
+    time_s: float
+    tokens: int
+    finished_jobs: int
+
+
+class SpeedMeter:
+    """Estimates a run's speed and its remaining time from the last minute."""
+
+    def __init__(self) -> None:
+        self._samples: deque[_Sample] = deque()
+        self.tokens_per_s: float | None = None
+        self.seconds_left: float | None = None
+
+    def add(self, now_s: float, progress: Progress) -> None:
+        newest = _Sample(now_s, progress.completion_tokens + progress.open_tokens, progress.finished)
+        if self._samples and not progress.open_tokens and self._samples[-1].tokens >= newest.tokens:
+            self._samples.clear()  # Nothing is being generated, and idle time says nothing about the speed.
+        self._samples.append(newest)
+        while now_s - self._samples[0].time_s > _SPEED_WINDOW_S:
+            self._samples.popleft()
+
+        oldest = self._samples[0]
+        elapsed_s = newest.time_s - oldest.time_s
+        jobs = newest.finished_jobs - oldest.finished_jobs
+        self.tokens_per_s = None
+        self.seconds_left = None
+        if elapsed_s > 0:
+            self.tokens_per_s = max(0, newest.tokens - oldest.tokens) / elapsed_s
+        if jobs > 0:
+            self.seconds_left = (progress.run.total - progress.finished) * elapsed_s / jobs
+
+
+def wait_for_run(db: Database, run: StoredRun, workers: WorkerWatch, reporter: ProgressReporter) -> None:
+    """Return when the run has ended or has paused itself."""
+    speed = SpeedMeter()
+    while True:
+        progress = read_progress(db, run)
+        is_over = progress.ended or progress.halted
+        waiting_for: WaitingFor | None
+        if is_over:
+            waiting_for = None
+        elif progress.state == "paused":
+            waiting_for = "resume"
+        else:
+            waiting_for = workers.check()
+
+        if waiting_for:
+            reporter.update(progress.finished, waiting_for=waiting_for)
+        else:
+            speed.add(time.monotonic(), progress)
+            reporter.update(progress.finished, tokens_per_s=speed.tokens_per_s, seconds_left=speed.seconds_left)
+        if is_over:
+            return
+        time.sleep(_POLL_S)
+
+
+def records_as_finished(
+    db: Database, run: StoredRun, read_status: Callable[[], Progress], workers: WorkerWatch
+) -> Iterator[JobRecord]:
+    """Yield each job once, when it has ended."""
+    was_yielded = bytearray(run.total + 1)
+    was_yielded[0] = True  # Jobs are numbered from 1.
+    with db.patiently():
+        while remaining := _ranges_of_zeros(was_yielded):
+            progress = read_status()
+            if progress.ended:
+                for numbers in remaining:
+                    yield from read_records(db, run, numbers)
+                return
+            ended = ended_in(db, run, remaining)
+            if ended:
+                for record in read_records(db, run, ended):
+                    was_yielded[record.number] = True
+                    yield record
+                continue
+            if progress.halted:
+                _raise_first_failure(db, run)
+            workers.check()
+            time.sleep(_POLL_S / 2)
+
+
+def _ranges_of_zeros(flags: bytearray) -> list[range]:
+    return [range(match.start(), match.end()) for match in re.finditer(b"\0+", flags)]
+
+
+def _raise_first_failure(db: Database, run: StoredRun) -> None:
+    failure = first_failure(db, run)
+    if failure:
+        raise InputError(
+            f"The run {run.name} paused itself, because nearly all of its first jobs failed."
+            f" The first failure is: {failure.outcome.error}.",
+            code="run_halted",
+        )
