@@ -15,7 +15,11 @@ from fleet.protocol.json_text import to_json
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
-BOS, EOS, VOCAB = 0, 1, 258
+BOS = 0
+EOS = 1
+VOCAB = 258
+NEAR_TIE = 1e-3
+"""Logits vary a little with the batch, so either of two tokens whose logits are this close is right."""
 TEMPLATE = (
     "{{ bos_token }}{{ greeting }}{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}"
@@ -51,6 +55,7 @@ def byte_tokenizer():
 
 
 def save_tiny(folder, kind="llama", **changes):
+    """Save a tiny random model of this model_type, with a tokenizer. A change to `...` leaves that setting out."""
     torch.manual_seed(0)
     shape = {name: value for name, value in (SHAPE | changes).items() if value is not ...}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape))
@@ -63,31 +68,55 @@ def save_tiny(folder, kind="llama", **changes):
 
 
 class Oracle:
+    """Says what transformers itself generates with a model."""
+
     def __init__(self, name):
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-        self._known = {}
+        self._outputs = {}
 
     def check(self, prompt, tokens, max_tokens, **options):
-        """Greedy tokens equal `generate`'s, unless they part where its two best logits are within 1e-3."""
-        key = (tuple(prompt), max_tokens, repr(options))
-        if key not in self._known:
+        """Assert that greedy tokens equal those of `generate`, except for near ties between its best logits.
+
+        After a near tie, `generate` is made to take the same token, so that the rest is checked too.
+        """
+        tokens = list(tokens)
+        checked = 0
+        while True:
+            expected, scores = self._generate(prompt, tuple(tokens[:checked]), max_tokens, options)
+            common_length = min(len(expected), len(tokens))
+            differences = [place for place in range(common_length) if expected[place] != tokens[place]]
+            if not differences:
+                assert tokens == expected
+                return
+            place = differences[0]
+            logits = scores[place][0]
+            assert logits[expected[place]] - logits[tokens[place]] < NEAR_TIE, (expected, tokens)
+            checked = place + 1
+
+    def _generate(self, prompt, forced_tokens, max_tokens, options):
+        """Return the greedy output that begins with `forced_tokens`, and the logits of each of its tokens."""
+
+        def allowed_tokens(batch_index, token_ids):
+            place = len(token_ids) - len(prompt)
+            if place < len(forced_tokens):
+                return [forced_tokens[place]]
+            return list(range(self.model.config.get_text_config().vocab_size))
+
+        key = (tuple(prompt), forced_tokens, max_tokens, repr(options))
+        if key not in self._outputs:
             ids = torch.tensor([prompt])
-            self._known[key] = self.model.generate(
+            self._outputs[key] = self.model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=max_tokens,
                 do_sample=False,
                 output_scores=True,
                 return_dict_in_generate=True,
+                prefix_allowed_tokens_fn=allowed_tokens if forced_tokens else None,
                 **options,
             )
-        output = self._known[key]
-        expected = output.sequences[0, len(prompt) :].tolist()
-        for wanted, found, logits in zip(expected, tokens, output.scores, strict=False):
-            if wanted != found:
-                assert logits[0, wanted] - logits[0, found] < 1e-3, (expected, tokens)
-                return
-        assert list(tokens) == expected
+        output = self._outputs[key]
+        return output.sequences[0, len(prompt) :].tolist(), output.scores
 
     @torch.inference_mode()
     def logits(self, tokens):

@@ -1,1 +1,1 @@
-"""A transformers model, run over packed tokens and a paged cache."""
+"""Loads a transformers model, and runs the scheduler's steps on it: forward passes, the KV cache and sampling."""

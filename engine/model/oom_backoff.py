@@ -1,4 +1,4 @@
-"""Surviving a lack of memory by doing a step in pieces."""
+"""Out-of-memory back-off: when a step does not fit on the device, it is run again in smaller parts."""
 
 import logging
 from collections.abc import Callable
@@ -12,17 +12,19 @@ _STEPS_BEFORE_GROWING = 500
 
 
 class OomBackoff:
-    """Halves the pieces whenever one runs out of memory, and doubles them again after a quiet spell."""
+    """Halves the size of a part whenever one runs out of memory, and doubles it after many steps without that."""
 
-    def __init__(self, most: int) -> None:
-        self._most = self._limit = most
-        self._quiet_steps = 0
+    def __init__(self, max_part_size: int) -> None:
+        self._max_part_size = max_part_size
+        self._part_size = max_part_size
+        self._steps_since_failure = 0
 
     def run(self, count: int, work: Callable[[slice], Tensor]) -> Tensor:
-        """Join the results of `work` over `count` items, in order. It must be safe to repeat."""
-        results, start = [], 0
+        """Call `work` on consecutive slices of `count` items, and join its results. It must be safe to repeat."""
+        results = []
+        start = 0
         while start < count:
-            end = min(count, start + self._limit)
+            end = min(count, start + self._part_size)
             try:
                 results.append(work(slice(start, end)))
                 start = end
@@ -30,11 +32,21 @@ class OomBackoff:
             except torch.OutOfMemoryError:
                 if end - start == 1:
                     raise
-            # Out here the failed attempt's tensors are free.
-            torch.cuda.empty_cache()
-            self._limit, self._quiet_steps = (end - start + 1) // 2, 0
-            log.warning("Out of memory. Steps now run in pieces of %d.", self._limit)
-        self._quiet_steps += 1
-        if self._quiet_steps % _STEPS_BEFORE_GROWING == 0:
-            self._limit = min(self._most, 2 * self._limit)
-        return results[0] if len(results) == 1 else torch.cat(results)
+            # The failed attempt's tensors are freed only after the `except` block, because the traceback holds them.
+            self._shrink(failed_size=end - start)
+        self._steps_since_failure += 1
+        if self._steps_since_failure % _STEPS_BEFORE_GROWING == 0:
+            self._part_size = min(self._max_part_size, 2 * self._part_size)
+        if len(results) == 1:
+            return results[0]
+        return torch.cat(results)
+
+    def _shrink(self, failed_size: int) -> None:
+        torch.cuda.empty_cache()
+        self._part_size = (failed_size + 1) // 2
+        self._steps_since_failure = 0
+        log.warning(
+            "Out of memory during a step. No job has failed: the engine runs steps in smaller parts, of size %d, for a"
+            " while. If this happens often, give the KV cache less memory.",
+            self._part_size,
+        )

@@ -1,4 +1,4 @@
-"""What only a card can show. `python -m benchmarks.gpu.check` runs these checks and more, side by side."""
+"""The checks that need a real GPU. `python -m benchmarks.gpu.check` runs these and more, side by side."""
 
 import subprocess
 import sys

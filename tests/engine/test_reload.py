@@ -1,3 +1,5 @@
+"""Replacing a running engine's weights with those of another checkpoint."""
+
 import shutil
 from pathlib import Path
 

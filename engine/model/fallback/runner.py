@@ -1,4 +1,4 @@
-"""The general path: any causal model, over its own cache. Each slot has a state of its own."""
+"""The fallback runner, for models that cannot use the paged KV cache. Each sequence has the model's own cache."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,108 +8,139 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.generation.utils import ALL_CACHE_NAMES
 
 from engine.core.loop import Drawn
 from engine.core.step import Step
 from engine.kernels.reference import Kernels
-from engine.model.fallback.states import Stack, State
-from engine.model.loading.support import rope_switch
+from engine.model.fallback.caches import BatchedCache, SequenceState
+from engine.model.loading.support import longrope_threshold
 from engine.model.paged.inputs import Tokens
 from engine.model.sampling.logits_processors.base import LogitsProcessor
-from engine.model.sampling.sampler import Hidden, Sampler, wanted_rows
+from engine.model.sampling.sampler import ForwardOutput, Sampler, rows_needing_logits
+from engine.model.transformers_internals import CACHE_KEYWORDS
 
-Mode = Literal["batched", "one at a time", "uncached"]
-"""How running sequences get their next token: in one pass, in a pass each, or each from its beginning."""
+DecodeMode = Literal["batched", "one at a time", "uncached"]
+"""How running sequences get their next token: all in one pass, in a pass each, or each from its first token again."""
 
 
 class FallbackRunner:
-    """A prompt runs whole and alone, as in `generate`: many recurrent layers cannot go on by several tokens."""
+    """Runs the scheduler's steps through the model's own `forward`.
+
+    A prompt is prefilled whole and alone, as in `generate`, because many recurrent layers cannot continue from their
+    state by several tokens at once.
+    """
 
     graph_steps = 0
 
     @torch.inference_mode()
-    def __init__(self, model: Any, mode: Mode, slots: int, pieces: Sequence[LogitsProcessor] = ()) -> None:
-        self._model, self._mode = model, mode
-        self._states: dict[int, State] = {}
-        self._stack: Stack | None = None
-        self._sampler = Sampler(lambda logits: logits, Kernels(), slots, model.device, pieces)
-        self._parameters = set(inspect.signature(model.forward).parameters)
-        self._rope_switch = rope_switch(model.config)
+    def __init__(self, model: Any, mode: DecodeMode, slots: int, processors: Sequence[LogitsProcessor] = ()) -> None:
+        self._model = model
+        self._mode = mode
+        self._sequences: dict[int, SequenceState] = {}  # The key is the sequence's slot.
+        self._batch: BatchedCache | None = None
+        self._sampler = Sampler(lambda logits: logits, Kernels(), slots, model.device, processors)
+        self._forward_parameters = set(inspect.signature(model.forward).parameters)
+        self._longrope_threshold = longrope_threshold(model.config)
 
     @torch.inference_mode()
-    def forward(self, step: Step) -> Hidden:
-        """The states that it gives are logits already."""
+    def forward(self, step: Step) -> ForwardOutput:
+        """Compute a step's tokens. The states in the result are already logits."""
         for slot in step.released:
-            self._states.pop(slot, None)
-        tokens, last = Tokens.of(step), self._sampler.last_tokens.tolist()
-        wanted = wanted_rows(step, tokens)
-        logits: dict[int, Tensor] = {}
-        going_on = {slot: last[slot] for slot in step.carried_slots}
-        first = 0
+            self._sequences.pop(slot, None)
+        tokens = Tokens.of(step)
+        logit_rows = rows_needing_logits(step, tokens)
+        logit_slots = tokens.slots[logit_rows]
+        last_sampled = self._sampler.last_tokens.tolist()
+        decode_tokens = {slot: last_sampled[slot] for slot in step.carried_slots}
+
+        logits_by_slot: dict[int, Tensor] = {}
+        first_row = 0
         for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True):
-            if start:
-                going_on[slot] = step.token_ids[first]
+            if start > 0:
+                decode_tokens[slot] = step.token_ids[first_row]
             else:
-                self._states[slot] = State(list(step.token_ids[first : first + length]))
-                logits[slot] = self._begin(self._states[slot], wanted[tokens.slots[wanted] == slot] - first)
-            first += length
-        logits |= self._go_on(going_on)
+                sequence = SequenceState(list(step.token_ids[first_row : first_row + length]))
+                self._sequences[slot] = sequence
+                logit_positions = logit_rows[logit_slots == slot] - first_row
+                logits_by_slot[slot] = self._prefill(sequence, logit_positions)
+            first_row += length
+        logits_by_slot |= self._decode(decode_tokens)
+
         for row, slot in zip(step.sample_rows, step.sample_slots, strict=True):
-            if slot not in logits:  # a fork
-                self._states[slot] = deepcopy(self._states[tokens.slots[wanted[row]]])
-        states = torch.cat([logits[slot] for slot in (*step.slots, *step.carried_slots)])
-        return Hidden(states, tokens.slots[len(step.token_ids) :], tokens.positions[wanted])
+            if slot not in logits_by_slot:  # This choice forks from the sequence whose logits it samples.
+                self._sequences[slot] = deepcopy(self._sequences[logit_slots[row]])
+        logits = torch.cat([logits_by_slot[slot] for slot in step.slots + step.carried_slots])
+        return ForwardOutput.of(step, tokens, logit_rows, logits)
 
     @torch.inference_mode()
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
+    def sample(self, step: Step, hidden: ForwardOutput) -> Callable[[], Drawn]:
         return self._sampler.sample(step, hidden)
 
     @torch.inference_mode()
-    def state_bytes(self, length: int) -> int:
-        state = State([0] * length)
-        self._begin(state, np.array([length - 1]))
-        return state.nbytes
+    def cache_bytes(self, tokens: int) -> int:
+        """Measure the model's cache for one sequence with so many tokens."""
+        sequence = SequenceState([0] * tokens)
+        self._prefill(sequence, np.array([tokens - 1]))
+        return sequence.cache_bytes
 
-    def _begin(self, state: State, rows: np.ndarray) -> Tensor:
-        """Compute all the state's tokens, and return the logits of `rows`."""
-        length = len(state.tokens)
-        logits, state.cache = self._call([state.tokens], [range(length)], {}, keep=length - int(rows[0]))
-        return logits[0, (rows - length).tolist()]
+    def _prefill(self, sequence: SequenceState, logit_positions: np.ndarray) -> Tensor:
+        """Compute all of a sequence's tokens into a new cache, and return the logits at these ascending positions."""
+        length = len(sequence.tokens)
+        logits_to_keep = length - int(logit_positions[0])
+        logits, sequence.cache = self._call_model([sequence.tokens], [range(length)], {}, logits_to_keep)
+        rows_from_end = (logit_positions - length).tolist()
+        return logits[0, rows_from_end]
 
-    def _go_on(self, next_tokens: dict[int, int]) -> dict[int, Tensor]:
-        slots = sorted(next_tokens)
-        states = [self._states[slot] for slot in slots]
-        if self._stack and self._stack.states != states:
-            self._stack.split()
-            self._stack = None
-        if self._mode == "batched" and len(states) > 1:
-            self._stack = self._stack or Stack(states)
-        for slot, state in zip(slots, states, strict=True):
-            state.tokens.append(next_tokens[slot])
-        if not self._stack:
-            return {slot: self._go_on_alone(state) for slot, state in zip(slots, states, strict=True)}
-        ids, positions = [state.tokens[-1:] for state in states], [[len(state.tokens) - 1] for state in states]
-        logits, _ = self._call(ids, positions, self._stack.inputs(self._model.device), keep=1)
+    def _decode(self, new_tokens: dict[int, int]) -> dict[int, Tensor]:
+        """Add one token to each of these slots' sequences, and return its logits by slot."""
+        slots = sorted(new_tokens)
+        sequences = [self._sequences[slot] for slot in slots]
+        self._update_batch(sequences)
+        for slot in slots:
+            self._sequences[slot].tokens.append(new_tokens[slot])
+        if self._batch is None:
+            return {slot: self._decode_alone(self._sequences[slot]) for slot in slots}
+        token_ids = [sequence.tokens[-1:] for sequence in sequences]
+        positions = [[len(sequence.tokens) - 1] for sequence in sequences]
+        cache_inputs = self._batch.model_inputs(self._model.device)
+        logits, _ = self._call_model(token_ids, positions, cache_inputs, logits_to_keep=1)
         return dict(zip(slots, logits, strict=True))
 
-    def _go_on_alone(self, state: State) -> Tensor:
-        position = len(state.tokens) - 1
-        if self._mode == "uncached" or position == self._rope_switch:
-            return self._begin(state, np.array([position]))
-        logits, state.cache = self._call([state.tokens[-1:]], [[position]], state.cache, keep=1)
+    def _update_batch(self, sequences: list[SequenceState]) -> None:
+        """Keep the batched cache for as long as the same sequences run, and otherwise build it again."""
+        if self._batch is not None and self._batch.sequences != sequences:
+            self._batch.write_back()
+            self._batch = None
+        if self._batch is None and self._mode == "batched" and len(sequences) > 1:
+            self._batch = BatchedCache(sequences)
+
+    def _decode_alone(self, sequence: SequenceState) -> Tensor:
+        position = len(sequence.tokens) - 1
+        # At its threshold, LongRoPE changes the angles of all the earlier tokens too, so their cache is useless.
+        if self._mode == "uncached" or position == self._longrope_threshold:
+            return self._prefill(sequence, np.array([position]))
+        last_token = sequence.tokens[-1:]
+        logits, sequence.cache = self._call_model([last_token], [[position]], sequence.cache, logits_to_keep=1)
         return logits[0]
 
-    def _call(
-        self, ids: list[list[int]], positions: Sequence[Sequence[int]], more: dict[str, Any], keep: int
+    def _call_model(
+        self,
+        token_ids: list[list[int]],
+        positions: Sequence[Sequence[int]],
+        cache_inputs: dict[str, Any],
+        logits_to_keep: int,
     ) -> tuple[Tensor, dict[str, Any]]:
-        """The logits of at least the last `keep` tokens, and the cache under the model's name for it."""
-        optional = {"position_ids": torch.tensor(positions, device=self._model.device), "logits_to_keep": keep}
-        output = self._model(
-            input_ids=torch.tensor(ids, device=self._model.device),
-            use_cache=self._mode != "uncached",
-            **{name: value for name, value in optional.items() if name in self._parameters},
-            **more,
-        )
-        names = [name for name in ALL_CACHE_NAMES if self._mode != "uncached" and output.get(name) is not None]
-        return output.logits, {name: output[name] for name in names[:1]}
+        """Return the logits of at least the last `logits_to_keep` tokens, and the cache under the model's keyword."""
+        device = self._model.device
+        use_cache = self._mode != "uncached"
+        inputs = {"input_ids": torch.tensor(token_ids, device=device), "use_cache": use_cache, **cache_inputs}
+        if "position_ids" in self._forward_parameters:
+            inputs["position_ids"] = torch.tensor(positions, device=device)
+        if "logits_to_keep" in self._forward_parameters:
+            inputs["logits_to_keep"] = logits_to_keep
+        output = self._model(**inputs)
+        if use_cache:
+            for keyword in CACHE_KEYWORDS:
+                if output.get(keyword) is not None:
+                    return output.logits, {keyword: output[keyword]}
+        return output.logits, {}

@@ -1,1 +1,1 @@
-"""What is swapped into, or wrapped around, a transformers model."""
+"""The modules that are swapped into a transformers model, or wrapped around it, for the paged runner."""

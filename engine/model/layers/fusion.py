@@ -1,78 +1,94 @@
-"""Faster modules, swapped into a loaded model."""
+"""Replaces a loaded model's decoder layers and linear layers with fused ones that call the tuned kernels."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from engine.kernels.inputs import AttentionSpec, KvShape, LayerMatrices, LayerSpec, Linear, Norm, Rotary
+from engine.kernels.inputs import AttentionSpec, LayerMatrices, LayerSpec, Linear, Rotary
 from engine.kernels.reference import Kernels, Projection
+from engine.model import transformers_internals
 from engine.model.layers.kv_cache import PagedPass
 from engine.model.loading.offload import HostLinear
 from engine.model.loading.support import layer_window
 
-_LLAMA_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
-_ROUTERS = ("gate", "router")  # A small error there sends a token to another expert.
+_EXPERT_ROUTER_NAMES = ("gate", "router")
 
 
 def fuse(module: nn.Module, kernels: Kernels) -> None:
-    """Replace whole layers where their arithmetic is known, and elsewhere only the projections."""
-    # By name, so that each original is freed before the next is copied.
-    for name in [name for name, _ in module.named_children()]:
+    """Replace whole decoder layers where their arithmetic is known, and elsewhere only the linear layers."""
+    # The loop holds names and not modules, so that each original is freed before the next one is copied.
+    names = [name for name, _ in module.named_children()]
+    for name in names:
         child: Any = getattr(module, name)
-        if type(child).__name__ in _LLAMA_LAYERS and child.mlp.config.hidden_act == "silu":
+        if transformers_internals.is_llama_style_layer(child):
             setattr(module, name, FusedLayer(child, kernels))
         elif type(child) in (nn.Linear, HostLinear):
-            exact = name in _ROUTERS or (name == "lm_head" and not kernels.quantizes_head)
-            setattr(module, name, PackedLinear(kernels.projection(child.weight, child.bias, exact)))
-        elif type(child) is Conv1D:
-            setattr(module, name, PackedLinear(kernels.projection(child.weight.T, child.bias)))
+            projection = kernels.projection(child.weight, child.bias, _must_stay_exact(name, kernels))
+            setattr(module, name, PackedLinear(projection))
+        elif transformers_internals.is_transposed_linear(child):
+            projection = kernels.projection(child.weight.T, child.bias)
+            setattr(module, name, PackedLinear(projection))
         else:
             fuse(child, kernels)
 
 
+def _must_stay_exact(name: str, kernels: Kernels) -> bool:
+    """Whether the linear layer with this name is never quantised."""
+    if name in _EXPERT_ROUTER_NAMES:
+        return True  # A small error in a router sends a token to another expert.
+    return name == "lm_head" and not kernels.quantizes_head
+
+
 class PackedLinear(nn.Module):
-    def __init__(self, project: Projection) -> None:
+    """A linear layer whose weight the kernels have packed into their own layout, and perhaps quantised."""
+
+    def __init__(self, projection: Projection) -> None:
         super().__init__()
-        self._project = project
+        self._projection = projection
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._project(x)
+        return self._projection(x)
 
 
 class FusedLayer(nn.Module):
-    """A Llama-style layer as one call of the kernels."""
+    """A Llama-style decoder layer that runs as one call to the kernels."""
 
-    def __init__(self, layer: Any, kernels: Kernels) -> None:
+    def __init__(self, layer: nn.Module, kernels: Kernels) -> None:
         super().__init__()
-        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        self._kv = KvShape(config.num_key_value_heads, attention.head_dim, attention.head_dim)
+        parts = transformers_internals.llama_layer_parts(layer)
+        window = layer_window(parts.config, parts.layer_index)
         spec = LayerSpec(
-            config.num_attention_heads,
-            self._kv,
-            AttentionSpec(attention.scaling, layer_window(config, attention.layer_idx)),
-            _norm(layer.input_layernorm),
-            _norm(layer.post_attention_layernorm),
-            (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+            heads=parts.config.num_attention_heads,
+            kv=parts.kv_shape,
+            attention=AttentionSpec(parts.attention_scale, window),
+            attention_norm=parts.attention_norm,
+            mlp_norm=parts.mlp_norm,
+            head_norms=parts.query_and_key_norms,
         )
-        qkv, gate_up = _merge(attention.q_proj, attention.k_proj, attention.v_proj), _merge(mlp.gate_proj, mlp.up_proj)
-        self._run = kernels.layer(spec, LayerMatrices(qkv, _merge(attention.o_proj), gate_up, _merge(mlp.down_proj)))
-        self.attention_type = getattr(layer, "attention_type", None)  # Some models choose a mask by it.
+        matrices = LayerMatrices(
+            qkv=_concatenate(parts.query_key_value),
+            out=_concatenate([parts.attention_output]),
+            gate_up=_concatenate(parts.gate_and_up),
+            down=_concatenate([parts.down]),
+        )
+        self._kv_shape = parts.kv_shape
+        self._run = kernels.layer(spec, matrices)
+        transformers_internals.copy_attention_type(layer, self)
 
     def forward(
         self, hidden_states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], paged: PagedPass, **_: Any
     ) -> Tensor:
-        """Adds to `hidden_states`, [1, T, width], in place."""
-        (cos, sin), pages = position_embeddings, paged.next_pages(self._kv, hidden_states)
+        """Add the layer's output to `hidden_states`, which is [1, tokens, width], in place."""
+        cos, sin = position_embeddings
+        pages = paged.next_pages(self._kv_shape, hidden_states)
         self._run(hidden_states[0], Rotary(cos[0], sin[0]), pages, paged.batch)
         return hidden_states
 
 
-def _merge(*linears: nn.Linear) -> Linear:
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return Linear(torch.cat([linear.weight for linear in linears]), bias)
-
-
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight.data, module.variance_epsilon)
+def _concatenate(linears: list[nn.Linear]) -> Linear:
+    """Join linear layers that read the same input into one, whose output is theirs side by side."""
+    weight = torch.cat([linear.weight for linear in linears])
+    if linears[0].bias is None:
+        return Linear(weight, None)
+    return Linear(weight, torch.cat([linear.bias for linear in linears]))

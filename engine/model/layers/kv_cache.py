@@ -1,4 +1,4 @@
-"""The KV cache's memory, and attention through it."""
+"""The memory of the paged KV cache, and the attention function that makes a transformers model use it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,89 +9,103 @@ from transformers import AttentionInterface
 from engine.kernels.inputs import AttentionMetadata, AttentionSpec, KvShape, Pages, Rotary
 from engine.kernels.reference import Kernels
 from engine.model.loading.support import layer_window
+from engine.model.transformers_internals import attention_options
 
 PAGED_ATTENTION = "tokenmill"
-_COPIED_AT_ONCE = 64  # blocks, which pass through temporary memory
+"""The name under which the paged attention function is registered with transformers."""
+
+_BLOCKS_COPIED_AT_ONCE = 64  # Copied blocks pass through temporary memory, which this bounds.
 
 
 class KvCache:
-    """A layer's pages are made when it first attends, so no model has to declare their shape."""
+    """The keys and values of every layer, in blocks.
+
+    A layer's pages are allocated when it first attends, so no model has to declare their shape.
+    """
 
     def __init__(self, kernels: Kernels, blocks: int) -> None:
-        self.kernels, self.blocks = kernels, blocks
+        self.kernels = kernels
+        self.blocks = blocks
         self.layers: dict[int, Pages] = {}
-        self._stores: list[Tensor] = []  # [layers, blocks, ...], so that one copy serves many layers
+        # Each allocation is [layers, blocks, ...], so that one call copies a block in many layers.
+        self._allocations: list[Tensor] = []
 
     @property
     def block_bytes(self) -> int:
-        return sum(store.nbytes for store in self._stores) // self.blocks
+        """The size of one block, summed over all layers."""
+        return sum(allocation.nbytes for allocation in self._allocations) // self.blocks
 
     def pages(self, layer: int, shape: KvShape, like: Tensor) -> Pages:
+        """Return a layer's pages. On first use they are allocated with the dtype and the device of `like`."""
         if layer not in self.layers:
             self._allocate([layer], shape, like)
         return self.layers[layer]
 
     def resized(self, blocks: int) -> "KvCache":
-        """An empty cache for the same layers."""
+        """Return an empty cache for the same layers, with another number of blocks."""
         cache = KvCache(self.kernels, blocks)
-        for shape in {pages.shape for pages in self.layers.values()}:
+        shapes = {pages.shape for pages in self.layers.values()}
+        for shape in shapes:
             layers = [layer for layer, pages in self.layers.items() if pages.shape == shape]
-            cache._allocate(layers, shape, self.layers[layers[0]].keys)
+            cache._allocate(layers, shape, like=self.layers[layers[0]].keys)
         return cache
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        for start in range(0, len(sources), _COPIED_AT_ONCE):
-            part = slice(start, start + _COPIED_AT_ONCE)
-            for store in self._stores:
-                store.index_copy_(1, targets[part], store.index_select(1, sources[part]))
+        """Copy each source block over its target block, in every layer."""
+        for start in range(0, len(sources), _BLOCKS_COPIED_AT_ONCE):
+            part = slice(start, start + _BLOCKS_COPIED_AT_ONCE)
+            for allocation in self._allocations:
+                allocation.index_copy_(1, targets[part], allocation.index_select(1, sources[part]))
 
     def _allocate(self, layers: list[int], shape: KvShape, like: Tensor) -> None:
         pages = self.kernels.new_pages(len(layers) * self.blocks, shape, like.dtype, like.device)
-        keys, values = (memory.unflatten(0, (len(layers), self.blocks)) for memory in (pages.keys, pages.values))
-        self._stores += [keys, values]
-        self.layers |= {layer: Pages(keys[i], values[i], shape) for i, layer in enumerate(layers)}
+        keys = pages.keys.unflatten(0, (len(layers), self.blocks))
+        values = pages.values.unflatten(0, (len(layers), self.blocks))
+        self._allocations += [keys, values]
+        for index, layer in enumerate(layers):
+            self.layers[layer] = Pages(keys[index], values[index], shape)
 
 
 @dataclass(slots=True)
 class PagedPass:
-    """One forward pass. It reaches every attention layer as the model's keyword `paged`."""
+    """The context of one forward pass. The model hands it to every attention layer as the keyword `paged`."""
 
     cache: KvCache
     batch: AttentionMetadata
-    received: Tensor | None = None
-    """The hidden states from the stage before, [T, width]."""
-    _layer: int = 0
+    input_states: Tensor | None = None
+    """The hidden states to start from, [tokens, width], if the model's first layers run elsewhere."""
+    _next_layer: int = 0
 
     def next_pages(self, shape: KvShape, like: Tensor) -> Pages:
-        self._layer += 1
-        return self.cache.pages(self._layer - 1, shape, like)
+        """Return the calling layer's pages. Layers are told apart by the order in which they call this."""
+        layer = self._next_layer
+        self._next_layer += 1
+        return self.cache.pages(layer, shape, like)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, rotary: Rotary | None = None
     ) -> Tensor:
-        pages = self.next_pages(KvShape(key.shape[1], key.shape[2], value.shape[2]), key)
+        """Store the new keys and values, and attend over the cache. Each tensor is [tokens, heads, width]."""
+        _, kv_heads, key_width = key.shape
+        pages = self.next_pages(KvShape(kv_heads, key_width, value.shape[-1]), key)
         query = self.cache.kernels.store(query, key, value, rotary, pages, self.batch)
         return self.cache.kernels.attend(query, pages, self.batch, spec)
 
 
 def _paged_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    paged: PagedPass,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **others: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, paged: PagedPass, **keywords: Any
 ) -> tuple[Tensor, None]:
-    """transformers gives [1, heads, T, width] and takes [1, T, heads, width]."""
-    window = others.get("sliding_window") or layer_window(module.config, module.layer_idx)
-    spec = AttentionSpec(scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return paged.attend(query, key, value, spec)[None], None
+    """Attend for a transformers module, which gives [1, heads, tokens, width] and takes [1, tokens, heads, width]."""
+    options = attention_options(keywords)
+    scale = options.scale or query.shape[-1] ** -0.5
+    window = options.sliding_window or layer_window(module.config, module.layer_idx)
+    spec = AttentionSpec(scale, window, options.softcap, options.sinks)
+    output = paged.attend(_tokens_first(query), _tokens_first(key), _tokens_first(value), spec)
+    return output[None], None
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)
 
 
 AttentionInterface.register(PAGED_ATTENTION, _paged_attention)

@@ -1,4 +1,4 @@
-"""A transformers model in two parts: the body, which sees every token, and the head, which sees few."""
+"""Runs a transformers model in two halves: the body on every token, and the head only where logits are needed."""
 
 from typing import Any
 
@@ -9,20 +9,30 @@ from engine.model.layers.kv_cache import PagedPass
 
 
 class Network:
+    """A causal language model whose hidden states and logits are computed by separate calls."""
+
     def __init__(self, model: Any) -> None:
-        self._body, self._head = model.base_model, model.get_output_embeddings()
+        self._body = model.base_model
+        self._head = model.get_output_embeddings()
         config = model.config.get_text_config()
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._softcap = getattr(config, "final_logit_softcapping", None)
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        self._logit_scale = multiplier / divisor
+        self._logit_softcap = getattr(config, "final_logit_softcapping", None)
 
     def hidden_states(self, token_ids: Tensor, paged: PagedPass) -> Tensor:
-        positions = paged.batch.positions.long()[None]
-        output = self._body(input_ids=token_ids.long()[None], position_ids=positions, use_cache=False, paged=paged)
+        """Run packed tokens through the body as a batch of one, and return [tokens, width]."""
+        input_ids = token_ids.long()[None]
+        position_ids = paged.batch.positions.long()[None]
+        output = self._body(input_ids=input_ids, position_ids=position_ids, use_cache=False, paged=paged)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Apply the head, and then the scale and the softcap that the model's own `forward` would apply."""
         logits: Tensor = self._head(hidden)
-        if self._scale != 1:
-            logits = logits * self._scale
-        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        if self._logit_softcap:
+            logits = torch.tanh(logits / self._logit_softcap) * self._logit_softcap
+        return logits

@@ -1,1 +1,1 @@
-"""From an engine's settings to a checked runner: reading weights, choosing a path and sizing the KV cache."""
+"""Turns an engine's settings into a checked model runner: reads the weights, chooses the runner, sizes the KV cache."""

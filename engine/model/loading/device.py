@@ -1,7 +1,8 @@
-"""What a device gets when the operator does not say."""
+"""Chooses the device, and the dtype, batch limits and kernels that it gets where the operator has not chosen them."""
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,51 +15,76 @@ from engine.kernels.reference import Kernels
 from engine.model.paged.runner import Limits
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_GPU_MAX_SEQUENCES = 1024
+_GPU_STEP_TOKENS = 8192
+_GPU_FREE_ROWS = 256  # This is about an H100's FLOP/s divided by its bytes/s.
+_CPU_MAX_SEQUENCES = 256
+_CPU_STEP_TOKENS = 512
+_CPU_FREE_ROWS = 6
+_TENSOR_CORE_CAPABILITY = 80
+_FP8_CAPABILITY = (8, 9)
 
 
-def choose_device(config: EngineConfig) -> tuple[torch.device, list[str]]:
-    """The device, and the warnings that the operator should see about it."""
+class DeviceChoice(NamedTuple):
+    device: torch.device
+    warnings: list[str]
+    """What the operator should know about the device."""
+
+
+def choose_device(config: EngineConfig) -> DeviceChoice:
+    """Return the device that the operator named, or else the best usable one. A GPU becomes torch's current device."""
     name = config.device
-    gpus = find_gpus() if not name or name.startswith("cuda") else Gpus()
-    warnings = []
+    gpus = Gpus()
+    if not name or name.startswith("cuda"):
+        gpus = find_gpus()
+    warnings: list[str] = []
     if not name:
+        name = _default_device_name(gpus)
         warnings += gpus.problems
-        if not gpus.usable:
-            name = "cpu"
-        elif gpus.problems:
-            name = gpus.usable[0]
-        else:
-            name = "cuda"
     if name == "cpu" and gpus.problems:
         if config.strict:
             raise SlowerPathError(config.model, " ".join(gpus.problems).rstrip("."))
-        warnings.append("THE MODEL RUNS ON THE CPU, which is far slower. Name the device cpu if that is what you want.")
-    try:
-        device = torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        if gpus.problems:
-            raise ModelError(" ".join(gpus.problems)) from error
-        cause = str(error).splitlines()[0]
-        raise ModelError(f"Cannot use the device {name!r}; choose another, such as cpu. ({cause})") from error
+        warnings.append("THE MODEL RUNS ON THE CPU, which is far slower. If that is what you want, use --device cpu.")
+    device = _open_device(name, gpus)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if config.kernels != "reference":
             warnings += slow_card_warnings(describe_card(device))
-    return device, warnings
+    return DeviceChoice(device, warnings)
+
+
+def _default_device_name(gpus: Gpus) -> str:
+    if not gpus.usable:
+        return "cpu"
+    if gpus.problems:
+        return gpus.usable[0]
+    return "cuda"
+
+
+def _open_device(name: str, gpus: Gpus) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        if gpus.problems:
+            raise ModelError(" ".join(gpus.problems)) from error
+        cause = str(error).splitlines()[0]
+        raise ModelError(f"Cannot use the device {name!r}. Choose another, such as cpu. ({cause})") from error
 
 
 def describe_card(device: torch.device) -> Card:
-    """On a CPU, Triton's interpreter gets the tiles of an H100."""
+    """Describe a GPU. On a CPU, describe Triton's interpreter, which gets the tile sizes of an H100."""
     if device.type != "cuda":
         return Card("Triton's interpreter", capability=90, processors=1)
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
+    capability = 10 * properties.major + properties.minor
+    return Card(properties.name, capability, properties.multi_processor_count)
 
 
 def slow_card_warnings(card: Card) -> list[str]:
+    """Return the reasons why the model will run more slowly on this GPU than the operator may expect."""
     if not find_spec("triton"):
-        return ["THE TUNED PATH IS OFF, because Triton is not installed. Install the version that torch names."]
-    if card.capability < 80:
+        return ["THE TUNED PATH IS OFF, because Triton is not installed. Install the version that your torch requires."]
+    if card.capability < _TENSOR_CORE_CAPABILITY:
         return [
             f"ATTENTION IS SLOW on the {card.name}: Triton uses tensor cores only from compute capability 8.0,"
             f" and this card has {card.capability / 10}. Long prompts run far faster on an A10, an L4 or a later card."
@@ -67,48 +93,48 @@ def slow_card_warnings(card: Card) -> list[str]:
 
 
 def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
-    name = config.dtype or "float32"
-    if not config.dtype and device.type == "cuda":
-        name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    if name not in _DTYPES:
-        raise ModelError(f"There is no dtype {name!r}; choose one of {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
+    if config.dtype:
+        if config.dtype not in _DTYPES:
+            raise ModelError(f"There is no dtype {config.dtype!r}. Choose one of {', '.join(_DTYPES)}.")
+        return _DTYPES[config.dtype]
+    if device.type != "cuda":
+        return torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
 
 
 def choose_limits(config: EngineConfig, device: torch.device, context_tokens: int) -> Limits:
-    sequences, step_tokens = (1024, 8192) if device.type == "cuda" else (256, 512)
-    return Limits(config.max_sequences or sequences, config.step_tokens or step_tokens, context_tokens)
+    is_gpu = device.type == "cuda"
+    default_sequences = _GPU_MAX_SEQUENCES if is_gpu else _CPU_MAX_SEQUENCES
+    default_step_tokens = _GPU_STEP_TOKENS if is_gpu else _CPU_STEP_TOKENS
+    return Limits(config.max_sequences or default_sequences, config.step_tokens or default_step_tokens, context_tokens)
 
 
 def choose_free_rows(config: EngineConfig, device: torch.device) -> int:
-    """The GPU's figure is an H100's FLOP/s over its bytes/s. No card has confirmed it, so there the default is off."""
+    """Return how many tokens a step can compute in the time that reading the weights takes anyway.
+
+    Speculative decoding fills those rows with draft tokens, and 0 turns it off. No measurement has confirmed the figure
+    for a GPU, so there it is off by default.
+    """
     if config.stages > 1:
         return 0
     if device.type == "cuda":
-        return 256 if config.speculate else 0
-    return 0 if config.speculate is False else 6
-
-
-def _check_quantize(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
-    if config.quantize == "int8" and (device.type, dtype, config.kernels) != ("cpu", torch.float32, "tuned"):
-        raise ModelError("int8 needs a CPU, float32 and the tuned kernels. On a GPU, quantize to fp8.")
-    if config.quantize == "fp8":
-        able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9) and dtype == torch.bfloat16
-        if config.kernels != "triton" and not (able and config.kernels == "tuned" and find_spec("triton")):
-            raise ModelError(
-                "fp8 needs a GPU of compute capability 8.9 or later, bfloat16 and the tuned kernels."
-                " On a CPU, quantize to int8."
-            )
+        return _GPU_FREE_ROWS if config.speculate else 0
+    return 0 if config.speculate is False else _CPU_FREE_ROWS
 
 
 def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Kernels | None:
-    """The imports are here because numba is slow to start, and Triton exists only beside a GPU."""
+    """Return the tuned kernels for this device and dtype, or None if there are none or they are not wanted.
+
+    The kernels are imported late, because numba is slow to start and Triton is installed only beside a GPU.
+    """
     _check_quantize(config, device, dtype)
     if config.kernels == "reference":
         return None
     if config.kernel_cache:
         use_kernel_cache(Path(config.kernel_cache))
-    if config.kernels == "triton" or (device.type == "cuda" and find_spec("triton")):
+    if _uses_triton(config, device):
         from engine.kernels.gpu.kernels import TritonKernels
 
         card = describe_card(device)
@@ -119,3 +145,31 @@ def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype
 
         return CpuKernels(threads, config.quantize == "int8")
     return None
+
+
+def _uses_triton(config: EngineConfig, device: torch.device) -> bool:
+    if config.kernels == "triton":
+        return True
+    return config.kernels == "tuned" and device.type == "cuda" and find_spec("triton") is not None
+
+
+def _check_quantize(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
+    if config.quantize == "int8" and not _can_use_int8(config, device, dtype):
+        raise ModelError("int8 needs a CPU, float32 and the tuned kernels. On a GPU, use --quantize fp8.")
+    if config.quantize == "fp8" and not _can_use_fp8(config, device, dtype):
+        raise ModelError(
+            "fp8 needs a GPU of compute capability 8.9 or later, bfloat16 and the tuned kernels."
+            " On a CPU, use --quantize int8."
+        )
+
+
+def _can_use_int8(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and config.kernels == "tuned"
+
+
+def _can_use_fp8(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    if config.kernels == "triton":
+        return True  # Asking for Triton by name also allows its interpreter, which needs no GPU.
+    if not _uses_triton(config, device):
+        return False
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= _FP8_CAPABILITY

@@ -1,4 +1,7 @@
-"""How much memory the KV cache gets."""
+"""Decides how much memory the KV cache gets, and how many blocks and sequences fit in it."""
+
+import gc
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -9,46 +12,66 @@ from engine.model.fallback.runner import FallbackRunner
 from engine.model.layers.kv_cache import KvCache
 from engine.model.paged.runner import Limits
 
-_HOST_CACHE_BYTES = 4 << 30
-_COPIES_OF_A_STATE = 4  # its own, one in the stack, the stack's padding, and room for a prompt's pass
+_MAX_HOST_CACHE_BYTES = 4 << 30
+# The fallback runner needs room for a sequence's own cache, its copy in the batch, that copy's padding, and a prefill.
+_COPIES_OF_A_FALLBACK_CACHE = 4
 
 
-class NoRoomError(ModelError):
-    """For the KV cache."""
+class KvCacheTooSmallError(ModelError):
+    """The memory for the KV cache does not hold even one block or one sequence."""
+
+
+class FallbackCapacity(NamedTuple):
+    sequences: int
+    blocks: int
 
 
 def paged_blocks(config: EngineConfig, cache: KvCache, device: torch.device) -> int:
-    """How many blocks like those of `cache` fit. On a GPU, whatever torch holds at this moment is left to it."""
-    return _count(_budget_bytes(config, device), cache.block_bytes)
+    """Return how many blocks like those of `cache` fit. On a GPU, torch keeps whatever it holds at this moment."""
+    return _how_many_fit(_budget_bytes(config, device), cache.block_bytes)
 
 
-def general_capacity(
+def fallback_capacity(
     config: EngineConfig, trial: FallbackRunner, limits: Limits, device: torch.device
-) -> tuple[int, int]:
-    """Sequences and blocks. A state has a part of fixed size, and one that grows with each token."""
-    short, long = (trial.state_bytes(length) for length in (2, 3))
-    fixed_bytes, block_bytes = max(1, short - 2 * (long - short)), max(1, (long - short) * BLOCK_TOKENS)
-    budget = _budget_bytes(config, device) // _COPIES_OF_A_STATE
-    sequences = min(limits.sequences, _count(budget // 2, fixed_bytes))
-    return sequences, _count(budget - sequences * fixed_bytes, block_bytes)
+) -> FallbackCapacity:
+    """Divide the memory between the fixed part of a sequence's cache and the part that grows with its tokens."""
+    two_token_bytes = trial.cache_bytes(tokens=2)
+    token_bytes = trial.cache_bytes(tokens=3) - two_token_bytes
+    fixed_bytes = max(1, two_token_bytes - 2 * token_bytes)
+    block_bytes = max(1, token_bytes * BLOCK_TOKENS)
+    budget = _budget_bytes(config, device) // _COPIES_OF_A_FALLBACK_CACHE
+    sequences = min(limits.sequences, _how_many_fit(budget // 2, fixed_bytes))
+    blocks = _how_many_fit(budget - sequences * fixed_bytes, block_bytes)
+    return FallbackCapacity(sequences, blocks)
 
 
 def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    free, _total = torch.cuda.mem_get_info(device)
+    return free
+
+
+def release_unused_memory() -> None:
+    """Give the memory of models and runners that are no longer referenced back to the device."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _budget_bytes(config: EngineConfig, device: torch.device) -> int:
     if config.kv_cache_bytes:
         return config.kv_cache_bytes
     if device.type != "cuda":
-        return min(_HOST_CACHE_BYTES, free_bytes(device) // 4)
-    free, total = torch.cuda.mem_get_info(device)  # Other programs' memory is not free either.
-    return int(free - total * (1 - config.gpu_memory_fraction))
+        return min(_MAX_HOST_CACHE_BYTES, free_bytes(device) // 4)
+    free, total = torch.cuda.mem_get_info(device)  # Memory that other programs hold is not counted as free.
+    left_unused = total * (1 - config.gpu_memory_fraction)
+    return int(free - left_unused)
 
 
-def _count(budget: int, needed: int) -> int:
-    if budget < needed:
-        raise NoRoomError(
-            f"The KV cache needs at least {needed} bytes. Give it more, raise gpu_memory_fraction, or free memory."
+def _how_many_fit(budget_bytes: int, item_bytes: int) -> int:
+    if budget_bytes < item_bytes:
+        raise KvCacheTooSmallError(
+            f"The KV cache needs at least {item_bytes} bytes. Give it more with --kv-cache, raise"
+            " --gpu-memory-fraction, or free some memory on the device."
         )
-    return budget // needed
+    return budget_bytes // item_bytes

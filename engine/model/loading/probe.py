@@ -1,4 +1,4 @@
-"""The check at load that a runner gives the model's own logits, and the reference's samples."""
+"""The checks at load time that a runner gives the model's own logits, and that its kernels sample correctly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,135 +14,191 @@ from engine.core.scheduler import Scheduler
 from engine.core.step import StepDraft
 from engine.kernels.reference import Kernels
 from engine.model.fallback.runner import FallbackRunner
-from engine.model.paged.inputs import integers
 from engine.model.paged.prefixes import LEAST_SHARED_BLOCKS, LEAST_SHARERS
 from engine.model.paged.runner import Limits, PagedRunner
-from engine.model.sampling.sampler import Hidden, Sampler
+from engine.model.sampling.sampler import ForwardOutput, Sampler
+from engine.model.transfer import int64_array
 
-T = TypeVar("T")
+Runner = TypeVar("Runner")
 
 PROBE_BLOCKS = 128
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
-_QUANTIZED = 0.5  # This finds a broken kernel. The loss of quality is for `benchmarks.perplexity` to tell.
-_SAMPLINGS = (Sampling(0, 0, 1, 0), Sampling(1, 0, 1, 1, 0.05), Sampling(2, 0, 0.5, 2), Sampling(2, 20, 0.9, 3))
+"""The size of the KV cache that `PagedProbe` needs."""
+
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+_QUANTIZED_TOLERANCE = 0.5  # This only finds a broken kernel. `benchmarks.perplexity` measures the loss of quality.
+_BANNED_LOGIT = -1e9  # Some models ban tokens outright, with logits at or below this.
+_GREEDY = Sampling(temperature=0, top_k=0, top_p=1, seed=0)
+_SAMPLINGS = (
+    _GREEDY,
+    Sampling(temperature=1, top_k=0, top_p=1, seed=1, min_p=0.05),
+    Sampling(temperature=2, top_k=0, top_p=0.5, seed=2),
+    Sampling(temperature=2, top_k=20, top_p=0.9, seed=3),
+)
 
 
 class UnsuitablePathError(Exception):
     """A model cannot run in the way that was tried. The message is a clause that can follow "because"."""
 
 
+def checked_runner(make_runner: Callable[[], Runner], find_fault: Callable[[Runner], str | None]) -> Runner:
+    """Make a runner and probe it. Raise UnsuitablePathError if it fails or gives wrong results."""
+    try:
+        runner = make_runner()
+        fault = find_fault(runner)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A model or a compiler that does not suit the runner can fail in any way.
+        end_of_message = str(error).strip()[-400:]
+        fault = f"it fails with {type(error).__name__}: {end_of_message}"
+    if fault:
+        raise UnsuitablePathError(fault)
+    return runner
+
+
 @dataclass(frozen=True, slots=True)
-class _Case:
+class _Batch:
+    """Prompts that are scheduled together, in steps of at most `step_tokens`."""
+
     prompts: list[tuple[int, ...]]
     step_tokens: int
 
 
-class Probe:
-    """Made from the model as transformers loaded it, before any module is swapped."""
+class PagedProbe:
+    """Checks a paged runner. Create it from the model as transformers loaded it, before any module is swapped."""
+
+    limits: Limits
+    """The limits for the runner under test: the engine's, raised where the probe needs more."""
 
     @torch.inference_mode()
     def __init__(self, model: Any, vocab_size: int, limits: Limits, kernels: Kernels) -> None:
         rng = np.random.default_rng(0)
 
-        def prompt(length: int) -> tuple[int, ...]:
-            return tuple(rng.integers(vocab_size, size=min(length, limits.context_tokens - 1)).tolist())
+        def random_prompt(length: int) -> tuple[int, ...]:
+            length = min(length, limits.context_tokens - 1)
+            return tuple(rng.integers(vocab_size, size=length).tolist())
 
-        # Sequences that share steps, cross blocks, and are cut so that the cache is read, in the end by one token.
-        self._cases = [_Case([prompt(21), prompt(31)], 17)]
+        # These two prompts share steps and cross blocks. They are chunked so that later steps read the cache, and so
+        # that the last step has a single token.
+        self._batches = [_Batch([random_prompt(21), random_prompt(31)], step_tokens=17)]
         if kernels.needs_spans and limits.sequences >= LEAST_SHARERS:
-            stem = prompt(LEAST_SHARED_BLOCKS * BLOCK_TOKENS)
-            self._cases.append(_Case([(*stem, i % 2) for i in range(LEAST_SHARERS + 1)], 256))
-        last = self._cases[-1]
+            prefix = random_prompt(LEAST_SHARED_BLOCKS * BLOCK_TOKENS)
+            sharing_prompts = [(*prefix, index % 2) for index in range(LEAST_SHARERS + 1)]
+            self._batches.append(_Batch(sharing_prompts, step_tokens=256))
+        largest = self._batches[-1]
         self.limits = Limits(
-            max(limits.sequences, len(last.prompts)), max(limits.step_tokens, last.step_tokens), limits.context_tokens
+            sequences=max(limits.sequences, len(largest.prompts)),
+            step_tokens=max(limits.step_tokens, largest.step_tokens),
+            context_tokens=limits.context_tokens,
         )
-        """The runner's, widened where the probe needs more."""
-        self._device, self._tolerance = model.device, _QUANTIZED if kernels.quantize else _TOLERANCE[model.dtype]
-        prompts = [prompt for case in self._cases for prompt in case.prompts]
-        known = {p: model(torch.tensor([p], device=self._device), use_cache=False).logits[0, -1] for p in set(prompts)}
-        self._expected = torch.stack([known[prompt].float() for prompt in prompts])
+        self._device = model.device
+        self._tolerance = _QUANTIZED_TOLERANCE if kernels.quantize else _TOLERANCES[model.dtype]
+        prompts = [prompt for batch in self._batches for prompt in batch.prompts]
+        last_logits = {prompt: _own_logits(model, list(prompt))[-1].float() for prompt in set(prompts)}
+        self._expected = torch.stack([last_logits[prompt] for prompt in prompts])
 
     @torch.inference_mode()
     def find_fault(self, runner: PagedRunner) -> str | None:
-        logits = torch.cat([self._logits(runner, case) for case in self._cases])
+        """Return what is wrong with the runner, as a clause that can follow "because", or else None."""
+        logits = torch.cat([self._last_logits(runner, batch) for batch in self._batches])
         if not runner.cache.layers:
             return "it does not use transformers' attention interface"
-        if fault := _difference(logits, self._expected, self._tolerance):
+        fault = _compare_logits(logits, self._expected, self._tolerance)
+        if fault:
             return fault
-        if self._samples(runner.cache.kernels, logits) != self._samples(Kernels(), logits):
-            return "its samples differ from the reference's"
+        if self._sample(runner.cache.kernels, logits) != self._sample(Kernels(), logits):
+            return "its samples differ from those of the reference kernels"
         return None
 
-    def _logits(self, runner: PagedRunner, case: _Case) -> Tensor:
-        scheduler = Scheduler(PROBE_BLOCKS, len(case.prompts), case.step_tokens)
-        for job_id, prompt in enumerate(case.prompts):
-            scheduler.submit(Submit(job_id, prompt, ((0, ()),), _SAMPLINGS[0], 1, frozenset()))
+    def _last_logits(self, runner: PagedRunner, batch: _Batch) -> Tensor:
+        """Run the prompts through a real scheduler, and return the logits of each one's last token."""
+        scheduler = Scheduler(PROBE_BLOCKS, len(batch.prompts), batch.step_tokens)
+        one_new_choice = ((0, ()),)
+        for job_id, prompt in enumerate(batch.prompts):
+            scheduler.submit(Submit(job_id, prompt, one_new_choice, _GREEDY, max_tokens=1, eos_token_ids=frozenset()))
         states = []
         while step := scheduler.plan():
             states.append(runner.forward(step).states)
             scheduler.apply([0] * len(step.sample_slots))
         return runner.network.logits(torch.cat(states))
 
-    def _samples(self, kernels: Kernels, logits: Tensor) -> list[int]:
-        draft, slots = StepDraft(logit_rows=[0, 1]), range(len(_SAMPLINGS))
-        draft.admitted += [(slot, _SAMPLINGS[slot], 0) for slot in slots]
-        draft.sample_slots, draft.sample_rows = list(slots), [slot * 2 // len(slots) for slot in slots]
-        sampler = Sampler(lambda states: states, kernels, len(slots), self._device)
-        return sampler.sample(draft.freeze(), Hidden(logits[:2], integers(()), np.arange(2)))()[0]
+    def _sample(self, kernels: Kernels, logits: Tensor) -> list[int]:
+        """Sample one token in each of the ways in `_SAMPLINGS`, half of them from each of the first two rows."""
+        rows = 2
+        slots = len(_SAMPLINGS)
+        draft = StepDraft(logit_rows=list(range(rows)))
+        for slot, sampling in enumerate(_SAMPLINGS):
+            draft.admitted.append((slot, sampling, 0))
+            draft.sample_slots.append(slot)
+            draft.sample_rows.append(slot * rows // slots)
+        sampler = Sampler(lambda states: states, kernels, slots, self._device)
+        output = ForwardOutput(logits[:rows], carried_slots=int64_array(()), positions=np.arange(rows))
+        wait_for_tokens = sampler.sample(draft.freeze(), output)
+        tokens, _notes = wait_for_tokens()
+        return tokens
 
 
 class FallbackProbe:
-    """Sequences of unlike lengths go on a token at a time, and one of them sits a step out."""
+    """Checks a fallback runner on sequences of different lengths, each of which also sits out a decode step."""
 
     slots = 3
-    _STEPS = ((0, 1, 2), (0, 1, 2), (0, 2), (1,), (0, 1, 2))
+    _PROMPT_LENGTHS = (21, 3, 12)
+    _DECODED_TOKENS = 4
+    _SLOTS_IN_EACH_STEP = ((0, 1, 2), (0, 1, 2), (0, 1, 2), (0, 2), (1,), (0, 1, 2))  # The first is the prefill.
 
     @torch.inference_mode()
     def __init__(self, model: Any, vocab_size: int, limits: Limits) -> None:
-        def logits(tokens: list[int]) -> Tensor:
-            found: Tensor = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
-            return found.float()
-
-        rng, self._tolerance = np.random.default_rng(0), _TOLERANCE[model.dtype]
-        self._prompt_lengths = [max(1, min(length, limits.context_tokens - 5)) for length in (21, 3, 12)]
-        self._tokens = [rng.integers(vocab_size, size=length + 4).tolist() for length in self._prompt_lengths]
-        self._expected = [logits(tokens) for tokens in self._tokens]
-        other_ending = logits([self._tokens[1][0], *self._tokens[0][: len(self._tokens[1]) - 1]])
-        self.is_causal = not _difference(other_ending[:1], self._expected[1][:1], self._tolerance / 4)
+        rng = np.random.default_rng(0)
+        longest_prompt = limits.context_tokens - self._DECODED_TOKENS - 1
+        self._tolerance = _TOLERANCES[model.dtype]
+        self._prompt_lengths = [max(1, min(length, longest_prompt)) for length in self._PROMPT_LENGTHS]
+        self._sequences: list[list[int]] = [
+            rng.integers(vocab_size, size=length + self._DECODED_TOKENS).tolist() for length in self._prompt_lengths
+        ]
+        self._expected = [_own_logits(model, tokens).float() for tokens in self._sequences]
+        self.is_causal = self._first_token_ignores_later_ones(model)
 
     @torch.inference_mode()
     def find_fault(self, runner: FallbackRunner) -> str | None:
-        computed = [0] * self.slots
-        for slots in ((0, 1, 2), *self._STEPS):
-            draft, expected = StepDraft(), []
+        """Return what is wrong with the runner, as a clause that can follow "because", or else None."""
+        computed_tokens = [0] * self.slots
+        for slots in self._SLOTS_IN_EACH_STEP:
+            draft = StepDraft()
+            expected = []
             for slot in slots:
-                start = computed[slot]
-                computed[slot] = start + 1 if start else self._prompt_lengths[slot]
-                draft.add_tokens(slot, start, self._tokens[slot][start : computed[slot]])
+                start = computed_tokens[slot]
+                end = start + 1 if start else self._prompt_lengths[slot]
+                draft.add_tokens(slot, start, self._sequences[slot][start:end])
                 draft.add_logits()
-                expected.append(self._expected[slot][computed[slot] - 1])
-            if fault := _difference(runner.forward(draft.freeze()).states, torch.stack(expected), self._tolerance):
+                expected.append(self._expected[slot][end - 1])
+                computed_tokens[slot] = end
+            logits = runner.forward(draft.freeze()).states
+            fault = _compare_logits(logits, torch.stack(expected), self._tolerance)
+            if fault:
                 return fault
         return None
 
-
-def checked_runner(make: Callable[[], T], find_fault: Callable[[T], str | None]) -> T:
-    """Make a runner and probe it. Raise UnsuitablePathError if it fails or gives wrong results."""
-    try:
-        runner = make()
-        fault = find_fault(runner)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # A model or a compiler that does not fit the path can fail in any way.
-        fault = f"it fails with {type(error).__name__}: {str(error).strip()[-400:]}"
-    if fault:
-        raise UnsuitablePathError(fault)
-    return runner
+    def _first_token_ignores_later_ones(self, model: Any) -> bool:
+        long_sequence, short_sequence, _ = self._sequences
+        _, short_logits, _ = self._expected
+        with_other_ending = short_sequence[:1] + long_sequence[: len(short_sequence) - 1]
+        logits = _own_logits(model, with_other_ending)
+        return _compare_logits(logits[:1], short_logits[:1], self._tolerance / 4) is None
 
 
-def _difference(logits: Tensor, expected: Tensor, tolerance: float) -> str | None:
-    possible = expected > -1e9  # Some models ban tokens outright.
-    logits, expected = logits.float().where(possible, 0), expected.where(possible, 0)
+def _own_logits(model: Any, tokens: list[int]) -> Tensor:
+    """Return the logits that the model's own `forward` gives for each of the tokens, without any cache."""
+    logits: Tensor = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+    return logits
+
+
+def _compare_logits(logits: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    """Describe the worst row's error, relative to the spread of its expected logits, if it is above the tolerance."""
+    is_possible = expected > _BANNED_LOGIT
+    logits = logits.float().where(is_possible, 0)
+    expected = expected.where(is_possible, 0)
     spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-    difference = float(((logits - expected).norm(dim=-1) / spread).max())
-    return None if difference <= tolerance else f"its logits differ from the model's by {difference:.2%}"
+    error = (logits - expected).norm(dim=-1)
+    difference = float((error / spread).max())
+    if difference <= tolerance:
+        return None
+    return f"its logits differ from the model's by {difference:.2%}"

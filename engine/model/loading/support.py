@@ -1,16 +1,27 @@
-"""What a model's config says about running it. A short comparison of logits cannot see these limits."""
+"""What a model's config says about running it: its context length, its sliding windows, and which runners suit it.
 
-from typing import Any
+These rules cover the limits that the probe's short comparison of logits cannot see.
+"""
+
+from typing import Any, NamedTuple
 
 from torch.nn import Embedding
 
 from engine.errors import ModelError
 
-_UNSTATED_CONTEXT = 2048
-_PAGED_LAYERS = {"full_attention", "sliding_attention"}
-# Settings that change attention only far from a sequence's beginning, or only through the mask.
-_OTHER_ATTENTION = ("attention_chunk_size", "index_topk", "keep_window_size", "alibi", "use_bidirectional_attention")
-# Without `layer_types`, a config does not say which layers its window is for. In these it is all.
+_DEFAULT_CONTEXT_TOKENS = 2048
+_CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "context_length")
+_PAGED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# These settings change attention only far from a sequence's beginning, or only through the mask.
+_UNSUPPORTED_ATTENTION_SETTINGS = (
+    "attention_chunk_size",
+    "index_topk",
+    "keep_window_size",
+    "alibi",
+    "use_bidirectional_attention",
+)
+_OFF_FOR_TEXT = (None, False, "vision")
+# A config without `layer_types` does not say which layers have its sliding window. In these model types, all do.
 _WINDOW_IN_EVERY_LAYER = {"mistral", "ministral3", "mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2"}
 
 
@@ -18,38 +29,65 @@ def cannot_run(name: str, cause: str) -> ModelError:
     return ModelError(f"Cannot run {name!r}: {cause}.")
 
 
-def context_tokens(name: str, config: Any, wanted: int | None) -> int:
-    """Dynamic RoPE depends on what the model ran before, so no model goes past its stated context."""
-    text = config.get_text_config()
-    lengths = [getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "context_length")]
-    stated: int | None = next((length for length in lengths if length and length > 0), None)
-    if wanted and stated and wanted > stated:
-        raise cannot_run(name, f"max_model_len is {wanted}, but the model's context is {stated} tokens")
-    return wanted or min(stated or _UNSTATED_CONTEXT, rope_switch(config) or 2**31)
+def context_tokens(name: str, config: Any, max_model_len: int | None) -> int:
+    """Return the longest sequence to allow.
+
+    No model may go past its stated context, because dynamic RoPE there depends on what the model ran before.
+    """
+    stated = _stated_context_tokens(config)
+    if max_model_len:
+        if stated and max_model_len > stated:
+            raise cannot_run(
+                name,
+                f"max_model_len is {max_model_len}, but the model's context is {stated} tokens."
+                " Lower --max-model-len, or leave it out",
+            )
+        return max_model_len
+    tokens = stated or _DEFAULT_CONTEXT_TOKENS
+    threshold = longrope_threshold(config)
+    if threshold:
+        return min(tokens, threshold)
+    return tokens
 
 
-def rope_switch(config: Any) -> int | None:
-    """The length past which LongRoPE turns every token of a pass by other angles."""
+def _stated_context_tokens(config: Any) -> int | None:
+    text_config = config.get_text_config()
+    for key in _CONTEXT_LENGTH_KEYS:
+        length: int | None = getattr(text_config, key, None)
+        if length and length > 0:
+            return length
+    return None
+
+
+def longrope_threshold(config: Any) -> int | None:
+    """Return the length past which LongRoPE rotates every token of a pass by other angles, if the model uses it."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
+    if rope.get("rope_type") != "longrope":
+        return None
+    return int(rope["original_max_position_embeddings"])
 
 
-def why_not_paged(config: Any, context: int) -> str | None:
-    text = config.get_text_config()
-    kinds = set(getattr(text, "layer_types", None) or ())
-    if kinds - _PAGED_LAYERS:
-        return f"it has layers of type {', '.join(sorted(kinds - _PAGED_LAYERS))}"
-    if settings := [key for key in _OTHER_ATTENTION if getattr(text, key, None) not in (None, False, "vision")]:
-        return f"its attention has {settings[0]}"
-    window = getattr(text, "sliding_window", None) or context
-    if not kinds and window < context and text.model_type not in _WINDOW_IN_EVERY_LAYER:
+def why_not_paged(config: Any, context_tokens: int) -> str | None:
+    """Return why the paged runner cannot run the model, as a clause that can follow "because", or else None."""
+    text_config = config.get_text_config()
+    layer_types = set(getattr(text_config, "layer_types", None) or ())
+    other_layer_types = layer_types - _PAGED_LAYER_TYPES
+    if other_layer_types:
+        return f"it has layers of type {', '.join(sorted(other_layer_types))}"
+    for setting in _UNSUPPORTED_ATTENTION_SETTINGS:
+        if getattr(text_config, setting, None) not in _OFF_FOR_TEXT:
+            return f"its attention has {setting}"
+    window = getattr(text_config, "sliding_window", None) or context_tokens
+    windowed_layers_are_known = bool(layer_types) or text_config.model_type in _WINDOW_IN_EVERY_LAYER
+    if not windowed_layers_are_known and window < context_tokens:
         return "its config does not say which layers have the sliding window"
-    return why_not_batched(config, context)
+    return why_not_batched(config, context_tokens)
 
 
-def why_not_batched(config: Any, context: int) -> str | None:
-    """Why a sequence's result would depend on the others in its pass."""
-    if context > (rope_switch(config) or context):
+def why_not_batched(config: Any, context_tokens: int) -> str | None:
+    """Return why a sequence's logits would depend on the other sequences in its pass, or else None."""
+    threshold = longrope_threshold(config)
+    if threshold and context_tokens > threshold:
         return "its LongRoPE changes with the longest sequence in a pass"
     if getattr(config.get_text_config(), "attn_temperature_tuning", None):
         return "its attention depends on a token's place in the pass"
@@ -57,20 +95,34 @@ def why_not_batched(config: Any, context: int) -> str | None:
 
 
 def layer_window(config: Any, layer: int) -> int | None:
-    """Some models apply their sliding window only through the mask, which the paged path does not build."""
-    kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[layer] != "sliding_attention":
+    """Return a layer's sliding window. Some models apply it only through the mask, which the paged runner omits."""
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and layer_types[layer] != "sliding_attention":
         return None
     return getattr(config, "sliding_window", None) or None
 
 
-def flops(model: Any) -> tuple[int, int]:
-    """Of a token's matrix products in the layers, and in the head. Attention itself is left out."""
-    text, total = model.config.get_text_config(), 0
-    for name, weight in model.base_model.named_parameters():
-        if weight.ndim == 3 and "expert" in name:  # A token meets only some.
-            total += weight[0].numel() * (getattr(text, "num_experts_per_tok", None) or 1)
-        elif weight.ndim == 2 and not isinstance(model.base_model.get_submodule(name.rpartition(".")[0]), Embedding):
-            total += weight.numel()
+class Flops(NamedTuple):
+    """The floating-point operations of a model's matrix products. Attention itself is left out."""
+
+    per_token: int
+    """For one token's pass through the layers."""
+    per_logit_row: int
+    """For one token's pass through the head."""
+
+
+def count_flops(model: Any) -> Flops:
+    """Count a multiplication and an addition for each weight that a token meets."""
+    body = model.base_model
+    body_weights = 0
+    for name, weight in body.named_parameters():
+        if weight.ndim == 3 and "expert" in name:
+            experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+            body_weights += weight[0].numel() * experts_per_token
+        elif weight.ndim == 2:
+            module_name, _, _ = name.rpartition(".")
+            if not isinstance(body.get_submodule(module_name), Embedding):
+                body_weights += weight.numel()
     head = getattr(model.get_output_embeddings(), "weight", None)
-    return 2 * total, 0 if head is None else 2 * head.numel()
+    head_weights = 0 if head is None else head.numel()
+    return Flops(per_token=2 * body_weights, per_logit_row=2 * head_weights)

@@ -1,4 +1,4 @@
-"""Steps that run at the start, so that no job waits for a compiler and the KV cache leaves room for the largest."""
+"""The steps that run at start-up, so that no job waits for a compiler and the largest step's memory is reserved."""
 
 from engine.core.messages import LogitsOptions, Sampling, Submit
 from engine.core.step import ProcessedSlot, Step, StepDraft
@@ -8,31 +8,41 @@ _SAMPLING = Sampling(temperature=1, top_k=50, top_p=0.9, seed=0)
 
 
 def warm_up(runner: PagedRunner, limits: Limits) -> None:
-    """The two steps between them launch every variant of every kernel.
+    """Run two steps that between them launch every variant of every kernel.
 
-    Attention splits the keys of a thin batch and not of a full one. The sampler gets float32 logits
-    for rows with logits processors, and the model's own dtype for the others.
+    Attention splits the keys of a small batch, but not those of a full one. The sampler gets float32 logits for rows
+    with logits processors, and the model's own dtype for the others.
     """
-    for step in (worst_step(limits), _one_token_step()):
-        runner.sample(step, runner.forward(step))()
+    for step in (largest_step(limits), _one_token_step()):
+        wait_for_tokens = runner.sample(step, runner.forward(step))
+        wait_for_tokens()
 
 
-def worst_step(limits: Limits) -> Step:
-    """The most tokens and the most samples at once, all with log-probabilities. Its results mean nothing."""
+def largest_step(limits: Limits) -> Step:
+    """Make the step with the most tokens and the most samples, all with log-probabilities. Its output means nothing."""
     draft = StepDraft()
     logits_options = LogitsOptions(top_logprobs=1)
-    spec = Submit(0, (0,), (), _SAMPLING, 1, frozenset(), logits_options=logits_options)
+    spec = Submit(
+        job_id=0,
+        prompt=(0,),
+        choices=(),
+        sampling=_SAMPLING,
+        max_tokens=1,
+        eos_token_ids=frozenset(),
+        logits_options=logits_options,
+    )
     sequences = min(limits.sequences, limits.step_tokens)
     for slot in range(sequences):
-        later_sequences = sequences - slot - 1
-        _add_sequence(draft, slot, min(limits.context_tokens, limits.step_tokens - draft.size - later_sequences))
-        draft.steered.append(ProcessedSlot(slot, spec, logits_options, slot, spec.prompt))
+        later_sequences = sequences - slot - 1  # Each of them needs at least one token.
+        tokens_left = limits.step_tokens - draft.size - later_sequences
+        _add_sequence(draft, slot, length=min(limits.context_tokens, tokens_left))
+        draft.steered.append(ProcessedSlot(slot, spec, logits_options, choice=slot, tokens=spec.prompt))
     return draft.freeze()
 
 
 def _one_token_step() -> Step:
     draft = StepDraft(released=[0])
-    _add_sequence(draft, 0, 1)
+    _add_sequence(draft, slot=0, length=1)
     return draft.freeze()
 
 

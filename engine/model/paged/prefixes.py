@@ -1,97 +1,117 @@
-"""Finds the prefixes that enough running sequences share for attention to read them once for all."""
+"""Finds the prefixes that many running sequences share, so that attention reads each once (cascade attention)."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 LEAST_SHARED_BLOCKS = 8
-LEAST_SHARERS = 32  # in the whole pass. With fewer, a pass of its own for the prefixes has too few programs.
+"""A prefix with fewer blocks than this is not treated as shared."""
+LEAST_SHARERS = 32
+"""How many sequences of a pass must have a shared prefix. With fewer, the prefixes' kernel has too few programs."""
 NO_GROUP = -1
-_GOOD_GROUP = 8
-_NEWCOMERS_BETWEEN_SEARCHES = 16
+
+_LARGE_GROUP = 8
+_NEW_SEQUENCES_BETWEEN_SEARCHES = 16
+
+
+class PrefixGroups(NamedTuple):
+    """Each array has an entry for each sequence. One that shares no prefix has a depth of 0 and NO_GROUP."""
+
+    depths: np.ndarray
+    """How many blocks the sequence's shared prefix has."""
+    groups: np.ndarray
+    """The last of those blocks, which identifies the group of sequences with that prefix."""
 
 
 class SharedPrefixes:
-    """A running sequence keeps its blocks, so its prefix is remembered from step to step.
+    """Remembers each slot's shared prefix from step to step, which is safe because a running sequence keeps its blocks.
 
-    A newcomer joins one of the known groups. All prefixes are searched for anew only after many have come.
+    A new sequence joins one of the known groups if it can. A full search for groups runs only after many have arrived.
     """
 
     def __init__(self, block_table: np.ndarray) -> None:
-        self._table = block_table
-        self._known = np.zeros(len(block_table), bool)
+        self._block_table = block_table
+        # These have an entry for each slot.
+        self._is_known = np.zeros(len(block_table), bool)
         self._depths = np.zeros(len(block_table), np.int64)
         self._groups = np.full(len(block_table), NO_GROUP)
-        self._group_blocks = np.empty(0, np.int64)
+        # These have an entry for each group that the last search found.
+        self._group_last_blocks = np.empty(0, np.int64)
         self._group_depths = np.empty(0, np.int64)
-        self._newcomers = 0
+        self._new_since_search = 0
 
     def forget(self, slots: np.ndarray) -> None:
-        """These slots have new sequences."""
-        self._known[slots] = False
+        """Forget the prefixes of slots that have new sequences."""
+        self._is_known[slots] = False
 
-    def find(self, slots: np.ndarray, full_blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """For each sequence, how many blocks its shared prefix has, and the last of them, which names its group.
-
-        A sequence that shares none has 0 and NO_GROUP. The result is None if too few share any.
-        """
+    def find(self, slots: np.ndarray, full_blocks: np.ndarray) -> PrefixGroups | None:
+        """Group the sequences in these slots, given how many full blocks each has. Return None if too few share any."""
         if len(slots) < LEAST_SHARERS:
             return None
-        is_new = ~self._known[slots]
+        is_new = ~self._is_known[slots]
         if is_new.any():
-            self._newcomers += int(is_new.sum())
-            if self._newcomers >= _NEWCOMERS_BETWEEN_SEARCHES:
+            self._new_since_search += int(is_new.sum())
+            if self._new_since_search >= _NEW_SEQUENCES_BETWEEN_SEARCHES:
                 self._search(slots, full_blocks)
             else:
-                self._join_groups(slots[is_new], full_blocks[is_new])
+                self._join_known_groups(slots[is_new], full_blocks[is_new])
         depths = self._depths[slots]
         if np.count_nonzero(depths) < LEAST_SHARERS:
             return None
-        return depths, self._groups[slots]
+        return PrefixGroups(depths, self._groups[slots])
 
     def _search(self, slots: np.ndarray, full_blocks: np.ndarray) -> None:
-        self._remember(slots, _shared_depths(self._table, slots, full_blocks))
-        sharers = slots[self._depths[slots] > 0]
-        self._group_blocks, members = np.unique(self._groups[sharers], return_index=True)
-        self._group_depths = self._depths[sharers[members]]
-        self._newcomers = 0
+        self._remember(slots, _shared_depths(self._block_table, slots, full_blocks))
+        sharing_slots = slots[self._depths[slots] > 0]
+        self._group_last_blocks, first_members = np.unique(self._groups[sharing_slots], return_index=True)
+        self._group_depths = self._depths[sharing_slots[first_members]]
+        self._new_since_search = 0
 
-    def _join_groups(self, slots: np.ndarray, full_blocks: np.ndarray) -> None:
-        has_block = self._table[slots[:, None], self._group_depths - 1] == self._group_blocks
-        is_member = has_block & (self._group_depths <= full_blocks[:, None])
-        self._remember(slots, (is_member * self._group_depths).max(1, initial=0))
+    def _join_known_groups(self, slots: np.ndarray, full_blocks: np.ndarray) -> None:
+        """Put each sequence in the deepest group whose prefix it has. The arrays here are [sequences, groups]."""
+        blocks_at_group_depths = self._block_table[slots[:, None], self._group_depths - 1]
+        has_last_block = blocks_at_group_depths == self._group_last_blocks
+        is_long_enough = self._group_depths <= full_blocks[:, None]
+        possible_depths = np.where(has_last_block & is_long_enough, self._group_depths, 0)
+        self._remember(slots, possible_depths.max(axis=1, initial=0))
 
     def _remember(self, slots: np.ndarray, depths: np.ndarray) -> None:
+        last_shared_blocks = self._block_table[slots, depths - 1]
         self._depths[slots] = depths
-        self._groups[slots] = np.where(depths > 0, self._table[slots, depths - 1], NO_GROUP)
-        self._known[slots] = True
+        self._groups[slots] = np.where(depths > 0, last_shared_blocks, NO_GROUP)
+        self._is_known[slots] = True
 
 
-def _shared_depths(table: np.ndarray, slots: np.ndarray, full_blocks: np.ndarray) -> np.ndarray:
-    """The blocks of each sequence's longest prefix that a good group has.
+def _shared_depths(block_table: np.ndarray, slots: np.ndarray, full_blocks: np.ndarray) -> np.ndarray:
+    """Return the length, in blocks, of each sequence's longest prefix that a large group shares.
 
-    Asking for a good group keeps pairs of choices from breaking up the large group of a system prompt.
-    Sequences that share a block share all those before it, so a bisection finds the depths, for all at once.
+    Asking for a large group keeps pairs of choices from breaking up the group of a system prompt. Sequences that share
+    a block share all the blocks before it, so a binary search finds the depths, for all the sequences at once.
     """
     depths = np.zeros(len(slots), np.int64)
-    long = np.flatnonzero(full_blocks >= LEAST_SHARED_BLOCKS)
-    group_sizes = _count_equals(table[slots[long], LEAST_SHARED_BLOCKS - 1])
-    sharers = long[group_sizes > 1]
+    long_enough = np.flatnonzero(full_blocks >= LEAST_SHARED_BLOCKS)
+    group_sizes = _count_occurrences(block_table[slots[long_enough], LEAST_SHARED_BLOCKS - 1])
+    is_in_group = group_sizes > 1
+    sharers = long_enough[is_in_group]
     if len(sharers) < LEAST_SHARERS:
         return depths
-    wanted_sizes = np.minimum(group_sizes[group_sizes > 1], _GOOD_GROUP)
+    required_group_sizes = np.minimum(group_sizes[is_in_group], _LARGE_GROUP)
     depths[sharers] = LEAST_SHARED_BLOCKS
-    deepest = int(full_blocks[sharers].max()) - LEAST_SHARED_BLOCKS
-    for bit in reversed(range(deepest.bit_length())):
-        tried = depths[sharers] + (1 << bit)
-        # Past a sequence's end, its row of the table holds an earlier owner's blocks.
-        fits = tried <= full_blocks[sharers]
+    most_extra_blocks = int(full_blocks[sharers].max()) - LEAST_SHARED_BLOCKS
+    for bit in reversed(range(most_extra_blocks.bit_length())):
+        stride = 1 << bit
+        tried_depths = depths[sharers] + stride
+        # Past a sequence's end, its row of the block table holds the blocks of an earlier sequence in that slot.
+        fits = tried_depths <= full_blocks[sharers]
         candidates = sharers[fits]
-        is_shared = _count_equals(table[slots[candidates], tried[fits] - 1]) >= wanted_sizes[fits]
-        depths[candidates[is_shared]] += 1 << bit
+        tried_blocks = block_table[slots[candidates], tried_depths[fits] - 1]
+        is_shared = _count_occurrences(tried_blocks) >= required_group_sizes[fits]
+        depths[candidates[is_shared]] += stride
     return depths
 
 
-def _count_equals(blocks: np.ndarray) -> np.ndarray:
-    """How often each of the blocks occurs. This is several times as fast as `np.unique`, which sorts."""
+def _count_occurrences(blocks: np.ndarray) -> np.ndarray:
+    """Return how often each entry occurs in `blocks`. This is several times as fast as `np.unique`, which sorts."""
     index_of_block = np.empty(blocks.max(initial=0) + 1, np.int32)
     index_of_block[blocks] = np.arange(len(blocks))
     representatives = index_of_block[blocks]

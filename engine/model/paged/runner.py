@@ -1,4 +1,4 @@
-"""The paged path: runs the scheduler's steps over packed tokens. Nothing here waits for the device."""
+"""The paged runner: runs the scheduler's steps as packed tokens over the paged KV cache. It never waits for the GPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,22 +15,30 @@ from engine.model.layers.kv_cache import KvCache, PagedPass
 from engine.model.layers.network import Network
 from engine.model.oom_backoff import OomBackoff
 from engine.model.paged.graphs import Graphs
-from engine.model.paged.inputs import CARRIED, InputBuffer, Tokens, integers
+from engine.model.paged.inputs import CARRIED, InputBuffer, Tokens
 from engine.model.sampling.logits_processors.base import LogitsProcessor
-from engine.model.sampling.sampler import Hidden, Sampler, wanted_rows
-from engine.model.transfer import upload
+from engine.model.sampling.sampler import ForwardOutput, Sampler, rows_needing_logits
+from engine.model.transfer import int64_array, upload
 
-_NO_TOKENS = Tokens(*[integers(())] * 3)
+_NO_TOKENS = Tokens(ids=int64_array(()), slots=int64_array(()), positions=int64_array(()))
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The most running sequences, the most tokens in one step, and the most tokens in one sequence."""
+
     sequences: int
     step_tokens: int
     context_tokens: int
 
 
 class PagedRunner:
+    """Runs a model whose attention goes through the paged KV cache, with or without CUDA graphs.
+
+    If the model's first layers run elsewhere, `input_states_buffer` must have room for a step's hidden states, and each
+    step is given those states as `input_states`.
+    """
+
     @torch.inference_mode()
     def __init__(
         self,
@@ -39,67 +47,87 @@ class PagedRunner:
         limits: Limits,
         device: torch.device,
         graphs: bool,
-        pieces: Sequence[LogitsProcessor] = (),
-        inlet: Tensor | None = None,
+        processors: Sequence[LogitsProcessor] = (),
+        input_states_buffer: Tensor | None = None,
     ) -> None:
-        """`inlet` is room for a step's hidden states, in a stage that receives them."""
-        self._inlet = inlet
-        self.network, self.cache, self._device = network, cache, device
-        self.has_graphs, self.graph_steps = graphs, 0
-        self._sampler = Sampler(lambda hidden: network.logits(hidden), cache.kernels, limits.sequences, device, pieces)
-        self._inputs = InputBuffer(
-            limits.sequences, blocks_for(limits.context_tokens), limits.step_tokens, cache.kernels.needs_spans, device
+        self.network = network
+        self.cache = cache
+        self.has_graphs = graphs
+        self.graph_steps = 0
+        self._device = device
+        self._input_states_buffer = input_states_buffer
+        self._sampler = Sampler(
+            lambda hidden: network.logits(hidden), cache.kernels, limits.sequences, device, processors
         )
-        self._passes = OomBackoff(limits.step_tokens)
-        blank = partial(self._inputs.fill, _NO_TOKENS)
-        self._graphs = Graphs(limits.step_tokens, blank, self._run_body, device) if graphs else None
+        table_blocks = blocks_for(limits.context_tokens)
+        self._inputs = InputBuffer(
+            limits.sequences, table_blocks, limits.step_tokens, cache.kernels.needs_spans, device
+        )
+        self._oom_backoff = OomBackoff(limits.step_tokens)
+        self._graphs: Graphs | None = None
+        if graphs:
+            fill_with_padding = partial(self._inputs.fill, _NO_TOKENS)
+            self._graphs = Graphs(limits.step_tokens, fill_with_padding, self._run_network, device)
 
-    def forward(self, step: Step, received: Tensor | None = None) -> Hidden:
+    def forward(self, step: Step, input_states: Tensor | None = None) -> ForwardOutput:
+        """Launch a step's forward pass, and keep the hidden states of the tokens that need logits."""
         tokens = Tokens.of(step)
-        wanted = wanted_rows(step, tokens)
-        states = self._run_step(step, tokens, wanted, received)
-        return Hidden(states, tokens.slots[len(step.token_ids) :], tokens.positions[wanted])
+        logit_rows = rows_needing_logits(step, tokens)
+        states = self._run_step(step, tokens, logit_rows, input_states)
+        return ForwardOutput.of(step, tokens, logit_rows, states)
 
-    def relay(self, step: Step, received: Tensor | None = None) -> Tensor:
-        """Every token's hidden states, for the next stage."""
+    def relay(self, step: Step, input_states: Tensor | None = None) -> Tensor:
+        """Launch a step's forward pass, and return every token's hidden states, for layers that run elsewhere."""
         tokens = Tokens.of(step)
-        return self._run_step(step, tokens, np.arange(len(tokens)), received)
+        return self._run_step(step, tokens, np.arange(len(tokens)), input_states)
 
     @torch.inference_mode()
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
+    def sample(self, step: Step, hidden: ForwardOutput) -> Callable[[], Drawn]:
+        """Launch a step's sampling, and return a function that waits for its tokens."""
         return self._sampler.sample(step, hidden)
 
     @torch.inference_mode()
-    def _run_step(self, step: Step, tokens: Tokens, wanted: np.ndarray, received: Tensor | None) -> Tensor:
+    def _run_step(self, step: Step, tokens: Tokens, output_rows: np.ndarray, input_states: Tensor | None) -> Tensor:
+        """Apply the step's changes to the KV cache, compute its tokens, and return the states of `output_rows`."""
         self._copy_blocks(step.restores)
         if step.block_tables:
             self._inputs.set_block_tables(step.block_tables)
         if step.new_blocks:
             self._inputs.add_blocks(step.new_blocks)
 
-        def run(part: slice) -> Tensor:
-            if self._inlet is not None and received is not None:
-                self._inlet[: part.stop - part.start] = received[part]
-            rows = wanted[(wanted >= part.start) & (wanted < part.stop)] - part.start
-            return self._run_pass(tokens[part]).index_select(0, upload(rows, self._device))
+        def run_part(part: slice) -> Tensor:
+            if self._input_states_buffer is not None and input_states is not None:
+                self._input_states_buffer[: part.stop - part.start] = input_states[part]
+            is_in_part = (output_rows >= part.start) & (output_rows < part.stop)
+            rows_in_part = output_rows[is_in_part] - part.start
+            all_states = self._run_pass(tokens[part])
+            return all_states.index_select(0, upload(rows_in_part, self._device))
 
-        states = self._passes.run(len(tokens), run)
-        self.graph_steps += self.has_graphs
+        states = self._oom_backoff.run(len(tokens), run_part)
+        if self.has_graphs:
+            self.graph_steps += 1
         self._copy_blocks(step.copies)
         return states
 
-    def _copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:
-        if pairs:
-            self.cache.copy_blocks(*upload(np.array(pairs).T, self._device).unbind())
+    def _copy_blocks(self, source_target_pairs: tuple[tuple[int, int], ...]) -> None:
+        if source_target_pairs:
+            sources, targets = upload(np.array(source_target_pairs).T, self._device).unbind()
+            self.cache.copy_blocks(sources, targets)
 
     def _run_pass(self, tokens: Tokens) -> Tensor:
-        size = self._graphs.fit(len(tokens)) if self._graphs else len(tokens)
-        self._inputs.fill(tokens, size)
-        return self._graphs.replay(size) if self._graphs else self._run_body(size)
+        if self._graphs is None:
+            self._inputs.fill(tokens, len(tokens))
+            return self._run_network(len(tokens))
+        padded_size = self._graphs.bucket_for(len(tokens))
+        self._inputs.fill(tokens, padded_size)
+        return self._graphs.replay(padded_size)
 
-    def _run_body(self, size: int) -> Tensor:
+    def _run_network(self, size: int) -> Tensor:
+        """Run the model's body on the input buffer. This is the part of a step that a graph captures."""
         inputs = self._inputs.views(size)
-        carried = self._sampler.last_tokens.index_select(0, inputs.token_slots)
-        token_ids = torch.where(inputs.token_ids == CARRIED, carried, inputs.token_ids)
-        received = None if self._inlet is None else self._inlet[:size].clone()  # Layers add to it in place.
-        return self.network.hidden_states(token_ids, PagedPass(self.cache, inputs.batch, received))
+        last_sampled = self._sampler.last_tokens.index_select(0, inputs.token_slots)
+        token_ids = torch.where(inputs.token_ids == CARRIED, last_sampled, inputs.token_ids)
+        input_states = None
+        if self._input_states_buffer is not None:
+            input_states = self._input_states_buffer[:size].clone()  # Layers add to the hidden states in place.
+        return self.network.hidden_states(token_ids, PagedPass(self.cache, inputs.batch, input_states))

@@ -1,1 +1,1 @@
-"""From hidden states to tokens: the sampler and the logits processors."""
+"""Turns hidden states into tokens: the sampler and the logits processors."""

@@ -1,7 +1,8 @@
-"""From a step's hidden states to its tokens, by each slot's options. Nothing here waits for the device."""
+"""Samples a step's tokens from its hidden states, with each slot's own options. It never waits for the device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,88 +14,147 @@ from engine.kernels.inputs import SamplingBatch
 from engine.kernels.noise import choice_key, step_keys
 from engine.kernels.reference import Kernels
 from engine.model.oom_backoff import OomBackoff
-from engine.model.paged.inputs import Tokens, integers
-from engine.model.sampling.logits_processors.base import LogitsProcessor, Notes
+from engine.model.paged.inputs import Tokens
+from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes
 from engine.model.sampling.logits_processors.chain import ProcessorChain
 from engine.model.sampling.logits_processors.scores import score_prompt
-from engine.model.transfer import download, upload
+from engine.model.transfer import download, int64_array, upload
+
+
+def rows_needing_logits(step: Step, tokens: Tokens) -> np.ndarray:
+    """Return the rows of `tokens` that need logits: those that the step names, and then every carried token."""
+    carried_rows = np.arange(len(step.token_ids), len(tokens))
+    return np.concatenate([int64_array(step.logit_rows), carried_rows])
 
 
 @dataclass(frozen=True, slots=True)
-class Hidden:
-    states: Tensor  # [the step's logit rows and then its carried tokens, width]
+class ForwardOutput:
+    """What a runner's forward pass hands to the sampler."""
+
+    states: Tensor
+    """The hidden states of the tokens in `rows_needing_logits`, as [rows, width]."""
     carried_slots: np.ndarray
     positions: np.ndarray
+    """For each row of `states`, the position of its token in its sequence."""
 
-
-def wanted_rows(step: Step, tokens: Tokens) -> np.ndarray:
-    """The places in `tokens` whose hidden states are needed."""
-    return np.concatenate([integers(step.logit_rows), np.arange(len(step.token_ids), len(tokens))])
+    @classmethod
+    def of(cls, step: Step, tokens: Tokens, logit_rows: np.ndarray, states: Tensor) -> Self:
+        carried_slots = tokens.slots[len(step.token_ids) :]
+        return cls(states, carried_slots, tokens.positions[logit_rows])
 
 
 class Sampler:
+    """Keeps each slot's sampling options, and applies the head, the logits processors and the sampling kernel."""
+
+    last_tokens: Tensor
+    """The token that was last sampled for each slot. It stays on the device, where the next step reads it."""
+
     def __init__(
         self,
         head: Callable[[Tensor], Tensor],
         kernels: Kernels,
         slots: int,
         device: torch.device,
-        pieces: Sequence[LogitsProcessor] = (),
+        processors: Sequence[LogitsProcessor] = (),
     ) -> None:
-        self._head, self._kernels, self._device = head, kernels, device
-        self._steerer, self._draws = ProcessorChain(pieces, slots), OomBackoff(slots)
-        self._temperature, self._top_p, self._min_p = np.zeros((3, slots), np.float32)
-        self._top_k, self._keys = np.zeros(slots, np.int64), np.zeros((slots, 2), np.int64)
+        self._head = head
+        self._kernels = kernels
+        self._device = device
+        self._processors = ProcessorChain(processors, slots)
+        self._oom_backoff = OomBackoff(slots)
+        self._temperature = np.zeros(slots, np.float32)
+        self._top_k = np.zeros(slots, np.int64)
+        self._top_p = np.zeros(slots, np.float32)
+        self._min_p = np.zeros(slots, np.float32)
+        self._random_keys = np.zeros((slots, 2), np.int64)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
 
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
+    def sample(self, step: Step, output: ForwardOutput) -> Callable[[], Drawn]:
+        """Launch the sampling, and return a function that waits for the tokens and for notes such as logprobs."""
         self._admit(step)
-        rows = np.concatenate([integers(step.sample_rows), np.arange(len(step.logit_rows), len(hidden.positions))])
-        slots = np.concatenate([integers(step.sample_slots), hidden.carried_slots])
-        states, positions = hidden.states, hidden.positions[rows]
-        notes = [each for scored in step.scored for each in score_prompt(self._head, states, scored)]
+        # `rows`, `slots` and `positions` have an entry for each token to sample. Forked choices share a row.
+        carried_rows = np.arange(len(step.logit_rows), len(output.positions))
+        rows = np.concatenate([int64_array(step.sample_rows), carried_rows])
+        slots = np.concatenate([int64_array(step.sample_slots), output.carried_slots])
+        positions = output.positions[rows]
+        states = output.states
+        pending_notes: list[PendingNotes] = []
         if step.scored:
-            kept, rows = np.unique(rows, return_inverse=True)
-            states = states[upload(kept, self._device)]
+            for scored in step.scored:
+                pending_notes += score_prompt(self._head, states, scored)
+            # Drop the rows that were only for prompt logprobs, so that the head does not compute them again.
+            sampled_rows, rows = np.unique(rows, return_inverse=True)
+            states = states[upload(sampled_rows, self._device)]
 
-        def draw(part: slice) -> Tensor:
-            first, last = rows[part][[0, -1]]
-            logits = self._head(states[first : last + 1])
-            return self._draw(logits, rows[part] - first, slots[part], positions[part], notes)
+        def sample_part(part: slice) -> Tensor:
+            part_rows = rows[part]
+            first_row = part_rows[0]
+            last_row = part_rows[-1]
+            logits = self._head(states[first_row : last_row + 1])
+            return self._sample_rows(logits, part_rows - first_row, slots[part], positions[part], pending_notes)
 
-        read: Callable[[], list[int]] = list
+        wait_for_tokens: Callable[[], list[int]] | None = None
         if len(rows):
-            tokens = self._draws.run(len(rows), draw)
+            tokens = self._oom_backoff.run(len(rows), sample_part)
             self.last_tokens[upload(slots, self._device)] = tokens.int()
-            read = download(tokens)
-        return lambda: (read(), [note for each in notes for note in each()])
+            wait_for_tokens = download(tokens)
+
+        def wait() -> Drawn:
+            token_ids = wait_for_tokens() if wait_for_tokens else []
+            notes = [note for wait_for_notes in pending_notes for note in wait_for_notes()]
+            return token_ids, notes
+
+        return wait
 
     def _admit(self, step: Step) -> None:
-        for slot, sampling, index in step.admitted:
-            self._temperature[slot], self._top_p[slot] = sampling.temperature, sampling.top_p
-            self._top_k[slot], self._min_p[slot] = sampling.top_k, sampling.min_p
-            self._keys[slot] = choice_key(sampling.seed, index)
-        self._steerer.admit(step)
+        """Take the options of the sequences that are new in their slots."""
+        for slot, sampling, choice_index in step.admitted:
+            self._temperature[slot] = sampling.temperature
+            self._top_k[slot] = sampling.top_k
+            self._top_p[slot] = sampling.top_p
+            self._min_p[slot] = sampling.min_p
+            self._random_keys[slot] = choice_key(sampling.seed, choice_index)
+        self._processors.admit(step)
 
-    def _draw(
-        self, logits: Tensor, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray, notes: list[Notes]
+    def _sample_rows(
+        self,
+        logits: Tensor,
+        rows: np.ndarray,
+        slots: np.ndarray,
+        positions: np.ndarray,
+        pending_notes: list[PendingNotes],
     ) -> Tensor:
-        if (steered := self._steerer.steered(slots)) is None:
-            return self._choose(logits, rows, slots, positions)
+        """Sample a token for each slot from its row of `logits`, and add the processors' notes to `pending_notes`."""
+        uses_processors = self._processors.used_by(slots)
+        if uses_processors is None:
+            return self._run_kernel(logits, rows, slots, positions)
+
         tokens = torch.empty(len(rows), dtype=torch.int64, device=self._device)
-        if len(plain := np.flatnonzero(~steered)):
-            tokens[upload(plain, self._device)] = self._choose(logits, rows[plain], slots[plain], positions[plain])
-        own = np.flatnonzero(steered)
-        tokens[upload(own, self._device)], more = self._steerer.draw(
-            logits[upload(rows[own], self._device)].float(),
-            slots[own],
-            positions[own] + 1,
-            lambda shaped: self._choose(shaped, np.arange(len(own)), slots[own], positions[own]),
-        )
-        notes += more
+        plain = np.flatnonzero(~uses_processors)
+        if len(plain):
+            tokens[upload(plain, self._device)] = self._run_kernel(logits, rows[plain], slots[plain], positions[plain])
+
+        processed = np.flatnonzero(uses_processors)
+        processed_slots = slots[processed]
+        processed_positions = positions[processed]
+        copied_logits = logits[upload(rows[processed], self._device)].float()
+
+        def choose_tokens(changed_logits: Tensor) -> Tensor:
+            return self._run_kernel(changed_logits, np.arange(len(processed)), processed_slots, processed_positions)
+
+        lengths = processed_positions + 1
+        processed_tokens, notes = self._processors.sample(copied_logits, processed_slots, lengths, choose_tokens)
+        tokens[upload(processed, self._device)] = processed_tokens
+        pending_notes += notes
         return tokens
 
-    def _choose(self, logits: Tensor, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> Tensor:
-        keys = step_keys(self._keys[slots], positions)
-        columns = (rows, self._temperature[slots], self._top_k[slots], self._top_p[slots], self._min_p[slots], keys)
-        return self._kernels.sample(logits, SamplingBatch(*(upload(column, self._device) for column in columns)))
+    def _run_kernel(self, logits: Tensor, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> Tensor:
+        batch = SamplingBatch(
+            rows=upload(rows, self._device),
+            temperature=upload(self._temperature[slots], self._device),
+            top_k=upload(self._top_k[slots], self._device),
+            top_p=upload(self._top_p[slots], self._device),
+            min_p=upload(self._min_p[slots], self._device),
+            keys=upload(step_keys(self._random_keys[slots], positions), self._device),
+        )
+        return self._kernels.sample(logits, batch)

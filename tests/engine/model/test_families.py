@@ -1,4 +1,4 @@
-"""Tiny random models of each family give the tokens of `transformers.generate`, on the path that they should take."""
+"""Tiny random models of each family give the tokens of `transformers.generate`, on the runner that suits them."""
 
 import random
 
@@ -32,7 +32,7 @@ PAGED = {
     "phimoe": WINDOW | EXPERTS,
     "starcoder2": WINDOW,
 }
-GENERAL = {
+FALLBACK = {
     "qwen3_5_text": ({"layer_types": ["linear_attention", "full_attention"], **LINEAR_HEADS}, "batched"),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "batched"),
     "jamba": (
@@ -58,17 +58,18 @@ def check_greedy(engine, oracle, lengths=(1, 16, 45)):
 
 
 @pytest.mark.parametrize("kind", PAGED)
-def test_the_paged_path_is_right_with_either_kernels(kind, tmp_path):
-    oracle = Oracle(model := save_tiny(tmp_path, kind, **PAGED[kind]))
+def test_the_paged_runner_is_right_with_either_kernels(kind, tmp_path):
+    model = save_tiny(tmp_path, kind, **PAGED[kind])
+    oracle = Oracle(model)
     for kernels, name in (("tuned", "cpu"), ("reference", "reference")):
         with Engine(model, in_process=True, device="cpu", kernels=kernels, step_tokens=24) as engine:
             assert (engine.info.path, engine.info.kernels) == ("paged", name), engine.info
             check_greedy(engine, oracle)
 
 
-@pytest.mark.parametrize("kind", GENERAL)
-def test_the_general_path_is_right_while_jobs_join_and_leave(kind, tmp_path):
-    changes, mode = GENERAL[kind]
+@pytest.mark.parametrize("kind", FALLBACK)
+def test_the_fallback_runner_is_right_while_jobs_join_and_leave(kind, tmp_path):
+    changes, mode = FALLBACK[kind]
     model = save_tiny(tmp_path, kind, **changes)
     with Engine(model, in_process=True, device="cpu", max_sequences=3, step_tokens=24) as engine:
         assert engine.info.path == "general"
@@ -76,8 +77,8 @@ def test_the_general_path_is_right_while_jobs_join_and_leave(kind, tmp_path):
         check_greedy(engine, Oracle(model), (1, 16, 45, 3, 30))
 
 
-def test_the_general_path_batches_past_a_window_and_survives_preemption(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.model.loading.support._PAGED_LAYERS", set())
+def test_the_fallback_runner_batches_past_a_window_and_survives_preemption(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.model.loading.support._PAGED_LAYER_TYPES", set())
     model = save_tiny(tmp_path, "gemma2", **PAGED["gemma2"])
     with Engine(model, in_process=True, device="cpu", kv_cache_bytes=100_000) as engine:
         assert engine.info.path_reason.endswith("batched")
@@ -86,7 +87,8 @@ def test_the_general_path_batches_past_a_window_and_survives_preemption(tmp_path
 
 
 def test_longrope_keeps_its_first_context_unless_the_operator_asks_for_more(tmp_path):
-    oracle = Oracle(model := save_tiny(tmp_path, "phi3", **PHI_LONG))
+    model = save_tiny(tmp_path, "phi3", **PHI_LONG)
+    oracle = Oracle(model)
     with Engine(model, in_process=True, device="cpu") as engine:
         assert (engine.info.path, engine.info.context_tokens) == ("paged", 32)
     with Engine(model, in_process=True, device="cpu", max_model_len=128) as engine:

@@ -1,1 +1,1 @@
-"""The options that act on logits. Each is a piece, which sees only the rows of the jobs that use it."""
+"""The logits processors, which implement the options that change or read logits. Each sees only its own jobs' rows."""

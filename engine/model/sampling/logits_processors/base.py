@@ -1,4 +1,4 @@
-"""What a piece is given, and what it does."""
+"""The interface of a logits processor, and the description of the rows that it works on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,33 +9,36 @@ from torch import Tensor
 from engine.core.messages import Note
 from engine.core.step import ProcessedSlot
 
-Notes = Callable[[], list[Note]]
-"""Waits for the device."""
+PendingNotes = Callable[[], list[Note]]
+"""Waits for the device, and then returns what a step yields beside its tokens, such as log-probabilities."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """The samples that a piece acts on, with an entry for each in every field."""
+    """The rows of the logits whose sequences use one logits processor. Every field has an entry for each row."""
 
-    places: np.ndarray
-    """In the logits."""
+    host_index: np.ndarray
+    """The rows' numbers in the logits."""
     index: Tensor
-    """The same, on the device."""
-    seats: list[ProcessedSlot]
+    """The same numbers, on the device."""
+    sequences: list[ProcessedSlot]
     lengths: np.ndarray
-    """The sequences' tokens before the one that is being sampled."""
+    """How many tokens each sequence has before the one that is being sampled."""
 
 
 class LogitsProcessor:
-    """After a lack of memory, `shape` and `observe` are called again for the same tokens."""
+    """Changes logits before sampling, or reads the result after it.
 
-    def admit(self, seat: ProcessedSlot) -> bool:
-        """Return whether the sequence uses this piece."""
+    If a step runs out of memory, `apply` and `observe` are called again for the same tokens.
+    """
+
+    def admit(self, sequence: ProcessedSlot) -> bool:
+        """Prepare for a sequence that has just been given a slot, and return whether it uses this processor."""
         raise NotImplementedError
 
-    def shape(self, logits: Tensor, rows: Rows) -> None:
+    def apply(self, logits: Tensor, rows: Rows) -> None:
         """Change the rows' float32 logits in place."""
 
-    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> Notes | None:
-        """`tokens` were sampled for the rows, from logits that every piece has shaped."""
+    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> PendingNotes | None:
+        """Look at the token that was sampled for each of the rows, after every processor was applied to `logits`."""
         return None

@@ -1,8 +1,8 @@
-"""Constrained output: llguidance says which tokens may come next."""
+"""The logits processor for structured outputs: llguidance says which tokens a grammar allows next."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,90 +13,133 @@ from torch import Tensor
 
 from engine.core.messages import Constraint, Fault, Note
 from engine.core.step import ProcessedSlot
-from engine.model.sampling.logits_processors.base import LogitsProcessor, Notes, Rows
+from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
 
-_LOWEST = -1e30  # What the grammar allows stays possible, even if `min_tokens` has banned it.
+_LOWEST_ALLOWED_LOGIT = -1e30  # A token that the grammar allows stays possible, even if `min_tokens` has banned it.
+_MAX_ERROR_CHARACTERS = 300
 
 
-class _Guide:
-    """One sequence's place in its grammar. While the model thinks aloud, the grammar waits."""
+class _PendingToken(NamedTuple):
+    """A token that has been sampled on the device, and may not have reached the host yet."""
 
-    def __init__(self, matcher: LLMatcher, constraint: Constraint, ends: frozenset[int]) -> None:
-        self.matcher, self._ends = matcher, ends
-        self._opening, self._closing = constraint.thought_opening, constraint.thought_closing
-        self.thinking = bool(self._closing) and self._opening is None
-        self._recent: tuple[int, ...] = ()
-        self.coming: tuple[int, Callable[[], list[int]], int] | None = None
-        """The last sampled token: its position, a wait for its step's tokens, and its place in them."""
+    position: int
+    wait_for_tokens: Callable[[], list[int]]
+    row: int
+    """Its index in what `wait_for_tokens` returns."""
 
-    def add(self, token: int) -> None:
-        if self.thinking:
-            self._recent = (*self._recent, token)[-len(self._closing) :]
-            self.thinking = self._recent != self._closing
-        elif token == self._opening:
-            self.thinking = True
-        elif token not in self._ends:
+
+class _GrammarState:
+    """One sequence's place in its grammar. The grammar does not apply while the model writes its reasoning."""
+
+    def __init__(self, matcher: LLMatcher, constraint: Constraint, eos_token_ids: frozenset[int]) -> None:
+        self.matcher = matcher
+        self._eos_token_ids = eos_token_ids
+        self._reasoning_start = constraint.thought_opening  # Only the first output token can start the reasoning.
+        self._reasoning_end = constraint.thought_closing
+        self.is_reasoning = bool(self._reasoning_end) and self._reasoning_start is None
+        self._recent_tokens: tuple[int, ...] = ()
+        self.pending_token: _PendingToken | None = None
+
+    def advance(self, token: int) -> None:
+        """Move past one output token."""
+        if self.is_reasoning:
+            self._recent_tokens = (*self._recent_tokens, token)[-len(self._reasoning_end) :]
+            self.is_reasoning = self._recent_tokens != self._reasoning_end
+        elif token == self._reasoning_start:
+            self.is_reasoning = True
+        elif token not in self._eos_token_ids:
             self.matcher.consume_token(token)
-        self._opening = None
+        self._reasoning_start = None
 
     def catch_up(self, length: int) -> None:
-        if self.coming and self.coming[0] < length:
-            self.add(self.coming[1]()[self.coming[2]])
-            self.coming = None
+        """Wait for the last sampled token and move past it, unless its position is being sampled again."""
+        pending = self.pending_token
+        if pending is not None and pending.position < length:
+            self.advance(pending.wait_for_tokens()[pending.row])
+            self.pending_token = None
 
-    def amend(self, mask: np.ndarray) -> None:
-        """`mask` has a bit for each token, in bytes. It begins with all set if the model is thinking."""
-        for token in self._ends if self.thinking else ():
-            mask[token // 8] &= 0xFF ^ (1 << token % 8)
-        if self._opening is not None:
-            mask[self._opening // 8] |= 1 << self._opening % 8
+    def adjust_for_reasoning(self, mask: np.ndarray) -> None:
+        """Ban the EOS tokens during the reasoning, and allow the token that starts it.
+
+        `mask` is bytes with a bit for each allowed token. During the reasoning, it arrives with every bit set.
+        """
+        if self.is_reasoning:
+            for token in self._eos_token_ids:
+                byte, bit = divmod(token, 8)
+                mask[byte] &= 0xFF ^ (1 << bit)
+        if self._reasoning_start is not None:
+            byte, bit = divmod(self._reasoning_start, 8)
+            mask[byte] |= 1 << bit
 
 
 class Grammar(LogitsProcessor):
-    """A mask needs the last step's token. The wait for it comes after this step's forward pass was launched."""
+    """Bans the tokens that a sequence's grammar does not allow.
+
+    A mask depends on the last step's token. The wait for that token comes after this step's forward pass was launched,
+    so the device stays busy.
+    """
 
     def __init__(self, load_tokenizer: Callable[[], Any], vocab_size: int) -> None:
-        self._load_tokenizer, self._vocab_size = cache(load_tokenizer), vocab_size
+        self._vocab_size = vocab_size
+        # Each of these is made when a job first needs it.
+        self._tokenizer = cache(load_tokenizer)
         self._vocabulary = lru_cache(maxsize=4)(self._make_vocabulary)
-        self._matcher = lru_cache(maxsize=64)(self._make_matcher)
-        self._executor = cache(LLExecutor)
-        self._guides: dict[int, _Guide] = {}
+        self._initial_matcher = lru_cache(maxsize=64)(self._make_matcher)
+        self._thread_pool = cache(LLExecutor)
+        self._states_by_slot: dict[int, _GrammarState] = {}
 
-    def admit(self, seat: ProcessedSlot) -> bool:
-        if not (constraint := seat.logits_options.constraint):
+    def admit(self, sequence: ProcessedSlot) -> bool:
+        constraint = sequence.logits_options.constraint
+        if constraint is None:
             return False
-        matcher = self._matcher(constraint.grammar, constraint.eos_token_ids).deep_copy()
-        guide = self._guides[seat.slot] = _Guide(matcher, constraint, seat.spec.eos_token_ids)
-        for token in seat.tokens[len(seat.spec.prompt) :]:
-            guide.add(token)
+        matcher = self._initial_matcher(constraint.grammar, constraint.eos_token_ids).deep_copy()
+        state = _GrammarState(matcher, constraint, sequence.spec.eos_token_ids)
+        earlier_output = sequence.tokens[len(sequence.spec.prompt) :]
+        for token in earlier_output:
+            state.advance(token)
+        self._states_by_slot[sequence.slot] = state
         return True
 
-    def shape(self, logits: Tensor, rows: Rows) -> None:
-        guides = [self._guides[seat.slot] for seat in rows.seats]
-        for guide, length in zip(guides, rows.lengths, strict=True):
-            guide.catch_up(length)
-        masks = allocate_token_bitmask(len(guides), self._vocab_size)
-        if bound := [(g.matcher, i) for i, g in enumerate(guides) if not (g.thinking or g.matcher.is_error())]:
-            fill_next_token_bitmask_par(self._executor(), bound, masks)
-        for guide, mask in zip(guides, masks.view(np.uint8), strict=True):
-            guide.amend(mask)
-        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        banned = (upload(masks.view(np.uint8), logits.device)[:, :, None] & bits).flatten(1) == 0
-        logits[rows.index] = logits[rows.index].clamp_(min=_LOWEST).masked_fill_(banned[:, : logits.shape[1]], -np.inf)
+    def apply(self, logits: Tensor, rows: Rows) -> None:
+        states = [self._states_by_slot[sequence.slot] for sequence in rows.sequences]
+        for state, length in zip(states, rows.lengths, strict=True):
+            state.catch_up(length)
+        masks = upload(self._compute_masks(states), logits.device)
+        bits_of_a_byte = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        is_banned = (masks[:, :, None] & bits_of_a_byte).flatten(1) == 0
+        vocab_size = logits.shape[1]
+        row_logits = logits[rows.index].clamp_(min=_LOWEST_ALLOWED_LOGIT)
+        logits[rows.index] = row_logits.masked_fill_(is_banned[:, :vocab_size], -np.inf)
 
-    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> Notes:
-        wait, faults = cache(download(tokens)), list[Note]()
-        for place, (seat, length) in enumerate(zip(rows.seats, rows.lengths, strict=True)):
-            guide = self._guides[seat.slot]
-            guide.coming = length, wait, place
-            if guide.matcher.is_error():
-                cause = " ".join(guide.matcher.get_error().split())[:300]
-                faults.append(Fault(seat.spec.job_id, seat.choice, f"the constraint cannot be followed: {cause}"))
+    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> PendingNotes:
+        wait_for_tokens = cache(download(tokens))
+        faults: list[Note] = []
+        for row, (sequence, length) in enumerate(zip(rows.sequences, rows.lengths, strict=True)):
+            state = self._states_by_slot[sequence.slot]
+            state.pending_token = _PendingToken(length, wait_for_tokens, row)
+            if state.matcher.is_error():
+                cause = " ".join(state.matcher.get_error().split())
+                message = f"The constraint cannot be followed: {cause[:_MAX_ERROR_CHARACTERS]}"
+                faults.append(Fault(sequence.spec.job_id, sequence.choice, message))
         return lambda: faults
 
+    def _compute_masks(self, states: list[_GrammarState]) -> np.ndarray:
+        """Return a row of bytes for each sequence, with a bit set for each token that may come next."""
+        masks = allocate_token_bitmask(len(states), self._vocab_size)
+        matchers_and_rows = []
+        for row, state in enumerate(states):
+            if not state.is_reasoning and not state.matcher.is_error():
+                matchers_and_rows.append((state.matcher, row))
+        if matchers_and_rows:
+            fill_next_token_bitmask_par(self._thread_pool(), matchers_and_rows, masks)
+        byte_masks = masks.view(np.uint8)
+        for state, mask in zip(states, byte_masks, strict=True):
+            state.adjust_for_reasoning(mask)
+        return byte_masks
+
     def _make_vocabulary(self, eos_token_ids: tuple[int, ...]) -> LLTokenizer:
-        tokenizer = self._load_tokenizer()
+        tokenizer = self._tokenizer()
         self._vocab_size = max(self._vocab_size, len(tokenizer))
         return from_tokenizer(tokenizer, self._vocab_size, list(eos_token_ids))
 

@@ -1,4 +1,4 @@
-"""The repetition penalty, over prompt and output, and the presence and frequency penalties, over the output."""
+"""The logits processor for the repetition, presence and frequency penalties."""
 
 import numpy as np
 import torch
@@ -9,54 +9,74 @@ from engine.core.step import ProcessedSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, Rows
 from engine.model.transfer import upload
 
+_NO_PENALTIES = (1, 0, 0)
+
 
 class Penalties(LogitsProcessor):
-    """The sequences' tokens stay on the device, so a step never waits for the last one's to reach the host."""
+    """The repetition penalty counts the prompt and the output. The presence and frequency penalties count the output.
+
+    The sequences' tokens stay on the device, so a step never waits for the last step's tokens to reach the host.
+    """
 
     def __init__(self, slots: int, device: torch.device) -> None:
         self._device = device
-        self._history = torch.zeros(slots, 0, dtype=torch.int32, device=device)  # widened on demand
+        # This has a row of tokens for each slot, and is widened when a longer sequence arrives.
+        self._history = torch.zeros(slots, 0, dtype=torch.int32, device=device)
 
-    def admit(self, seat: ProcessedSlot) -> bool:
-        if _amounts(seat) == (1, 0, 0):
+    def admit(self, sequence: ProcessedSlot) -> bool:
+        if _penalties(sequence) == _NO_PENALTIES:
             return False
-        if (missing := len(seat.spec.prompt) + seat.spec.max_tokens - self._history.shape[1]) > 0:
-            self._history = functional.pad(self._history, (0, missing))
-        self._history[seat.slot, : len(seat.tokens)] = upload(np.array(seat.tokens, np.int32), self._device)
+        max_length = len(sequence.spec.prompt) + sequence.spec.max_tokens
+        missing_columns = max_length - self._history.shape[1]
+        if missing_columns > 0:
+            self._history = functional.pad(self._history, (0, missing_columns))
+        tokens = upload(np.array(sequence.tokens, np.int32), self._device)
+        self._history[sequence.slot, : len(tokens)] = tokens
         return True
 
-    def shape(self, logits: Tensor, rows: Rows) -> None:
-        counts = np.array(
-            [
-                [(s.slot, s.logits_options.output_from or len(s.spec.prompt), n)]
-                for s, n in zip(rows.seats, rows.lengths, strict=True)
-            ]
-        )
-        amounts = np.array([[_amounts(seat)] for seat in rows.seats], np.float32)
-        slots, outputs_from, lengths = upload(counts, self._device).unbind(-1)  # each [R, 1]
-        repetition, presence, frequency = upload(amounts, self._device).unbind(-1)
-        columns = torch.arange(int(rows.lengths.max()), device=self._device)
+    def apply(self, logits: Tensor, rows: Rows) -> None:
+        extents = []
+        for sequence, length in zip(rows.sequences, rows.lengths, strict=True):
+            output_start = sequence.logits_options.output_from or len(sequence.spec.prompt)
+            extents.append((sequence.slot, output_start, length))
+        penalties = [_penalties(sequence) for sequence in rows.sequences]
+        slots, output_starts, lengths = self._upload_columns(np.array(extents))
+        repetition, presence, frequency = self._upload_columns(np.array(penalties, np.float32))
+
+        flat_logits = logits.view(-1)
         row_starts = rows.index[:, None] * logits.shape[1]
-        flat = logits.view(-1)
+        offsets = torch.arange(int(rows.lengths.max()), device=self._device)
 
-        def places(first: Tensor | int) -> Tensor:
-            """In `flat`, of the tokens from `first` on. The last pads a short row, and is only written again."""
-            return row_starts + self._history[slots, torch.minimum(first + columns, lengths - 1)]
+        def index_of_tokens(first_position: Tensor | int) -> Tensor:
+            """Return where the logits of each sequence's tokens are in `flat_logits`, from a position on.
 
-        seen = places(0)
-        flat[seen] = torch.where(flat[seen] < 0, flat[seen] * repetition, flat[seen] / repetition)
-        made = places(outputs_from)
-        flat[made] -= presence * (lengths > outputs_from)
-        flat.index_add_(0, made.flatten(), (-frequency * (outputs_from + columns < lengths)).flatten())
+            A short sequence is padded with its last token, whose logit is then only assigned the same value again.
+            """
+            positions = torch.minimum(first_position + offsets, lengths - 1)
+            return row_starts + self._history[slots, positions]
+
+        all_tokens = index_of_tokens(0)
+        seen_logits = flat_logits[all_tokens]
+        flat_logits[all_tokens] = torch.where(seen_logits < 0, seen_logits * repetition, seen_logits / repetition)
+
+        output_tokens = index_of_tokens(output_starts)
+        has_output = lengths > output_starts
+        flat_logits[output_tokens] -= presence * has_output
+
+        is_real_token = output_starts + offsets < lengths
+        frequency_changes = -frequency * is_real_token
+        flat_logits.index_add_(0, output_tokens.flatten(), frequency_changes.flatten())
 
     def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
-        slots, lengths = upload(np.array([[seat.slot for seat in rows.seats], rows.lengths]), self._device).unbind()
-        self._history[slots, lengths] = tokens.int()
+        host_slots = [sequence.slot for sequence in rows.sequences]
+        slots, positions = upload(np.array([host_slots, rows.lengths]), self._device).unbind()
+        self._history[slots, positions] = tokens.int()
+
+    def _upload_columns(self, table: np.ndarray) -> tuple[Tensor, ...]:
+        """Upload a table in one copy, and return each of its columns as [rows, 1]."""
+        return upload(table[:, None, :], self._device).unbind(-1)
 
 
-def _amounts(seat: ProcessedSlot) -> tuple[float, float, float]:
-    return (
-        seat.logits_options.repetition_penalty,
-        seat.logits_options.presence_penalty,
-        seat.logits_options.frequency_penalty,
-    )
+def _penalties(sequence: ProcessedSlot) -> tuple[float, float, float]:
+    options = sequence.logits_options
+    return options.repetition_penalty, options.presence_penalty, options.frequency_penalty

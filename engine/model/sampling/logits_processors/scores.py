@@ -1,6 +1,7 @@
-"""Log-probabilities: of sampled tokens, of a prompt's tokens, and of a beam's best continuations."""
+"""Computes log-probabilities: of sampled tokens, of a prompt's tokens, and of a beam's best continuations."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,64 +9,101 @@ from torch import Tensor
 
 from engine.core.messages import PROMPT, Note, Scores
 from engine.core.step import ProcessedSlot, Scored
-from engine.model.sampling.logits_processors.base import LogitsProcessor, Notes, Rows
+from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
 
-_IMPOSSIBLE = -9999.0  # as OpenAI writes it, since JSON has no infinity
-_SCORED_AT_ONCE = 128  # prompt tokens, each with a row of logits
+_IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI writes this too, because JSON has no infinity.
+_PROMPT_TOKENS_AT_ONCE = 128  # Each of them needs a whole row of logits.
+
+
+class _RowRequest(NamedTuple):
+    """Which token a row of log-probabilities is for, and how many of the likeliest tokens to report with it."""
+
+    job_id: int
+    choice: int
+    position: int
+    top_count: int
 
 
 class LogprobsProcessor(LogitsProcessor):
-    """They are the model's own, so this piece comes before any that changes the logits."""
+    """Reports the model's own log-probabilities, so it must come before any processor that changes the logits."""
 
-    def admit(self, seat: ProcessedSlot) -> bool:
-        return seat.logits_options.top_logprobs is not None
+    def __init__(self) -> None:
+        self._original_logprobs: Tensor | None = None
 
-    def shape(self, logits: Tensor, rows: Rows) -> None:
-        self._unshaped = [logits[rows.index].log_softmax(-1)]
+    def admit(self, sequence: ProcessedSlot) -> bool:
+        return sequence.logits_options.top_logprobs is not None
 
-    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> Notes:
-        return _read(self._unshaped.pop(), tokens, _labels(rows, lambda seat: seat.logits_options.top_logprobs or 0))
+    def apply(self, logits: Tensor, rows: Rows) -> None:
+        self._original_logprobs = logits[rows.index].log_softmax(-1)
+
+    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> PendingNotes:
+        logprobs = self._original_logprobs
+        assert logprobs is not None, "`apply` comes before `observe`."
+        self._original_logprobs = None  # They are large, so they are not kept until the next step.
+        requests = _row_requests(rows, lambda sequence: sequence.logits_options.top_logprobs or 0)
+        return _download_scores(logprobs, tokens, requests)
 
 
 class BeamCandidates(LogitsProcessor):
-    """As in transformers, the other pieces act on a beam's log-probabilities and not on its logits."""
+    """Reports each beam's likeliest continuations.
 
-    def admit(self, seat: ProcessedSlot) -> bool:
-        return seat.spec.beams is not None
+    As in transformers, the processors after this one act on a beam's log-probabilities and not on its logits.
+    """
 
-    def shape(self, logits: Tensor, rows: Rows) -> None:
+    def admit(self, sequence: ProcessedSlot) -> bool:
+        return sequence.spec.beams is not None
+
+    def apply(self, logits: Tensor, rows: Rows) -> None:
         logits[rows.index] = logits[rows.index].log_softmax(-1)
 
-    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> Notes:
-        labels = _labels(rows, lambda seat: seat.spec.beams.candidates if seat.spec.beams else 0)
-        return _read(logits[rows.index], tokens, labels)
+    def observe(self, logits: Tensor, tokens: Tensor, rows: Rows) -> PendingNotes:
+        return _download_scores(logits[rows.index], tokens, _row_requests(rows, _beam_candidates))
 
 
-def score_prompt(head: Callable[[Tensor], Tensor], states: Tensor, scored: Scored) -> list[Notes]:
-    notes = []
-    for start in range(0, len(scored.tokens), _SCORED_AT_ONCE):
-        tokens = scored.tokens[start : start + _SCORED_AT_ONCE]
-        logprobs = head(states[scored.first_row + start :][: len(tokens)]).float().log_softmax(-1)
-        labels = [(scored.job_id, PROMPT, scored.position + start + i, scored.top) for i in range(len(tokens))]
-        notes.append(_read(logprobs, upload(np.array(tokens), states.device), labels))
-    return notes
+def score_prompt(head: Callable[[Tensor], Tensor], states: Tensor, scored: Scored) -> list[PendingNotes]:
+    """Compute the log-probability of each of some prompt tokens, from the hidden states of the token before it."""
+    pending_notes = []
+    for start in range(0, len(scored.tokens), _PROMPT_TOKENS_AT_ONCE):
+        tokens = scored.tokens[start : start + _PROMPT_TOKENS_AT_ONCE]
+        first_row = scored.first_row + start
+        first_position = scored.position + start
+        logprobs = head(states[first_row : first_row + len(tokens)]).float().log_softmax(-1)
+        positions = range(first_position, first_position + len(tokens))
+        requests = [_RowRequest(scored.job_id, PROMPT, position, scored.top) for position in positions]
+        pending_notes.append(_download_scores(logprobs, upload(np.array(tokens), states.device), requests))
+    return pending_notes
 
 
-def _labels(rows: Rows, top: Callable[[ProcessedSlot], int]) -> list[tuple[int, int, int, int]]:
-    return [(s.spec.job_id, s.choice, n, top(s)) for s, n in zip(rows.seats, rows.lengths.tolist(), strict=True)]
+def _beam_candidates(sequence: ProcessedSlot) -> int:
+    beams = sequence.spec.beams
+    return beams.candidates if beams else 0
 
 
-def _read(logprobs: Tensor, tokens: Tensor, labels: list[tuple[int, int, int, int]]) -> Notes:
-    """A label is a row's job, choice, position and count of alternatives."""
-    best = logprobs.topk(min(logprobs.shape[1], max(label[3] for label in labels)))
-    values = torch.cat([logprobs.gather(1, tokens[:, None]), best.values], 1)
-    read_values, read_ids = download(values.nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE)), download(best.indices)
+def _row_requests(rows: Rows, top_count: Callable[[ProcessedSlot], int]) -> list[_RowRequest]:
+    return [
+        _RowRequest(sequence.spec.job_id, sequence.choice, position, top_count(sequence))
+        for sequence, position in zip(rows.sequences, rows.lengths.tolist(), strict=True)
+    ]
 
-    def notes() -> list[Note]:
-        return [
-            Scores(job_id, choice, position, row[0], tuple(ids[:top]), tuple(row[1 : top + 1]))
-            for (job_id, choice, position, top), row, ids in zip(labels, read_values(), read_ids(), strict=True)
-        ]
 
-    return notes
+def _download_scores(logprobs: Tensor, tokens: Tensor, requests: list[_RowRequest]) -> PendingNotes:
+    """Start copying to the host each row's log-probability of its token, followed by those of its likeliest tokens."""
+    vocab_size = logprobs.shape[1]
+    largest_top_count = max(request.top_count for request in requests)
+    top = logprobs.topk(min(vocab_size, largest_top_count))
+    token_logprobs = logprobs.gather(1, tokens[:, None])
+    values = torch.cat([token_logprobs, top.values], dim=1)
+    wait_for_values = download(values.nan_to_num(_IMPOSSIBLE_LOGPROB, neginf=_IMPOSSIBLE_LOGPROB))
+    wait_for_top_ids = download(top.indices)
+
+    def wait_for_notes() -> list[Note]:
+        notes: list[Note] = []
+        for request, row, row_ids in zip(requests, wait_for_values(), wait_for_top_ids(), strict=True):
+            job_id, choice, position, top_count = request
+            token_logprob = row[0]
+            top_logprobs = tuple(row[1 : top_count + 1])
+            notes.append(Scores(job_id, choice, position, token_logprob, tuple(row_ids[:top_count]), top_logprobs))
+        return notes
+
+    return wait_for_notes

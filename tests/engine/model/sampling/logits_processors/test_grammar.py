@@ -1,3 +1,5 @@
+"""Structured outputs: JSON schemas, regular expressions, choices and grammars."""
+
 import json
 import re
 

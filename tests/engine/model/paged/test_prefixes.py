@@ -1,4 +1,4 @@
-"""Which sequences read a prefix together."""
+"""The grouping of sequences that read a shared prefix together."""
 
 import random
 
@@ -25,7 +25,7 @@ def test_sequences_group_by_the_longest_prefix_that_many_share(choices, groups, 
     assert set(plan.prefixes[:, 3]) == set(plan.singles[:, 3]) == {shared_blocks * 16}
 
 
-def test_a_newcomer_joins_a_known_group_without_a_search(monkeypatch):
+def test_a_new_sequence_joins_a_known_group_without_a_search(monkeypatch):
     table = table_of_jobs(choices=2)
     shared = SharedPrefixes(table)
     shared.find(np.arange(61), np.full(61, 15))
@@ -48,7 +48,7 @@ def test_each_sequence_reads_only_its_own_blocks_while_others_come_and_go(seed):
         for slot in rng.sample(range(96), rng.choice([0, 1, 5, 30]) if step else 96):
             blocks = rng.choice(stems)[: rng.choice([0, 7, 8, 25, 40])]
             blocks += [next(fresh_blocks) for _ in range(rng.randint(1, 9))]
-            table[slot, : len(blocks)] = blocks  # The rest of the row stays as an earlier owner left it.
+            table[slot, : len(blocks)] = blocks  # The rest of the row stays as an earlier sequence left it.
             lengths[slot] = len(blocks) * 16 - rng.randint(1, 16)
             shared.forget(np.array([slot]))
         slots = np.array(rng.sample(range(96), 80))

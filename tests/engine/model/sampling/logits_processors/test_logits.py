@@ -45,7 +45,7 @@ def test_presence_and_frequency_count_only_the_output(engine, oracle):
     assert len(set(map(tokens, handles))) > 2
 
 
-def test_steered_samples_follow_the_exact_distribution(engine, oracle):
+def test_processed_samples_follow_the_exact_distribution(engine, oracle):
     options = {"temperature": 1.3, "min_p": 0.1, "repetition_penalty": 0.7, "logit_bias": {3: 4}}
     result = engine.submit(PROMPT, n=2000, max_tokens=1, seed=0, **options).result()
     logits = oracle.logits(PROMPT)[-1].clone()
@@ -69,7 +69,7 @@ def check_logprobs(entries, tokens, logits, top):
         assert all(abs(row[other.token_id] - other.logprob) < 1e-3 for other in entry.top_logprobs)
 
 
-def test_logprobs_are_the_models_own_whatever_steers_the_sample(engine, oracle):
+def test_logprobs_are_the_models_own_whatever_changes_the_logits(engine, oracle):
     cases = [
         ({"logprobs": True}, 0),
         ({"logprobs": 3, "temperature": 1e-30}, 3),
@@ -97,12 +97,10 @@ def test_prompt_logprobs_are_whole_when_the_prefix_is_cached(engine, oracle):
 
 def test_a_hand_back_keeps_penalties_and_logprobs(engine):
     options = {"seed": 1, "max_tokens": 150, "ignore_eos": True, "frequency_penalty": 1, "logprobs": 1}
-    (whole,), (pieced,) = (
-        engine.submit(PROMPT, **options).result().choices,
-        handed_back(engine, PROMPT, options).choices,
-    )
-    assert pieced.token_ids == whole.token_ids
-    assert [e.logprob for e in pieced.logprobs] == pytest.approx([e.logprob for e in whole.logprobs], abs=1e-3)
+    (whole,) = engine.submit(PROMPT, **options).result().choices
+    (resumed,) = handed_back(engine, PROMPT, options).choices
+    assert resumed.token_ids == whole.token_ids
+    assert [e.logprob for e in resumed.logprobs] == pytest.approx([e.logprob for e in whole.logprobs], abs=1e-3)
 
 
 @pytest.mark.parametrize(

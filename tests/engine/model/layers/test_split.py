@@ -1,4 +1,4 @@
-"""Stages, run one after another in this process."""
+"""A model's pipeline stages, run one after another in this process."""
 
 import pytest
 import torch

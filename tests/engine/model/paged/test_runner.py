@@ -1,4 +1,4 @@
-"""Buckets, padding and running out of memory, none of which needs CUDA."""
+"""The paged runner's buckets, padding and out-of-memory back-off, none of which needs CUDA."""
 
 import weakref
 
@@ -10,9 +10,9 @@ from engine.config import EngineConfig
 from engine.core.step import StepDraft
 from engine.kernels.reference import Kernels
 from engine.model.layers.network import Network
-from engine.model.loading import loader as loading
+from engine.model.loading import paged_loader
 from engine.model.loading.loader import load_runner
-from engine.model.loading.warm_up import worst_step
+from engine.model.loading.warm_up import largest_step
 from engine.model.paged.graphs import Graphs, bucket_sizes
 from engine.model.paged.runner import Limits, PagedRunner
 
@@ -33,7 +33,11 @@ def expected(tiny):
 def test_a_step_takes_the_smallest_bucket_and_little_of_it_is_padding():
     graphs, sizes = Graphs(5000, lambda size: None, torch.zeros, torch.device("cpu")), bucket_sizes(5000)
     for tokens in range(1, 5001):
-        assert graphs.fit(tokens) == min(size for size in sizes if size >= tokens) < max(tokens + 16, tokens * 1.125)
+        assert (
+            graphs.bucket_for(tokens)
+            == min(size for size in sizes if size >= tokens)
+            < max(tokens + 16, tokens * 1.125)
+        )
 
 
 def test_padded_buckets_give_the_same_tokens(tiny, expected):
@@ -89,17 +93,17 @@ def test_without_memory_for_one_token_the_engine_ends(tiny, monkeypatch):
             generate(engine)
 
 
-def test_the_warm_ups_worst_step_fills_both_limits_and_runs(tiny):
+def test_the_warm_ups_largest_step_fills_both_limits_and_runs(tiny):
     runner, _ = load_runner(EngineConfig(tiny, **SETTINGS))
-    step = worst_step(Limits(8, 100, 40))
+    step = largest_step(Limits(8, 100, 40))
     assert (len(step.token_ids), max(step.lengths)) == (100, 40)
     assert len(runner.sample(step, runner.forward(step))()[0]) == 8
 
 
 def test_the_cache_is_sized_after_a_full_pass_without_graphs_while_the_graphs_are_held(tiny, monkeypatch):
-    """Recording needs the memory of both at once."""
+    """Capturing a graph needs the memory of both at once."""
     events, alive = [], weakref.WeakSet()
-    record, forward, size_cache = Graphs.__init__, PagedRunner.forward, loading.paged_blocks
+    record, forward, size_cache = Graphs.__init__, PagedRunner.forward, paged_loader.paged_blocks
 
     def recording(self, *arguments):
         record(self, *arguments)
@@ -111,7 +115,9 @@ def test_the_cache_is_sized_after_a_full_pass_without_graphs_while_the_graphs_ar
 
     monkeypatch.setattr(Graphs, "__init__", recording)
     monkeypatch.setattr(PagedRunner, "forward", running)
-    monkeypatch.setattr(loading, "paged_blocks", lambda *arguments: events.append("sized") or size_cache(*arguments))
-    monkeypatch.setattr(loading, "tuned_kernels", lambda *arguments: Kernels())
+    monkeypatch.setattr(
+        paged_loader, "paged_blocks", lambda *arguments: events.append("sized") or size_cache(*arguments)
+    )
+    monkeypatch.setattr(paged_loader, "tuned_kernels", lambda *arguments: Kernels())
     load_runner(EngineConfig(tiny, kernels="triton", graphs=True, **SETTINGS))
     assert events.index((False, 100, 1)) < events.index("sized")

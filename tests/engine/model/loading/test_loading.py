@@ -1,3 +1,5 @@
+"""Loading a model: the checks of its kernels, quantisation, the operator's settings, and what is refused."""
+
 import json
 from pathlib import Path
 
@@ -72,17 +74,18 @@ def edit_config(model, **changes):
     ],
 )
 def test_a_checkpoint_that_cannot_run_is_refused_by_name(changes, cause, tmp_path):
-    edit_config(model := save_tiny(tmp_path), **changes)
+    model = save_tiny(tmp_path)
+    edit_config(model, **changes)
     with pytest.raises(ModelError, match=cause):
         Engine(model, in_process=True)
 
 
-def test_an_encoder_is_refused(tmp_path):
-    with pytest.raises(ModelError, match="no causal model"):
+def test_an_encoder_that_was_saved_as_a_language_model_is_refused(tmp_path):
+    with pytest.raises(ModelError, match=r"an encoder, in which a token sees the tokens after it.*decoder-only"):
         Engine(save_tiny(tmp_path, "bert", max_position_embeddings=64), in_process=True)
 
 
-def test_an_fp8_checkpoint_is_widened(tmp_path):
+def test_an_fp8_checkpoint_is_dequantised(tmp_path):
     plain, small = save_tiny(tmp_path / "plain"), save_tiny(tmp_path / "fp8")
     weights = load_file(Path(plain, "model.safetensors"))
     narrow = {name: (w * 8).to(torch.float8_e4m3fn) for name, w in weights.items() if "_proj" in name}
@@ -94,7 +97,7 @@ def test_an_fp8_checkpoint_is_widened(tmp_path):
         Oracle(plain).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
 
 
-def test_an_mxfp4_checkpoint_is_widened(tmp_path):
+def test_an_mxfp4_checkpoint_is_dequantised(tmp_path):
     shape = {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1}
     plain, small = (save_tiny(tmp_path / name, "gpt_oss", **shape) for name in ("plain", "mxfp4"))
     wide = load_file(Path(plain, "model.safetensors"))
@@ -183,7 +186,7 @@ def test_strict_refuses_wrong_tuned_kernels_instead_of_taking_the_reference(tiny
 
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
-    [("bloom", {}, "it needs the general path"), ("llama", {"dtype": "bfloat16"}, "there are no tuned kernels")],
+    [("bloom", {}, "it needs the fallback runner"), ("llama", {"dtype": "bfloat16"}, "there are no tuned kernels")],
 )
 def test_strict_refuses_a_slower_path(kind, settings, cause, tmp_path):
     with pytest.raises(ModelError, match=f"--strict forbids: {cause}"):

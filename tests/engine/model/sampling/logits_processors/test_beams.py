@@ -1,5 +1,8 @@
+"""Beam search gives the beams of `transformers.generate`."""
+
 from engine import Engine
 from engine.kernels.cpu.tiles import WIDE
+from engine.model.paged.runner import PagedRunner
 from tests.models import Oracle, handed_back
 
 ENDS = list(range(1, 14))  # So that beams end at unlike lengths.
@@ -34,8 +37,6 @@ def test_a_search_wider_than_the_batch_and_the_cache_gives_the_same(tiny):
 
 
 def test_a_beam_computes_one_token_a_step(tiny, monkeypatch):
-    from engine.model.paged.runner import PagedRunner
-
     with Engine(tiny, in_process=True, device="cpu") as engine:
         lengths, forward = [], PagedRunner.forward
         monkeypatch.setattr(

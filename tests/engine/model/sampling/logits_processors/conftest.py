@@ -1,10 +1,12 @@
+"""An engine on each of the two runners, so that every logits processor is tested with both."""
+
 import pytest
 
 from engine import Engine
 from tests.models import Oracle, save_tiny
 
 
-@pytest.fixture(scope="module", params=["paged", "general"])
+@pytest.fixture(scope="module", params=["paged", "fallback"])
 def model(request, tiny, tmp_path_factory):
     hybrid = {"kind": "lfm2", "layer_types": ["conv", "full_attention"]}
     return tiny if request.param == "paged" else save_tiny(tmp_path_factory.mktemp("hybrid"), **hybrid)

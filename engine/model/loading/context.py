@@ -1,0 +1,97 @@
+"""The state that the attempts to load a model share: its device, checkpoint and limits, and the warnings so far."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from engine.config import BLOCK_TOKENS, EngineConfig
+from engine.core.block_pool import blocks_for
+from engine.errors import SlowerPathError
+from engine.kernels.reference import Kernels
+from engine.model.fallback.runner import FallbackRunner
+from engine.model.loading import support
+from engine.model.loading.checkpoint import Checkpoint
+from engine.model.loading.device import choose_device, choose_dtype, choose_limits
+from engine.model.loading.memory import release_unused_memory
+from engine.model.loading.offload import move_all_but_projections
+from engine.model.paged.runner import PagedRunner
+from engine.model.sampling.logits_processors.base import LogitsProcessor
+from engine.model.sampling.logits_processors.bias import Bias
+from engine.model.sampling.logits_processors.grammar import Grammar
+from engine.model.sampling.logits_processors.penalties import Penalties
+from engine.model.sampling.logits_processors.scores import BeamCandidates, LogprobsProcessor
+from engine.text.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedRunner:
+    """A runner that is ready for jobs, and how it was set up."""
+
+    runner: PagedRunner | FallbackRunner
+    cache_blocks: int
+    reason: str
+    """Why this kind of runner was chosen, as a clause that can follow "because"."""
+    kernels: str = Kernels.name
+    graphs: bool = False
+
+
+class LoadContext:
+    """One load of one model. Creating it chooses the device and reads the model's config, but not its weights."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        if config.threads:
+            torch.set_num_threads(config.threads)
+        self.config = config
+        self.device, self.warnings = choose_device(config)
+        self.dtype = choose_dtype(config, self.device)
+        self.checkpoint = Checkpoint(config)
+        context_tokens = support.context_tokens(config.model, self.checkpoint.config, config.max_model_len)
+        self.limits = choose_limits(config, self.device, context_tokens)
+        self.warnings += self.checkpoint.warnings()
+        self.reading_s = 0.0
+        self.flops = support.Flops(per_token=0, per_logit_row=0)
+        self.weight_count = self.checkpoint.weight_count()
+        self.weight_bytes = self.weight_count * self.dtype.itemsize
+        if config.quantize == "fp8":
+            bytes_saved_per_weight = self.dtype.itemsize - 1
+            self.weight_bytes -= self.checkpoint.projection_weight_count() * bytes_saved_per_weight
+
+    def read_model(self, attention: str | None) -> Any:
+        """Read a fresh copy of the model, with this attention implementation or else with transformers' default."""
+        release_unused_memory()
+        started = time.monotonic()
+        # A model that is read straight to a GPU gets one allocation of its full size, and quantising frees none of it.
+        through_host = self.config.quantize == "fp8" and not self.config.random_weights
+        first_device = torch.device("cpu") if through_host else self.device
+        model = self.checkpoint.load(self.dtype, first_device, attention)
+        self.flops = support.count_flops(model)
+        if through_host:
+            move_all_but_projections(model, self.device)
+        self.reading_s += time.monotonic() - started
+        return model
+
+    def refuse_if_strict(self, cause: str) -> None:
+        """Call this before falling back to anything slower."""
+        if self.config.strict:
+            raise SlowerPathError(self.config.model, cause)
+
+    def fit_to_cache(self, available_blocks: int) -> int:
+        """Shorten the context to what the KV cache can hold, and return how many blocks a full batch can use."""
+        cache_tokens = available_blocks * BLOCK_TOKENS
+        if cache_tokens < self.limits.context_tokens:
+            self.limits = replace(self.limits, context_tokens=cache_tokens)
+            self.warnings.append(
+                f"The KV cache holds {cache_tokens} tokens, so no job can be longer than that."
+                " If you need longer jobs, give the KV cache more memory."
+            )
+        useful_blocks = (self.limits.sequences + 1) * blocks_for(self.limits.context_tokens)
+        return min(available_blocks, useful_blocks)
+
+    def new_logits_processors(self) -> list[LogitsProcessor]:
+        """Create the logits processors for one runner, in the order in which they are applied."""
+        penalties = Penalties(self.limits.sequences, self.device)
+        grammar = Grammar(partial(load_tokenizer, self.config), self.checkpoint.vocab_size)
+        return [LogprobsProcessor(), BeamCandidates(), Bias(), penalties, grammar]

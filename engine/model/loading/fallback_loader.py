@@ -1,0 +1,39 @@
+"""Sets up the fallback runner in the fastest decode mode that gives the model's own logits."""
+
+from dataclasses import replace
+from functools import partial
+
+from engine.model.fallback.runner import DecodeMode, FallbackRunner
+from engine.model.loading import support
+from engine.model.loading.context import LoadContext, LoadedRunner
+from engine.model.loading.memory import fallback_capacity
+from engine.model.loading.model_kinds import wrong_kind_of_model
+from engine.model.loading.probe import FallbackProbe, UnsuitablePathError, checked_runner
+
+
+def load_fallback_runner(context: LoadContext, why_not_paged: str) -> LoadedRunner:
+    """Raise ModelError if the model cannot run in any mode."""
+    model_config = context.checkpoint.config
+    attention = None
+    if getattr(model_config.get_text_config(), "attn_logit_softcapping", None):
+        attention = "eager"  # transformers' default attention leaves the softcap out.
+    model = context.read_model(attention)
+    probe = FallbackProbe(model, context.checkpoint.vocab_size, context.limits)
+    if not probe.is_causal:
+        raise wrong_kind_of_model(context.config.model, "an encoder, in which a token sees the tokens after it")
+
+    modes: list[DecodeMode] = ["batched", "one at a time", "uncached"]
+    if support.why_not_batched(model_config, context.limits.context_tokens):
+        modes.remove("batched")
+    for mode in modes:
+        try:
+            trial = checked_runner(partial(FallbackRunner, model, mode, probe.slots), probe.find_fault)
+        except UnsuitablePathError as error:
+            fault = str(error)
+            continue
+        capacity = fallback_capacity(context.config, trial, context.limits, context.device)
+        context.limits = replace(context.limits, sequences=capacity.sequences)
+        runner = FallbackRunner(model, mode, capacity.sequences, context.new_logits_processors())
+        blocks = context.fit_to_cache(capacity.blocks)
+        return LoadedRunner(runner, blocks, f"{why_not_paged}; sequences run {mode}")
+    raise support.cannot_run(context.config.model, fault)

@@ -1,0 +1,129 @@
+"""Sets up the paged runner with the fastest kernels and CUDA graphs that give the model's own logits.
+
+Each choice is first tried on a trial runner, which has a tiny KV cache. After a failed trial, the next one begins only
+once the `except` block has ended. Inside it, the error's traceback still holds the failed trial's copy of the model,
+and two copies may not fit.
+"""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.reference import Kernels
+from engine.model import transformers_internals
+from engine.model.layers.fusion import fuse
+from engine.model.layers.kv_cache import PAGED_ATTENTION, KvCache
+from engine.model.layers.network import Network
+from engine.model.loading import support
+from engine.model.loading.context import LoadContext, LoadedRunner
+from engine.model.loading.device import tuned_kernels
+from engine.model.loading.memory import paged_blocks, release_unused_memory
+from engine.model.loading.probe import PROBE_BLOCKS, PagedProbe, UnsuitablePathError, checked_runner
+from engine.model.loading.warm_up import warm_up
+from engine.model.paged.runner import PagedRunner
+
+
+def load_paged_runner(context: LoadContext) -> LoadedRunner:
+    """Raise UnsuitablePathError if the model cannot run over a paged KV cache."""
+    trial = _fastest_trial(context)
+    release_unused_memory()
+    network = trial.network
+    trial_cache = trial.cache
+    graphs = trial.has_graphs
+    input_states = _input_states_buffer(context)
+    if context.device.type == "cuda" or context.config.kernels == "triton":
+        # Capturing a graph first runs its pass without one, beside the graphs' own memory. This warm-up does the same,
+        # because `trial` still holds its graphs. torch keeps that memory, so the KV cache's budget leaves it out.
+        _warm_up_without_graphs(context, network, trial_cache)
+    blocks = context.fit_to_cache(paged_blocks(context.config, trial_cache, context.device))
+    del trial
+    release_unused_memory()
+    cache = trial_cache.resized(blocks)
+    processors = context.new_logits_processors()
+    runner = PagedRunner(network, cache, context.limits, context.device, graphs, processors, input_states)
+    reason = "all its layers use attention, and its logits over a paged KV cache match its own"
+    return LoadedRunner(runner, blocks, reason, cache.kernels.name, graphs)
+
+
+def _input_states_buffer(context: LoadContext) -> Tensor | None:
+    """Allocate room for a step's incoming hidden states, if the model's first layers run elsewhere."""
+    stage = context.checkpoint.stage
+    if stage is None or stage.layers.start == 0:
+        return None
+    width = context.checkpoint.config.hidden_size
+    return torch.zeros(context.limits.step_tokens, width, dtype=context.dtype, device=context.device)
+
+
+def _warm_up_without_graphs(context: LoadContext, network: Network, cache: KvCache) -> None:
+    processors = context.new_logits_processors()
+    runner = PagedRunner(network, cache, context.limits, context.device, graphs=False, processors=processors)
+    warm_up(runner, context.limits)
+
+
+def _fastest_trial(context: LoadContext) -> PagedRunner:
+    """Return a trial runner on the tuned kernels if they are right for the model, and else on the reference kernels."""
+    config = context.config
+    reason = support.why_not_paged(context.checkpoint.config, context.limits.context_tokens)
+    if reason:
+        raise UnsuitablePathError(reason)
+    if not transformers_internals.uses_attention_interface(context.checkpoint.config):
+        raise UnsuitablePathError("it does not use transformers' attention interface")
+
+    tuned = tuned_kernels(config, context.device, context.dtype)
+    tuned_fault = None
+    if tuned:
+        try:
+            return _run_trial(context, tuned)
+        except UnsuitablePathError as error:
+            tuned_fault = str(error)
+        if config.quantize:
+            raise UnsuitablePathError(f"with quantised weights {tuned_fault}")
+        context.refuse_if_strict(f"on the tuned kernels {tuned_fault}")
+    elif config.kernels != "reference":
+        context.refuse_if_strict(f"there are no tuned kernels for {context.dtype} on {context.device}")
+
+    try:
+        trial = _run_trial(context, tuned=None)
+    except UnsuitablePathError as error:
+        raise UnsuitablePathError(f"over a paged KV cache {error}") from None
+    if tuned_fault:
+        context.warnings.append(
+            f"THE TUNED PATH IS OFF for {config.model}: on the tuned kernels {tuned_fault}."
+            " The model runs on the reference kernels, which are far slower."
+        )
+    return trial
+
+
+def _run_trial(context: LoadContext, tuned: Kernels | None) -> PagedRunner:
+    """Read the model and check it on the tuned kernels, if any. The runner has graphs if they are wanted and right."""
+    kernels = tuned or Kernels()
+    model = context.read_model("eager")
+    probe = PagedProbe(model, context.checkpoint.vocab_size, context.limits, kernels)
+    model.set_attn_implementation(PAGED_ATTENTION)
+    if tuned:
+        fuse(model, tuned)
+
+    def attempt(graphs: bool) -> PagedRunner:
+        def make_runner() -> PagedRunner:
+            return PagedRunner(Network(model), KvCache(kernels, PROBE_BLOCKS), probe.limits, context.device, graphs)
+
+        return checked_runner(make_runner, probe.find_fault)
+
+    if not tuned or not _wants_graphs(context):
+        return attempt(graphs=False)
+    try:
+        return attempt(graphs=True)
+    except UnsuitablePathError as error:
+        graphs_fault = str(error)
+    without_graphs = attempt(graphs=False)  # If this fails too, then the kernels are at fault and not the graphs.
+    context.refuse_if_strict(f"with graphs {graphs_fault}")
+    context.warnings.append(
+        f"GRAPHS ARE OFF for {context.config.model}: with CUDA graphs {graphs_fault}."
+        " The model runs without them, which is slower."
+    )
+    return without_graphs
+
+
+def _wants_graphs(context: LoadContext) -> bool:
+    if context.config.graphs is None:
+        return context.device.type == "cuda"
+    return context.config.graphs

@@ -1,0 +1,211 @@
+"""Everything in the model runners that depends on private or undocumented parts of transformers.
+
+Each definition says what it assumes. tests/engine/model/test_transformers_internals.py checks each assumption, so that
+a release of transformers that changes one fails there by name.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.pytorch_utils import Conv1D
+from transformers.utils.hub import cached_file
+
+from engine.kernels.inputs import KvShape, Norm
+
+# Reading a checkpoint
+
+
+def required_file(model: str, filename: str, revision: str | None) -> Path:
+    """Return the local path of one of a model's files, or raise OSError.
+
+    This assumes that `cached_file` accepts both a folder and a name on the Hub.
+    """
+    return Path(cached_file(model, filename, revision=revision) or "")
+
+
+def optional_file(model: str, filename: str, revision: str | None) -> Path | None:
+    """Like `required_file`, but assumes that a private keyword makes `cached_file` return None for a missing file."""
+    path = cached_file(model, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+def is_about_remote_code(error: Exception) -> bool:
+    """Whether loading failed because the model's own code is not trusted. Only the error's wording tells."""
+    return "trust_remote_code" in str(error)
+
+
+def is_about_unknown_model_type(error: Exception) -> bool:
+    """Whether loading failed because transformers does not know the model_type. Only the error's wording tells."""
+    return "does not recognize this architecture" in str(error)
+
+
+def dequantizing_config(config: Any) -> Any:
+    """Copy a quantised model's config so that it loads at full precision.
+
+    This assumes that `quantization_config` is still a dict before loading, and that it takes the key `dequantize`.
+    """
+    config = deepcopy(config)
+    config.quantization_config["dequantize"] = True
+    return config
+
+
+# Attention
+
+
+def uses_attention_interface(config: Any) -> bool:
+    """Whether a registered attention function can replace the model's own, as a private class method says.
+
+    A model that brings its own code is assumed to allow it. The check of its logits then decides.
+    """
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return True
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return bool(model_class._can_set_attn_implementation())
+
+
+class AttentionOptions(NamedTuple):
+    scale: float | None
+    sliding_window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+
+def attention_options(keywords: dict[str, Any]) -> AttentionOptions:
+    """Read the keywords that an attention module passes to a registered attention function, under assumed names."""
+    return AttentionOptions(
+        keywords.get("scaling"), keywords.get("sliding_window"), keywords.get("softcap"), keywords.get("s_aux")
+    )
+
+
+def copy_attention_type(original: nn.Module, replacement: Any) -> None:
+    """Let a module stand in for a decoder layer in the models that choose its mask by `attention_type`."""
+    replacement.attention_type = getattr(original, "attention_type", None)
+
+
+# The modules inside a model
+
+LLAMA_STYLE_LAYERS = frozenset({"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"})
+"""The classes of decoder layer that are assumed to share Llama's arithmetic and the names of its parts."""
+
+
+class LlamaLayerParts(NamedTuple):
+    """The weights and settings of a Llama-style decoder layer."""
+
+    config: Any
+    layer_index: int
+    kv_shape: KvShape
+    attention_scale: float
+    attention_norm: Norm
+    mlp_norm: Norm
+    query_and_key_norms: tuple[Norm, Norm] | None
+    query_key_value: list[nn.Linear]
+    attention_output: nn.Linear
+    gate_and_up: list[nn.Linear]
+    down: nn.Linear
+
+
+def is_llama_style_layer(module: Any) -> bool:
+    return type(module).__name__ in LLAMA_STYLE_LAYERS and module.mlp.config.hidden_act == "silu"
+
+
+def llama_layer_parts(layer: Any) -> LlamaLayerParts:
+    attention = layer.self_attn
+    query_and_key_norms = None
+    if hasattr(attention, "q_norm"):
+        query_and_key_norms = (_rms_norm(attention.q_norm), _rms_norm(attention.k_norm))
+    return LlamaLayerParts(
+        config=attention.config,
+        layer_index=attention.layer_idx,
+        kv_shape=KvShape(attention.config.num_key_value_heads, attention.head_dim, attention.head_dim),
+        attention_scale=attention.scaling,
+        attention_norm=_rms_norm(layer.input_layernorm),
+        mlp_norm=_rms_norm(layer.post_attention_layernorm),
+        query_and_key_norms=query_and_key_norms,
+        query_key_value=[attention.q_proj, attention.k_proj, attention.v_proj],
+        attention_output=attention.o_proj,
+        gate_and_up=[layer.mlp.gate_proj, layer.mlp.up_proj],
+        down=layer.mlp.down_proj,
+    )
+
+
+def _rms_norm(module: Any) -> Norm:
+    return Norm(module.weight.data, module.variance_epsilon)
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """Whether this is GPT-2's `Conv1D`, which is assumed to be a linear layer with a weight of [inputs, outputs]."""
+    return type(module) is Conv1D
+
+
+# Loading a part of a model. These assume the attribute names of Llama, and of the models that were copied from it.
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    layers: nn.ModuleList = model.base_model.layers
+    return layers
+
+
+def replace_embedding(model: Any, embedding: nn.Module) -> None:
+    model.base_model.embed_tokens = embedding
+
+
+def remove_final_norm_and_head(model: Any) -> None:
+    model.base_model.norm = nn.Identity()
+    model.lm_head = nn.Identity()
+
+
+def subclass_with_fewer_weights(model_class: Any, initialize: Callable[[Any, Any], None]) -> Any:
+    """Make a subclass that is built by `initialize(model, config)`, and that may lack some of a checkpoint's weights.
+
+    This assumes that `from_pretrained` reads only the weights that a model has a place for, that a private attribute
+    silences its report about the others, and that transformers looks up a model's abilities by the name and the module
+    of its class.
+    """
+
+    def constructor(model: Any, config: Any) -> None:
+        initialize(model, config)
+        model._keys_to_ignore_on_load_unexpected = {".*"}
+
+    return type(model_class.__name__, (model_class,), {"__init__": constructor, "__module__": model_class.__module__})
+
+
+# A model's own cache
+
+CACHE_KEYWORDS = tuple(ALL_CACHE_NAMES)
+"""A model is assumed to return its cache under one of these names, and to take it back under the same one."""
+
+BATCHABLE_CACHE_LAYERS = frozenset(
+    {
+        "DynamicLayer",
+        "DynamicSlidingWindowLayer",
+        "LinearAttentionLayer",
+        "LinearAttentionAndFullAttentionLayer",
+        "LinearAttentionAndSlidingWindowAttentionLayer",
+    }
+)
+"""The classes in `cache.layers` that are assumed to keep all their tensors in the fields that are named below."""
+
+
+def per_token_fields(cache_layer: Any) -> dict[str, Tensor]:
+    """Return a cache layer's keys and values by attribute name. Each is [batch, heads, tokens, width]."""
+    return _present_fields(cache_layer, ("keys", "values"))
+
+
+def per_sequence_fields(cache_layer: Any) -> dict[str, Any]:
+    """Return a cache layer's recurrent states by attribute name. Each is [batch, ...], or a dict of such tensors."""
+    return _present_fields(cache_layer, ("conv_states", "recurrent_states"))
+
+
+def set_tokens_seen(cache_layer: Any, tokens: int) -> None:
+    """A sliding-window layer keeps only its latest tokens, and is assumed to count them all in `cumulative_length`."""
+    if hasattr(cache_layer, "cumulative_length"):
+        cache_layer.cumulative_length = tokens
+
+
+def _present_fields(cache_layer: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(cache_layer, name) for name in names if getattr(cache_layer, name, None) is not None}
