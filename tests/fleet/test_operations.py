@@ -1,4 +1,8 @@
-"""Two machines, as two homes on loopback: joining, watching, and changing weights."""
+"""Two machines, as two homes on loopback: joining, watching, and changing weights.
+
+The tests share the servers and the workers, and may run in any order. So each looks only at its own runs, and only the
+test of reloading depends on which weights are served.
+"""
 
 import json
 import os
@@ -18,26 +22,44 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from benchmarks.sandbox import until
+from fleet.local.daemon import stop_all
+from fleet.local.workers import kept_workers
+from fleet.store.workers import LIVE_WORKER
 from tests.harness import ROOT, Site, fetch
 from tests.models import Oracle
 
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "return_token_ids": True}
 ENDLESS = {"prompt": "endless", "max_tokens": 30_000, "ignore_eos": True}
 GENERATING = "SELECT worker FROM chunks JOIN runs ON runs.id = run_id WHERE name = %s AND open_tokens > 0"
+WORKERS_OF_RUN = "SELECT DISTINCT worker FROM results JOIN runs ON runs.id = run_id WHERE name = %s"
+READY_WORKERS = f"SELECT name FROM workers WHERE ready AND {LIVE_WORKER}"
+UNFINISHED_RUNS = "SELECT DISTINCT name FROM runs JOIN chunks ON runs.id = run_id WHERE runs.state = 'active'"
 
 
 @pytest.fixture(scope="module")
-def homes(tmp_path_factory, tiny):
+def joined_homes(tmp_path_factory):
+    """The first home has the servers, and the second has joined them."""
     with closing(Site(tmp_path_factory.mktemp("first"))) as first:
         assert "--listen" in first.run("fleet", "env", expect=2).stderr
         first.run("fleet", "up", "--listen", "127.0.0.1")
         joining = dict(shlex.split(line)[1].split("=", 1) for line in first.run("fleet", "env").stdout.splitlines())
         with closing(Site(tmp_path_factory.mktemp("second"), LOG_JSON="1")) as second:
             second.env |= joining
-            starting = first.start("fleet", "up", "-m", tiny)
-            second.run("fleet", "up", "-m", tiny)
-            assert starting.communicate() and starting.returncode == 0
             yield first, second
+
+
+@pytest.fixture
+def homes(joined_homes, tiny):
+    """Each home has one idle worker, whatever an earlier test has stopped or left running."""
+    first, second = joined_homes
+    if len(first.sql(READY_WORKERS)) != 2:
+        stop_all(kept_workers(first.servers.home) + kept_workers(second.servers.home))
+        starting = first.start("fleet", "up", "-m", tiny)
+        second.run("fleet", "up", "-m", tiny)
+        assert starting.communicate() and starting.returncode == 0
+    yield first, second
+    for (name,) in first.sql(UNFINISHED_RUNS):
+        first.run("producer", "delete", name)
 
 
 def report(site):
@@ -60,8 +82,8 @@ def variant(tiny, folder, change):
 def test_the_second_machine_works_and_needs_its_passwords(homes):
     first, second = homes
     until(lambda: [worker["hungry"] for worker in report(second)["workers"]] == [True, True])
-    finished(second, [{**ENDLESS, "max_tokens": 600}] * 4)
-    assert len(first.sql("SELECT DISTINCT worker FROM results")) == 2
+    run, _ = finished(second, [{**ENDLESS, "max_tokens": 600}] * 4)
+    assert len(first.sql(WORKERS_OF_RUN, run)) == 2
     assert not (second.settings.home / "postgres").exists()
     database, broker = second.env["TOKENMILL_DATABASE_URL"], second.env["TOKENMILL_REDIS_URL"]
     for stranger in ({"password": "wrong"}, {"user": "tokenmill"}):
@@ -72,7 +94,7 @@ def test_the_second_machine_works_and_needs_its_passwords(homes):
     with pytest.raises(redis.AuthenticationError):
         redis.Redis.from_url(re.sub(":[0-9a-f]+@", "", broker)).ping()
     assert "fleet down" in first.run("fleet", "up", "--listen", "127.0.0.2", expect=2).stderr
-    second.run("producer", "delete", finished(second, [SHORT])[0])
+    second.run("producer", "delete", finished(second, [SHORT], "--name", "to-delete")[0])
 
 
 def test_metrics_add_up_and_hold_all_that_the_dashboard_asks_for(homes):
