@@ -1,1 +1,18 @@
-"""Measurements. Timings belong here, never in a test."""
+"""Tokenmill's benchmarks. Timings belong here, never in a test.
+
+Run each from the root of the repository, as `python -m benchmarks.NAME`:
+
+    throughput     the fleet's output tokens/s on the CPU, beside the bare engine and other libraries
+    stages         the speed-up from pipeline parallelism
+    speculation    the speed-up from speculative decoding
+    perplexity     the quality that quantisation loses
+    host           the CPU time that scheduling, detokenising and streaming cost
+    scale          the fleet's own cost for each job, without a model
+    reaction       how soon workers obey a cancellation, and replace a killed worker
+    chaos          whether a run survives random faults
+    gpu            output tokens/s on a GPU, beside transformers
+    gpu.check      the correctness, tuning and speed of everything that runs on a GPU
+    gpu.compiler   what Triton's compiler makes of the kernels, without a GPU
+
+The other modules are shared by these benchmarks, and some by the tests too.
+"""

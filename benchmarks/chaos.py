@@ -1,51 +1,82 @@
-"""Random faults during one run on a tiny model, and then the invariants."""
+"""Checks that a run survives random faults without losing or repeating a token.
+
+Two workers serve one run on a tiny model, while processes are killed, frozen and restarted in a random order.
+Afterwards the stored results, the usage and the streamed text are checked against each other.
+
+    python -m benchmarks.chaos --seed 0
+"""
 
 import random
 import signal
 import subprocess
 import time
-from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import psutil
 import typer
 
 from benchmarks import faults
 from benchmarks.sandbox import Sandbox, sandbox, until
-from benchmarks.synthetic import save_tiny
+from benchmarks.synthetic import save_tiny_model
 from fleet.store.workers import LEASE_S
 from fleet.streams.frames import channel
 
 _RUN = "chaos"
-_FAULTS = (
-    *("kill_worker", "stop_worker", "freeze_worker", "kill_engine", "hang_engine", "kill_producer"),
-    *("flush_redis", "restart_redis", "restart_postgres", "pause_run", "kill_everything"),
-)
+_WORKERS = 2
+_REPEATED_FAULTS = 3
+_POLL_S = 0.2
+
+Fault = Callable[[], None]
 
 
-class Chaos:
-    def __init__(self, box: Sandbox, model: str, rng: random.Random) -> None:
-        self._box, self._model, self._rng = box, model, rng
+class FaultInjector:
+    """Starts a sandbox's workers, and has a method for each fault that it can cause there."""
+
+    def __init__(self, box: Sandbox, model: str, rng: random.Random, reader_pid: int) -> None:
+        self._box = box
+        self._model = model
+        self._rng = rng
+        self._reader_pid = reader_pid
         self._workers: list[subprocess.Popen[str]] = []
-        self.spared: list[int] = []
 
-    def keep_two_workers(self) -> None:
-        self._workers = [worker for worker in self._workers if worker.poll() is None]
-        self._workers += [
-            self._box.start_logged("worker", "start", "-m", self._model) for _ in range(2 - len(self._workers))
+    def plan(self) -> list[Fault]:
+        """Return every fault once, and a few twice, in a random order."""
+        every_fault: list[Fault] = [
+            self.kill_worker,
+            self.stop_worker,
+            self.freeze_worker,
+            self.kill_engine,
+            self.hang_engine,
+            self.kill_producer,
+            self.flush_redis,
+            self.restart_redis,
+            self.restart_postgres,
+            self.pause_run,
+            self.kill_everything,
         ]
+        plan = every_fault + self._rng.sample(every_fault, _REPEATED_FAULTS)
+        self._rng.shuffle(plan)
+        return plan
+
+    def start_missing_workers(self) -> None:
+        self._workers = [worker for worker in self._workers if worker.poll() is None]
+        while len(self._workers) < _WORKERS:
+            self._workers.append(self._box.start_logged("worker", "start", "-m", self._model))
 
     def kill_worker(self) -> None:
-        self._victim().kill()
+        self._choose_worker().kill()
 
     def stop_worker(self) -> None:
-        self._victim().terminate()
+        self._choose_worker().terminate()
 
     def freeze_worker(self) -> None:
-        victim = self._victim()
-        victim.suspend()
+        """Suspend a worker until its leases have expired, and then let it continue."""
+        worker = self._choose_worker()
+        worker.suspend()
         time.sleep(LEASE_S + 3)
-        victim.resume()
+        worker.resume()
 
     def kill_engine(self) -> None:
         self._signal_engine(signal.SIGKILL)
@@ -54,7 +85,9 @@ class Chaos:
         self._signal_engine(signal.SIGSTOP)
 
     def kill_producer(self) -> None:
-        file = self._box.write(({"prompt": f"{i} " * 30_000} for i in range(300)), "doomed.jsonl")
+        """Kill a producer while it is copying another run's jobs into Postgres."""
+        long_rows = ({"prompt": f"{number} " * 30_000} for number in range(300))
+        file = self._box.write(long_rows, "doomed.jsonl")
         producer = self._box.start_logged("producer", "enqueue", file, "-m", "another")
         until(lambda: self._box.sql("SELECT 1 FROM pg_stat_progress_copy"))
         producer.kill()
@@ -73,61 +106,66 @@ class Chaos:
             self._box.start_logged("producer", command, _RUN).wait()
 
     def kill_everything(self) -> None:
-        faults.kill_everything(self._box, self.spared)
+        """Kill every process except the stream's reader, and start the servers again."""
+        faults.kill_everything(self._box, spared=[self._reader_pid])
         self._box.run("fleet", "up")
 
-    def _victim(self) -> psutil.Process:
-        """A worker that holds jobs, if any does."""
-        busy = {row[0] for row in self._box.sql("SELECT pid FROM workers JOIN chunks ON worker = name")}
+    def _choose_worker(self) -> psutil.Process:
+        """Choose a random worker, and prefer one that holds jobs."""
+        lease_holders = {pid for (pid,) in self._box.sql("SELECT pid FROM workers JOIN chunks ON worker = name")}
         pids = [worker.pid for worker in self._workers]
-        return psutil.Process(self._rng.choice([pid for pid in pids if pid in busy] or pids))
+        busy_pids = [pid for pid in pids if pid in lease_holders]
+        return psutil.Process(self._rng.choice(busy_pids or pids))
 
-    def _signal_engine(self, number: int) -> None:
-        for engine in self._victim().children():
-            engine.send_signal(number)
+    def _signal_engine(self, signal_number: int) -> None:
+        for engine in self._choose_worker().children():
+            engine.send_signal(signal_number)
 
 
 def main(seed: int = 0, jobs: int = 20_000) -> None:
     rng = random.Random(seed)
     with sandbox(THREADS="1", STALL_TIMEOUT="5s") as box:
         box.run("fleet", "up")
-        model = save_tiny(box.folder / "model")
-        rows = (
-            {
-                "prompt": [rng.randrange(256) for _ in range(8)],
-                "max_tokens": rng.randint(1, 64),
-                "n": rng.choice([1, 1, 2]),
-            }
-            for _ in range(jobs)
-        )
-        box.enqueue(rows, "-m", model, "--name", _RUN, "--ignore-eos")
-        chaos, done, started = Chaos(box, model, rng), Counter[str](), time.monotonic()
-        with (box.folder / "stream.jsonl").open("w") as output:
-            reader = box.start("producer", "stream", _RUN, "--json", stdout=output, stderr=subprocess.DEVNULL)
-        chaos.spared.append(reader.pid)
-        stalled = box.redis().pubsub()
-        stalled.subscribe(channel(_RUN))
+        model = save_tiny_model(box.folder / "model")
+        box.enqueue(_random_rows(rng, jobs), "-m", model, "--name", _RUN, "--ignore-eos")
 
-        # Each kind of fault comes once, and a few twice, at even steps through the run.
-        plan = [*_FAULTS, *rng.sample(_FAULTS, 3)]
-        rng.shuffle(plan)
+        started = time.monotonic()
+        stream_file = box.folder / "stream.jsonl"
+        with stream_file.open("w") as output:
+            reader = box.start("producer", "stream", _RUN, "--json", stdout=output, stderr=subprocess.DEVNULL)
+        # This subscriber never reads its messages, which must not hold up the run.
+        stalled_subscriber = box.redis().pubsub()
+        stalled_subscriber.subscribe(channel(_RUN))
+
+        injector = FaultInjector(box, model, rng, reader.pid)
+        plan = injector.plan()
+        injected = 0
         while reader.poll() is None:
-            chaos.keep_two_workers()
-            finished = box.sql("SELECT coalesce(sum(jobs), 0) FROM usage")[0][0]
-            if done.total() < len(plan) and jobs > finished > jobs * (done.total() + 1) / (len(plan) + 3):
-                fault = plan[done.total()]
-                print(f"{time.monotonic() - started:4.0f} s, {finished:6} jobs: {fault}", flush=True)
+            injector.start_missing_workers()
+            finished = box.finished_jobs()
+            # The faults are spread evenly over the run, with some jobs left over after the last.
+            next_fault_after = jobs * (injected + 1) / (len(plan) + 3)
+            if injected < len(plan) and next_fault_after < finished < jobs:
+                fault = plan[injected]
+                print(f"{time.monotonic() - started:4.0f} s, {finished:6} jobs: {fault.__name__}", flush=True)
                 with suppress(psutil.NoSuchProcess):
-                    getattr(chaos, fault)()
-                done[fault] += 1
-            time.sleep(0.2)
-        broken = faults.violations(box, _RUN, (box.folder / "stream.jsonl").read_text())
+                    fault()
+                injected += 1
+            time.sleep(_POLL_S)
+
+        violations = faults.violations(box, _RUN, stream_file.read_text())
         if box.sql("SELECT count(*) FROM jobs") != [(jobs,)]:
-            broken.append("a killed producer left no job")
-        print(f"{jobs} jobs, {done.total()} faults, {time.monotonic() - started:.0f} s.")
-        if broken:
-            raise SystemExit(f"It is not true that: {'; '.join(broken)}.")
+            violations.append("a killed producer left no job")
+        print(f"{jobs} jobs, {injected} faults, {time.monotonic() - started:.0f} s.")
+        if violations:
+            raise SystemExit(f"It is not true that: {'; '.join(violations)}.")
         print("Every invariant holds.")
+
+
+def _random_rows(rng: random.Random, count: int) -> Iterator[dict[str, Any]]:
+    for _ in range(count):
+        prompt = [rng.randrange(256) for _ in range(8)]
+        yield {"prompt": prompt, "max_tokens": rng.randint(1, 64), "n": rng.choice([1, 1, 2])}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Things that go wrong with a sandbox's own processes, and what must hold afterwards."""
+"""Faults to cause in a sandbox's own processes, and the invariants that a run must keep in spite of them."""
 
 import json
 from collections.abc import Iterable
@@ -13,12 +13,17 @@ from fleet.local.postgres import LocalPostgres
 from fleet.local.redis import LocalRedis
 
 Texts = dict[tuple[str, int], str]
+"""The text of each choice, by its job's `custom_id` and its index. Choices without text are left out."""
 
-_SUMS = "count(*), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens)"
 _OF_RUN = "WHERE run_id = (SELECT id FROM runs WHERE name = %s)"
+_RESULT_TOTALS = (
+    f"SELECT count(*), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens) FROM results {_OF_RUN}"
+)
+_LEFTOVERS = f"SELECT 1 FROM chunks {_OF_RUN} UNION ALL SELECT 1 FROM snapshots {_OF_RUN}"
 
 
 def restart(box: Sandbox, server: LocalPostgres | LocalRedis) -> None:
+    """Stop one of the sandbox's servers, start it again, and wait until it is ready."""
     with box.servers.home.control():
         server.stop()
         server.start(server_bin(box.settings))
@@ -26,50 +31,67 @@ def restart(box: Sandbox, server: LocalPostgres | LocalRedis) -> None:
 
 
 def kill_everything(box: Sandbox, spared: Iterable[int] = ()) -> None:
-    def none_left() -> bool:
-        doomed = [process for process in box.processes() if process.pid not in spared]
-        for process in doomed:
+    """Kill all of the sandbox's processes, as a power cut would, except those whose ids are in `spared`."""
+
+    def kill_remaining() -> list[psutil.Process]:
+        remaining = [process for process in box.processes() if process.pid not in spared]
+        for process in remaining:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        return not doomed
+        return remaining
 
-    until(none_left)
+    until(lambda: not kill_remaining())
 
 
 def joined(events: Iterable[dict[str, Any]]) -> Texts:
-    """Each choice's text, as a reader that follows the protocol rebuilds it."""
+    """Rebuild each choice's text from a stream's events, as a reader that follows the protocol would."""
     texts: Texts = {}
     for event in events:
-        if event["type"] == "delta":
-            key = event["custom_id"], event["index"]
-            if event["offset"] > len(texts.get(key, "")):
-                raise AssertionError(f"a gap before {event}")
-            texts[key] = texts.get(key, "")[: event["offset"]] + event["text"]
-    return {key: text for key, text in texts.items() if text}
+        if event["type"] != "delta":
+            continue
+        choice = (event["custom_id"], event["index"])
+        text_so_far = texts.get(choice, "")
+        offset = event["offset"]
+        if offset > len(text_so_far):
+            raise AssertionError(f"The stream has a gap before this event: {event}")
+        texts[choice] = text_so_far[:offset] + event["text"]
+    return {choice: text for choice, text in texts.items() if text}
 
 
 def stored(rows: Iterable[dict[str, Any]]) -> Texts:
-    return {(row["custom_id"], c["index"]): c["text"] for row in rows for c in row["choices"] if c["text"]}
+    """Collect each choice's text from the rows of an export."""
+    texts: Texts = {}
+    for row in rows:
+        for choice in row["choices"]:
+            if choice["text"]:
+                texts[row["custom_id"], choice["index"]] = choice["text"]
+    return texts
 
 
 def violations(box: Sandbox, run: str, streamed: str | None = None) -> list[str]:
-    """For a finished run of rows with `ignore_eos`. `streamed` is the output of `producer stream --json`."""
-    rows, report = box.export(run), box.status(run)
-    sums = box.sql(f"SELECT {_SUMS} FROM results {_OF_RUN}", run)[0]
-    usage = [report["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "cached")]
-    checks = {
+    """Return the invariants that do not hold for a finished run whose jobs have `ignore_eos`.
+
+    `streamed` is the output of `producer stream --json`. If it is given, it is checked too.
+    """
+    rows = box.export(run)
+    status = box.status(run)
+    result_count, *stored_tokens = box.sql(_RESULT_TOTALS, run)[0]
+    reported_tokens = [status["usage"][name] for name in ("prompt_tokens", "completion_tokens", "cached_tokens")]
+    invariants = {
         "every job succeeded": all(row["status"] == "succeeded" for row in rows),
-        "every job has its tokens, no more and no fewer": all(
-            row["usage"]["completion_tokens"] == row["input"]["max_tokens"] * row["input"].get("n", 1) for row in rows
-        ),
-        "each job has one result": sums[0] == len(rows) == report["counts"]["succeeded"],
-        "usage is the sum of the results": list(sums[1:]) == usage,
-        "no chunk or snapshot is left": not box.sql(
-            f"SELECT 1 FROM chunks {_OF_RUN} UNION ALL SELECT 1 FROM snapshots {_OF_RUN}", run, run
-        ),
+        "every job has its tokens, no more and no fewer": all(_has_requested_tokens(row) for row in rows),
+        "each job has one result": result_count == len(rows) == status["counts"]["succeeded"],
+        "usage is the sum of the results": stored_tokens == reported_tokens,
+        "no chunk or snapshot is left": not box.sql(_LEFTOVERS, run, run),
     }
     if streamed is not None:
         events = [json.loads(line) for line in streamed.splitlines()]
-        checks["the stream gave the stored text"] = joined(events) == stored(rows)
-        checks["the stream ended each job once"] = sum(event["type"] == "done" for event in events) == len(rows)
-    return [claim for claim, holds in checks.items() if not holds]
+        done_events = [event for event in events if event["type"] == "done"]
+        invariants["the stream gave the stored text"] = joined(events) == stored(rows)
+        invariants["the stream ended each job once"] = len(done_events) == len(rows)
+    return [invariant for invariant, holds in invariants.items() if not holds]
+
+
+def _has_requested_tokens(row: dict[str, Any]) -> bool:
+    requested = row["input"]["max_tokens"] * row["input"].get("n", 1)
+    return bool(row["usage"]["completion_tokens"] == requested)

@@ -1,4 +1,7 @@
-"""Comparisons of any kernels with the reference, on any device. Each raises AssertionError if they differ."""
+"""Compares any set of kernels with the reference kernels, on any device. The tests and the GPU check share these.
+
+Each check raises AssertionError if the results differ.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,158 +11,225 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
+from engine.config import BLOCK_TOKENS
 from engine.kernels.inputs import SPAN_TOKENS, AttentionMetadata, AttentionSpec, KvShape, Rotary, SamplingBatch
 from engine.kernels.noise import choice_key, step_keys
 from engine.kernels.reference import Kernels
 from engine.model.layers.kv_cache import KvCache, PagedPass
 from engine.model.paged.inputs import InputBuffer, Tokens
 
-Heads = tuple[int, int, int, int]
-"""Query heads, KV heads, the size of a key, and the size of a value."""
+HeadShape = tuple[int, int, int, int]
+"""The number of query heads, the number of KV heads, the size of a key, and the size of a value."""
 Steps = Sequence[dict[int, int]]
-"""Each step maps slots to how many new tokens they have."""
+"""For each step, the number of new tokens in each slot."""
 
 REFERENCE = Kernels()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 EXTRAS: list[dict[str, Any]] = [{}, {"window": 5}, {"window": 21, "softcap": 3.0}, {"sinks": True}]
+"""The optional features of attention, in the combinations that are checked."""
 RAGGED: Steps = ({2: 37, 0: 1}, {0: 15, 3: 16, 2: 1}, {3: 1, 1: 70, 0: 1, 2: 30}, {1: 1})
+"""Steps that mix prefill and decode, with sequences of uneven lengths."""
+
+_MAX_STEP_TOKENS = 512
+_PADDING_TOKENS = 3
+_SEEDS = 50
 
 
-def close(found: Tensor, expected: Tensor) -> None:
+def assert_near(found: Tensor, expected: Tensor) -> None:
+    """Compare two tensors, with the tolerance of the first one's dtype."""
     tolerance = TOLERANCE[found.dtype]
     assert_close(found.float(), expected.float(), atol=tolerance, rtol=5 * tolerance)
 
 
-def close_by_token(found: Tensor, expected: Tensor) -> None:
-    """Attention over many keys has small outputs, so each token's error is also held to a share of its own size."""
-    close(found, expected)
-    errors = (found.float() - expected.float()).flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)
-    assert errors.max() < TOLERANCE[found.dtype], f"a token's output is wrong by {errors.max():.2%}"
+def assert_near_by_token(found: Tensor, expected: Tensor) -> None:
+    """Also limit each token's error relative to its own size, because attention over many keys has small outputs."""
+    assert_near(found, expected)
+    error_norms = (found.float() - expected.float()).flatten(1).norm(dim=1)
+    expected_norms = expected.float().flatten(1).norm(dim=1)
+    worst_error = (error_norms / expected_norms).max()
+    assert worst_error < TOLERANCE[found.dtype], f"A token's output is wrong by {worst_error:.2%}."
 
 
 def check_attention(
     kernels: Kernels,
-    heads: Heads,
+    heads: HeadShape,
     extra: dict[str, Any],
     dtype: torch.dtype = torch.float32,
     device: str = "cpu",
     steps: Steps = RAGGED,
-    table: np.ndarray | None = None,
+    block_table: np.ndarray | None = None,
     cached_tokens: dict[int, int] | None = None,
 ) -> AttentionMetadata:
-    """Run padded steps over scattered blocks, and return the last one's batch. The reference computes in float32."""
+    """Check RoPE, the cache write and attention, in padded steps over scattered blocks. Return the last step's batch.
+
+    `cached_tokens` gives the slots that begin with a cached prefix. The reference computes in float32.
+    """
     torch.manual_seed(0)
-    query_heads, kv_heads, width, value_width = heads
+    query_heads, kv_heads, key_size, value_size = heads
 
     def random(*size: int) -> Tensor:
-        return torch.randn(*size).to(device, dtype)
+        return torch.randn(size).to(device, dtype)
 
     sinks = random(query_heads) if extra.get("sinks") else None
-    spec = AttentionSpec(width**-0.5, extra.get("window"), extra.get("softcap"), sinks)
-    if table is None:
-        table = np.random.default_rng(0).permutation(24).reshape(4, 6)
-    buffer = InputBuffer(len(table), table.shape[1], 512, kernels.needs_spans, torch.device(device))
-    buffer.set_block_tables(list(enumerate(table.tolist())))
-    cache = KvCache(kernels, int(table.max()) + 1)
-    reference_cache = KvCache(REFERENCE, cache.blocks)
-    if kernels.needs_spans:  # A GPU's cache is not cleared, so no kernel may use what it has not written.
-        pages = cache.pages(0, KvShape(kv_heads, width, value_width), random(1))
+    spec = AttentionSpec(key_size**-0.5, window=extra.get("window"), softcap=extra.get("softcap"), sinks=sinks)
+    if block_table is None:
+        block_table = np.random.default_rng(0).permutation(24).reshape(4, 6)
+    slot_count, blocks_per_slot = block_table.shape
+    buffer = InputBuffer(slot_count, blocks_per_slot, _MAX_STEP_TOKENS, kernels.needs_spans, torch.device(device))
+    buffer.set_block_tables(list(enumerate(block_table.tolist())))
+
+    block_count = int(block_table.max()) + 1
+    cache = KvCache(kernels, block_count)
+    reference_cache = KvCache(REFERENCE, block_count)
+    if kernels.needs_spans:
+        # A GPU's cache is not cleared, so no kernel may use what it has not written. NaN shows if one does.
+        pages = cache.pages(0, KvShape(kv_heads, key_size, value_size), random(1))
         pages.keys.fill_(torch.nan)
         pages.values.fill_(torch.nan)
 
-    done = dict.fromkeys(range(len(table)), 0) | (cached_tokens or {})
+    computed_tokens = dict.fromkeys(range(slot_count), 0)
+    computed_tokens.update(cached_tokens or {})
     for step in steps:
-        positions = np.concatenate([done[slot] + np.arange(count) for slot, count in step.items()])
-        real = len(positions)
-        size = real + 3
-        buffer.fill(Tokens(positions, np.repeat(list(step), list(step.values())), positions), size)
-        batch = buffer.views(size).batch
-        query = random(size, query_heads, width)
-        key = random(size, kv_heads, width)
-        value = random(size, kv_heads, value_width)
-        angles = random(size, width // 2).repeat(1, 2)
+        positions = np.concatenate([computed_tokens[slot] + np.arange(count) for slot, count in step.items()])
+        slots = np.repeat(list(step.keys()), list(step.values()))
+        token_ids = positions  # Attention never reads them.
+        real_tokens = len(positions)
+        padded_tokens = real_tokens + _PADDING_TOKENS
+        buffer.fill(Tokens(token_ids, slots, positions), padded_tokens)
+        batch = buffer.views(padded_tokens).batch
+
+        query = random(padded_tokens, query_heads, key_size)
+        key = random(padded_tokens, kv_heads, key_size)
+        value = random(padded_tokens, kv_heads, value_size)
+        angles = random(padded_tokens, key_size // 2).repeat(1, 2)
+        # The case with a softcap also covers attention without RoPE.
         rotary = None if "softcap" in extra else Rotary(angles.cos(), angles.sin())
         expected = PagedPass(reference_cache, batch).attend(query.float(), key.float(), value.float(), spec, rotary)
         found = PagedPass(cache, batch).attend(query, key, value, spec, rotary)
-        close_by_token(found[:real], expected[:real])
-        done |= {slot: done[slot] + count for slot, count in step.items()}
+        assert_near_by_token(found[:real_tokens], expected[:real_tokens])
+
+        for slot, count in step.items():
+            computed_tokens[slot] += count
     return batch
 
 
 def check_long_sequence(
-    kernels: Kernels, heads: Heads, extra: dict[str, Any], dtype: torch.dtype = torch.float32, device: str = "cpu"
+    kernels: Kernels, heads: HeadShape, extra: dict[str, Any], dtype: torch.dtype = torch.float32, device: str = "cpu"
 ) -> None:
-    """A prompt of several spans, and then one token. Most of their key tiles need no mask."""
-    table = np.random.default_rng(0).permutation(28)[None]
-    check_attention(kernels, heads, extra, dtype, device, ({0: 2 * SPAN_TOKENS + 41}, {0: SPAN_TOKENS}, {0: 1}), table)
+    """Check the prefill of a prompt of several spans, and then one decode step. Most key tiles there need no mask."""
+    block_table = np.random.default_rng(0).permutation(28).reshape(1, -1)
+    steps = ({0: 2 * SPAN_TOKENS + 41}, {0: SPAN_TOKENS}, {0: 1})
+    check_attention(kernels, heads, extra, dtype, device, steps, block_table)
 
 
 def check_shared_prefix(
     kernels: Kernels,
-    heads: Heads,
+    heads: HeadShape,
     extra: dict[str, Any],
     sharers: int,
     dtype: torch.dtype = torch.float32,
     device: str = "cpu",
 ) -> None:
-    """Slot 0 has a prefix of 9 blocks, which `sharers` continue. The last slot shares nothing."""
-    table = np.arange((sharers + 2) * 11).reshape(-1, 11)
-    table[1:-1, :9] = table[0, :9]
-    others = range(1, sharers + 1)
-    steps = ({0: 147, sharers + 1: 20}, {1: 17}, {sharers + 1: 1, **dict.fromkeys(others, 1), 0: 2})
-    batch = check_attention(kernels, heads, extra, dtype, device, steps, table, dict.fromkeys(others, 144))
+    """Check attention over a prefix that slot 0 computes and the next `sharers` slots continue.
+
+    One more slot, the last, shares nothing.
+    """
+    blocks_per_slot = 11
+    prefix_blocks = 9
+    prefix_tokens = prefix_blocks * BLOCK_TOKENS
+    sharing_slots = range(1, sharers + 1)
+    unrelated_slot = sharers + 1
+    block_table = np.arange((sharers + 2) * blocks_per_slot).reshape(-1, blocks_per_slot)
+    block_table[1:unrelated_slot, :prefix_blocks] = block_table[0, :prefix_blocks]
+
+    decode_step = {unrelated_slot: 1} | dict.fromkeys(sharing_slots, 1) | {0: 2}
+    steps = ({0: prefix_tokens + 3, unrelated_slot: 20}, {1: 17}, decode_step)
+    cached_tokens = dict.fromkeys(sharing_slots, prefix_tokens)
+    batch = check_attention(kernels, heads, extra, dtype, device, steps, block_table, cached_tokens)
+
+    # The last step must really have read the prefix once for all the sharers.
     assert batch.spans
-    spans = batch.spans.prefixes.table[: int(batch.spans.prefixes.count)]
-    assert spans[:, 1].sum() == sharers
-    assert (spans[:, 3] == 144).all()
+    prefixes = batch.spans.prefixes
+    _, query_counts, _, prefix_lengths = prefixes.table[: int(prefixes.count)].unbind(1)
+    assert query_counts.sum() == sharers
+    assert (prefix_lengths == prefix_tokens).all()
 
 
 def check_rows(kernels: Kernels, width: int, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
+    """Check the kernels that work row by row: RMSNorm, with and without a residual, and the gated SiLU."""
     torch.manual_seed(0)
-    x, add, weight = (torch.randn(size).to(device, dtype) for size in ((5, width), (5, width), (width,)))
-    close(kernels.rms_norm(x, weight, 1e-2), REFERENCE.rms_norm(x, weight, 1e-2))
+    x = torch.randn(5, width).to(device, dtype)
+    residual = torch.randn(5, width).to(device, dtype)
+    weight = torch.randn(width).to(device, dtype)
+    assert_near(kernels.rms_norm(x, weight, 1e-2), REFERENCE.rms_norm(x, weight, 1e-2))
+
+    # The kernel adds the residual to its input in place.
     total = x.clone()
-    close(kernels.rms_norm(total, weight, 1e-5, add), REFERENCE.rms_norm(x + add, weight, 1e-5))
-    close(total, x + add)
-    wide = (torch.randn(5, 2 * width) * torch.tensor([0.01, 1, 5, 20, 50])[:, None]).to(device, dtype)
-    close(kernels.gated_silu(wide), REFERENCE.gated_silu(wide))
+    assert_near(kernels.rms_norm(total, weight, 1e-5, residual), REFERENCE.rms_norm(x + residual, weight, 1e-5))
+    assert_near(total, x + residual)
+
+    row_scales = torch.tensor([0.01, 1, 5, 20, 50])[:, None]
+    gate_and_up = (torch.randn(5, 2 * width) * row_scales).to(device, dtype)
+    assert_near(kernels.gated_silu(gate_and_up), REFERENCE.gated_silu(gate_and_up))
 
 
 def check_fp8(kernels: Kernels, width: int, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
-    """Rows and outputs of very different sizes, each of which must keep its own scale."""
+    """Check the fp8 matrix product on rows and outputs of very different sizes, which must each keep their scale."""
     torch.manual_seed(0)
-    weight = (torch.randn(32, width) * torch.logspace(-4, 4, 32)[:, None]).to(device, dtype)
-    x = (torch.randn(1, 3, width) * torch.tensor([1e-3, 1, 1e4])[:, None]).to(device, dtype)
+    output_scales = torch.logspace(-4, 4, 32)[:, None]
+    row_scales = torch.tensor([1e-3, 1, 1e4])[:, None]
+    weight = (torch.randn(32, width) * output_scales).to(device, dtype)
+    x = (torch.randn(1, 3, width) * row_scales).to(device, dtype)
+
     expected = x.float() @ weight.float().T
     typical_size = weight.float().norm(dim=1) * x.float().norm(dim=2, keepdim=True) / width**0.5
-    error = ((kernels.projection(weight, None)(x) - expected) / typical_size).abs().max()
-    assert 0.02 < error < 0.5, f"the product is wrong by {error:.1%}, which is not what fp8 does"
-    close(kernels.projection(weight, None, exact=True)(x), x @ weight.T)
+    quantised_product = kernels.projection(weight, None)
+    error = ((quantised_product(x) - expected) / typical_size).abs().max()
+    # An error that is too small means that nothing was quantised.
+    assert 0.02 < error < 0.5, f"The product is wrong by {error:.1%}, but fp8 should make it wrong by 2% to 50%."
+
+    exact_product = kernels.projection(weight, None, exact=True)
+    assert_near(exact_product(x), x @ weight.T)
 
 
 def sampling_batch(rows: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any = 0.0) -> SamplingBatch:
-    """Each option is a number, or a tensor with one for each row."""
+    """Make a batch that samples once from each of `rows`, each time with another random key.
+
+    Each option is a number, or a tensor with a value for each row.
+    """
     count = len(rows)
-    keys = step_keys(np.array([choice_key(i % 50, 0) for i in range(count)]), np.arange(count) // 50)
-    options = (torch.as_tensor(value).expand(count).contiguous() for value in (temperature, top_k, top_p, min_p))
-    return SamplingBatch(*(column.to(rows.device) for column in (rows, *options, torch.from_numpy(keys))))
+    choice_keys = np.array([choice_key(index % _SEEDS, 0) for index in range(count)])
+    positions = np.arange(count) // _SEEDS
+    keys = torch.from_numpy(step_keys(choice_keys, positions)).to(rows.device)
+
+    def per_row(value: Any) -> Tensor:
+        return torch.as_tensor(value).expand(count).contiguous().to(rows.device)
+
+    return SamplingBatch(rows, per_row(temperature), per_row(top_k), per_row(top_p), per_row(min_p), keys)
 
 
 def check_sampling(
     kernels: Kernels, draws: int, vocab_size: int, dtype: torch.dtype = torch.float32, device: str = "cpu"
 ) -> None:
+    """Check that the kernels sample the same tokens as the reference, in a batch with mixed options."""
     torch.manual_seed(0)
-    logits = (torch.randn(40, vocab_size) * 3).to(device, dtype)
+    logit_rows = 40
+    logits = (torch.randn(logit_rows, vocab_size) * 3).to(device, dtype)
     logits[:, ::7] = -torch.inf
-    logits[0] = logits[0].round()  # ties
+    logits[0] = logits[0].round()  # This row has many ties.
 
-    def any_of(*values: float) -> Tensor:
+    def random_choices(*values: float) -> Tensor:
         return torch.tensor(values)[torch.randint(len(values), (draws,))]
 
-    rows = (torch.arange(draws) % 40).to(device)
-    cuts = any_of(0, 1, 20, 10**6), any_of(0, 0.3, 0.95, 1), any_of(0, 0, 0.2, 1)
-    mixed = sampling_batch(rows, any_of(0, 1e-5, 0.5, 1, 50), *cuts)
-    tokens = kernels.sample(logits, mixed)
-    differing = (tokens != REFERENCE.sample(logits, mixed)).nonzero().flatten().tolist()
-    assert not differing, f"draws {differing} differ from the reference's"
-    assert logits[rows, tokens].isfinite().all()
+    rows = (torch.arange(draws) % logit_rows).to(device)
+    top_k = random_choices(0, 1, 20, 10**6)
+    top_p = random_choices(0, 0.3, 0.95, 1)
+    min_p = random_choices(0, 0, 0.2, 1)
+    temperature = random_choices(0, 1e-5, 0.5, 1, 50)
+    batch = sampling_batch(rows, temperature, top_k, top_p, min_p)
+
+    found = kernels.sample(logits, batch)
+    expected = REFERENCE.sample(logits, batch)
+    differing = (found != expected).nonzero().flatten().tolist()
+    assert not differing, f"These samples differ from the reference's: {differing}"
+    assert logits[rows, found].isfinite().all()

@@ -1,4 +1,7 @@
-"""A real worker whose backend answers every job at once, so that all that is left is the fleet's own cost."""
+"""A real worker without a model: its backend answers every job at once, which leaves only the fleet's own cost.
+
+`benchmarks.scale` starts it in a sandbox, as `python -m benchmarks.null_worker`. It serves the model named `null`.
+"""
 
 import threading
 import time
@@ -17,15 +20,27 @@ from worker.backends.base import Event
 from worker.service import Service, Timeouts
 
 _TEXT = "A null engine always gives this answer, which is as long as a short real one would be, more or less."
-_RESULT = Result((Choice(0, _TEXT, "stop", ()),), Usage(20, 24, 44, 0, 0.01), 0, revision="null")
+_CHOICE = Choice(index=0, text=_TEXT, finish_reason="stop", token_ids=())
+_USAGE = Usage(prompt_tokens=20, completion_tokens=24, total_tokens=44, cached_tokens=0, time_to_first_token_s=0.01)
+_RESULT = Result(choices=(_CHOICE,), usage=_USAGE, seed=0, revision="null")
 _STEP_S = 0.01
+_ANY_FREE_PORT = 0
 
 
 class NullBackend:
     """A `Backend` that answers each job at its next step. No job lasts long enough to be cancelled or suspended."""
 
     def __init__(self) -> None:
-        self.info = ModelInfo("null", 1, 1, frozenset(), Options(), "cpu", max_sequences=1024, cache_blocks=1)
+        self.info = ModelInfo(
+            revision="null",
+            vocab_size=1,
+            context_tokens=1,
+            eos_token_ids=frozenset(),
+            defaults=Options(),
+            device="cpu",
+            max_sequences=1024,
+            cache_blocks=1,
+        )
         self.load = SchedulerStats()
         self.failure: EngineError | None = None
         self.reloading = False
@@ -73,11 +88,17 @@ class NullBackend:
         while True:
             time.sleep(_STEP_S)
             self.load.steps += 1
-            for listener in [self._listeners.get() for _ in range(self.backlog)]:
+            listeners = [self._listeners.get() for _ in range(self.backlog)]
+            for listener in listeners:
                 listener(Delta(0, 0, _TEXT))
                 listener(_RESULT)
 
 
-if __name__ == "__main__":
+def main() -> None:
     with connect(Settings.from_environment()) as fleet:
-        Service(fleet, "null", Timeouts()).run(lambda weights: NullBackend(), "127.0.0.1", 0)
+        service = Service(fleet, "null", Timeouts())
+        service.run(lambda weights: NullBackend(), "127.0.0.1", _ANY_FREE_PORT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,74 +1,123 @@
-"""The least time that a case can take on this device, from the workload alone."""
+"""The roofline model: the least time that a workload can take, given a device's peak FLOP/s and memory bandwidth."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from os.path import commonprefix
+from typing import NamedTuple
 
 import torch
 
-from benchmarks.workloads import Case
+from benchmarks.workloads import Case, Job
+
+_TRIALS = 4
+_CALLS_PER_TRIAL = 10
+_COPIED_MATRICES = 16  # So many do not fit in any of the device's caches.
 
 
 @dataclass(frozen=True, slots=True)
 class Peaks:
-    flops_s: float
-    bytes_s: float
+    """The best rates that a device was measured to reach."""
+
+    flops_per_s: float
+    bytes_per_s: float
+
+    def least_seconds(self, flops: float, moved_bytes: float) -> float:
+        """Return the time of work that is limited only by arithmetic or by memory, whichever is slower."""
+        return max(flops / self.flops_per_s, moved_bytes / self.bytes_per_s)
 
 
-def measure_peaks(device: str, dtype: torch.dtype, side: int) -> Peaks:
-    """A product of two square matrices, and a copy of 16 of them, which no cache holds."""
-    left, right = torch.randn(2, side, side, dtype=dtype, device=device)
-    source, target = torch.ones(2, 16, side, side, dtype=dtype, device=device)
+class Work(NamedTuple):
+    flops: int
+    moved_bytes: int
+
+
+def measure_peaks(device: str, dtype: torch.dtype, matrix_size: int) -> Peaks:
+    """Time a product of two square matrices for the FLOP/s, and a copy of several for the bandwidth."""
+    left, right = torch.randn(2, matrix_size, matrix_size, dtype=dtype, device=device)
+    source, target = torch.ones(2, _COPIED_MATRICES, matrix_size, matrix_size, dtype=dtype, device=device)
+
     product_s = _best_time(lambda: left @ right)
-    # On some processors torch's product is well below the peak, which would flatter the share.
+    # On some processors torch's product is well below the peak, which would flatter the engine's share of it.
     if device == "cpu" and dtype == torch.float32:
         from engine.kernels.cpu.kernels import CpuKernels
 
-        project = CpuKernels(torch.get_num_threads()).projection(right, None)
-        product_s = min(product_s, _best_time(lambda: project(left)))
-    return Peaks(2 * side**3 / product_s, 2 * source.nbytes / _best_time(lambda: target.copy_(source)))
-
-
-def necessary(case: Case, item_bytes: int) -> tuple[int, int]:
-    """FLOPs and bytes. A prefix that prompts share is computed once, and read once for each position of output."""
-    c = case.config
-    heads, kv_heads, size = c["num_attention_heads"], c["num_key_value_heads"], c["head_dim"]
-    layers, width = c["num_hidden_layers"], c["hidden_size"]
-    body = layers * width * (2 * size * (heads + kv_heads) + 3 * c["intermediate_size"])
-    head = width * c["vocab_size"]
-
-    # Longest output first, so that a shared token is charged to the job that needs it for most steps.
-    jobs = sorted(case.jobs, key=lambda job: -job.max_tokens)
-    computed = logits = pairs = keys_read = 0
-    for index, job in enumerate(jobs):
-        length, later = len(job.prompt), job.max_tokens - 1
-        related = (other.prompt for other in jobs[:index] if other.prompt[0] == job.prompt[0])
-        shared = max((len(commonprefix([job.prompt, prompt])) for prompt in related), default=0)  # noqa: RUF071
-        computed += length - shared + job.n * later
-        logits += 1 + job.n * later
-        pairs += _triangle(length) - _triangle(shared) + job.n * (later * length + _triangle(later))
-        keys_read += later * (length - shared) + job.n * _triangle(later)
-    flops = 2 * (body * computed + head * logits) + 4 * layers * heads * size * pairs
-    items = (body + head) * jobs[0].max_tokens + 2 * layers * kv_heads * size * (computed + keys_read)
-    return flops, items * item_bytes
+        own_product = CpuKernels(torch.get_num_threads()).projection(right, None)
+        product_s = min(product_s, _best_time(lambda: own_product(left)))
+    copy_s = _best_time(lambda: target.copy_(source))
+    return Peaks(flops_per_s=2 * matrix_size**3 / product_s, bytes_per_s=2 * source.nbytes / copy_s)
 
 
 def roofline_s(case: Case, item_bytes: int, peaks: Peaks) -> float:
-    flops, moved = necessary(case, item_bytes)
-    return max(flops / peaks.flops_s, moved / peaks.bytes_s)
+    """Return the least time for a case whose weights and KV cache take `item_bytes` for each number."""
+    work = necessary_work(case, item_bytes)
+    return peaks.least_seconds(work.flops, work.moved_bytes)
 
 
-def _triangle(count: int) -> int:
+def necessary_work(case: Case, item_bytes: int) -> Work:
+    """Count the arithmetic and the memory traffic that no engine can avoid.
+
+    A prefix that prompts share is computed once, and is read once for each position of the output.
+    """
+    config = case.config
+    query_heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
+    head_size = config["head_dim"]
+    layers = config["num_hidden_layers"]
+    hidden_size = config["hidden_size"]
+    attention_weights = hidden_size * 2 * head_size * (query_heads + kv_heads)
+    mlp_weights = hidden_size * 3 * config["intermediate_size"]
+    layer_weights = layers * (attention_weights + mlp_weights)
+    lm_head_weights = hidden_size * config["vocab_size"]
+
+    # The longest output comes first, so that a shared token is charged to the job that needs it for the most steps.
+    jobs = sorted(case.jobs, key=lambda job: job.max_tokens, reverse=True)
+    computed_tokens = 0
+    logit_rows = 0
+    query_key_pairs = 0
+    keys_read = 0
+    for index, job in enumerate(jobs):
+        prompt_tokens = len(job.prompt)
+        shared_tokens = _longest_shared_prefix(job, jobs[:index])
+        own_tokens = prompt_tokens - shared_tokens
+        decode_steps = job.max_tokens - 1
+        prefill_pairs = _sum_to(prompt_tokens) - _sum_to(shared_tokens)
+        decode_pairs = decode_steps * prompt_tokens + _sum_to(decode_steps)
+
+        computed_tokens += own_tokens + job.n * decode_steps
+        logit_rows += 1 + job.n * decode_steps
+        query_key_pairs += prefill_pairs + job.n * decode_pairs
+        keys_read += decode_steps * own_tokens + job.n * _sum_to(decode_steps)
+
+    matmul_flops = 2 * (layer_weights * computed_tokens + lm_head_weights * logit_rows)
+    attention_flops = 4 * layers * query_heads * head_size * query_key_pairs
+    steps = jobs[0].max_tokens
+    weight_items = (layer_weights + lm_head_weights) * steps
+    cache_items = 2 * layers * kv_heads * head_size * (computed_tokens + keys_read)
+    return Work(flops=matmul_flops + attention_flops, moved_bytes=(weight_items + cache_items) * item_bytes)
+
+
+def _longest_shared_prefix(job: Job, others: list[Job]) -> int:
+    longest = 0
+    for other in others:
+        if other.prompt[0] == job.prompt[0]:
+            prefix = commonprefix([job.prompt, other.prompt])  # noqa: RUF071
+            longest = max(longest, len(prefix))
+    return longest
+
+
+def _sum_to(count: int) -> int:
+    """Return 1 + 2 + ... + `count`, which is how many keys that many tokens see under a causal mask."""
     return count * (count + 1) // 2
 
 
 def _best_time(work: Callable[[], torch.Tensor]) -> float:
-    def once(repeats: int = 10) -> float:
+    """Return the seconds of one call of `work`, in the fastest of several trials."""
+    trials = []
+    for _ in range(_TRIALS):
         started = time.perf_counter()
-        for _ in range(repeats):
+        for _ in range(_CALLS_PER_TRIAL):
             result = work()
-        result.flatten()[0].item()  # waits for the device
-        return (time.perf_counter() - started) / repeats
-
-    return min(once() for _ in range(4))
+        result.flatten()[0].item()  # This waits for the device.
+        trials.append((time.perf_counter() - started) / _CALLS_PER_TRIAL)
+    return min(trials)

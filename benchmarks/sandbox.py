@@ -1,4 +1,4 @@
-"""A fleet in a home of its own, driven through the commands."""
+"""A throwaway local fleet with its own Postgres and Redis, which benchmarks and tests drive through the commands."""
 
 import json
 import os
@@ -21,78 +21,114 @@ from fleet.settings import Settings
 
 T = TypeVar("T")
 
+_POLL_S = 0.02
+
 
 def until(condition: Callable[[], T], seconds: float = 120) -> T:
+    """Call `condition` until it returns a true value, and return that value. Raise TimeoutError after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError("the condition never held")
-        time.sleep(0.02)
+            raise TimeoutError(f"The condition did not become true within {seconds} s.")
+        time.sleep(_POLL_S)
     return value
 
 
 class Sandbox:
+    """Runs `fleet`, `producer` and `worker` in `folder`, with a `TOKENMILL_HOME` inside it.
+
+    `variables` are more environment variables for those commands, named without their `TOKENMILL_` prefix.
+    """
+
     def __init__(self, folder: Path, **variables: str) -> None:
+        home = folder / "home"
+        defaults = {"HOME": str(home), "DEVICE": "cpu", "DATABASE_URL": "", "REDIS_URL": ""}
+        prefixed = {f"TOKENMILL_{name}": value for name, value in (defaults | variables).items()}
         self.folder = folder
-        own = {"HOME": str(folder / "home"), "DEVICE": "cpu", "DATABASE_URL": "", "REDIS_URL": ""} | variables
-        self.env = os.environ | {f"TOKENMILL_{name}": value for name, value in own.items()}
-        self.settings = Settings(home=folder / "home", cache=Settings.from_environment().cache)
+        self.env = os.environ | prefixed
+        self.settings = Settings(home=home, cache=Settings.from_environment().cache)
         self.servers = LocalServers(self.settings)
         self._children: list[subprocess.Popen[str]] = []
 
     def argv(self, program: str) -> list[str]:
+        """Return the start of the command line that runs `program`."""
         return own_command(program)
 
     def start(self, program: str, *arguments: object, **options: Any) -> subprocess.Popen[str]:
+        """Start a command without waiting for it. `options` go to `Popen`, and by default its output is piped."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        command = [*self.argv(program), *map(str, arguments)]
-        self._children.append(subprocess.Popen(command, cwd=self.folder, env=self.env, encoding="utf-8", **options))
-        return self._children[-1]
+        command = self.argv(program) + [str(argument) for argument in arguments]
+        child = subprocess.Popen(command, cwd=self.folder, env=self.env, encoding="utf-8", **options)
+        self._children.append(child)
+        return child
 
     def start_logged(self, program: str, *arguments: object) -> subprocess.Popen[str]:
+        """Start a command whose output is appended to `children.log`."""
         with (self.folder / "children.log").open("a") as log:
             return self.start(program, *arguments, stdout=log, stderr=log)
 
     def run(self, program: str, *arguments: object, expect: int = 0) -> subprocess.CompletedProcess[str]:
+        """Run a command to its end. Raise RuntimeError if it prints a traceback, or its exit status is not `expect`."""
         child = self.start(program, *arguments)
-        out, err = child.communicate()
-        if child.returncode != expect or "Traceback" in err:
-            raise RuntimeError(f"{program} {arguments} ended with status {child.returncode}: {err}")
-        return subprocess.CompletedProcess(child.args, child.returncode, out, err)
+        stdout, stderr = child.communicate()
+        if child.returncode != expect or "Traceback" in stderr:
+            raise RuntimeError(f"{program} {arguments} ended with status {child.returncode}: {stderr}")
+        return subprocess.CompletedProcess(child.args, child.returncode, stdout, stderr)
 
     def write(self, rows: Iterable[dict[str, Any]], name: str = "in.jsonl") -> str:
+        """Write the rows to a JSONL file in the sandbox's folder, and return its name."""
         with (self.folder / name).open("w") as file:
             file.writelines(f"{json.dumps(row)}\n" for row in rows)
         return name
 
     def enqueue(self, rows: Iterable[dict[str, Any]], *flags: object) -> str:
-        return self.run("producer", "enqueue", self.write(rows), *flags).stdout.strip()
+        """Enqueue the rows as a run, and return the run's name."""
+        file = self.write(rows)
+        return self.run("producer", "enqueue", file, *flags).stdout.strip()
 
     def export(self, run: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.run("producer", "export", run, "-o", "-").stdout.splitlines()]
+        output = self.run("producer", "export", run, "-o", "-").stdout
+        return [json.loads(line) for line in output.splitlines()]
 
     def status(self, run: str) -> Any:
-        return json.loads(self.run("producer", "status", run, "--json").stdout)
+        output = self.run("producer", "status", run, "--json").stdout
+        return json.loads(output)
+
+    def finished_jobs(self) -> int:
+        """Count the finished jobs of all runs, without the cost of starting a command."""
+        [(count,)] = self.sql("SELECT coalesce(sum(jobs), 0) FROM usage")
+        return int(count)
 
     def sql(self, query: str, *parameters: object) -> list[Any]:
+        """Run one statement in the sandbox's Postgres, and return its rows, if it has any."""
         with psycopg.connect(self.servers.postgres.url) as connection:
             cursor = connection.execute(query.encode(), parameters)
-            return cursor.fetchall() if cursor.description else []
+            if not cursor.description:
+                return []
+            return cursor.fetchall()
 
     def redis(self) -> Redis:
         return Redis.from_url(self.servers.redis.url)
 
     def processes(self) -> list[psutil.Process]:
-        """Whatever runs on this home's behalf. Postgres and Redis overwrite their environment."""
+        """Find the live processes that belong to this sandbox.
+
+        Most have its `TOKENMILL_HOME`. Postgres and Redis overwrite their environment, so they are recognised by their
+        working directory.
+        """
+        own_folders = (str(self.settings.home), str(self.servers.home.sockets))
         found = []
         for process in psutil.process_iter(["environ", "cwd", "status"]):
-            home = (process.info["environ"] or {}).get("TOKENMILL_HOME")
-            inside = (process.info["cwd"] or "").startswith((str(self.settings.home), str(self.servers.home.sockets)))
-            if (inside or home == self.env["TOKENMILL_HOME"]) and process.info["status"] != psutil.STATUS_ZOMBIE:
+            if process.info["status"] == psutil.STATUS_ZOMBIE:
+                continue
+            environment = process.info["environ"] or {}
+            directory = process.info["cwd"] or ""
+            if environment.get("TOKENMILL_HOME") == self.env["TOKENMILL_HOME"] or directory.startswith(own_folders):
                 found.append(process)
         return found
 
     def kill_children(self) -> None:
+        """Kill the commands that `start` started and that are still running."""
         for child in self._children:
             if child.returncode is None:
                 child.kill()
@@ -106,7 +142,9 @@ class Sandbox:
 
 @contextmanager
 def sandbox(**variables: str) -> Iterator[Sandbox]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    """Provide a `Sandbox` in a temporary folder, and stop all of its processes afterwards."""
+    # SIGTERM raises KeyboardInterrupt, so that the servers are stopped then too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         box = Sandbox(Path(folder), **variables)
         try:

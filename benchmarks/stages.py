@@ -1,4 +1,9 @@
-"""A model in stages of one thread each, against one engine of one thread."""
+"""Measures the speed-up from pipeline parallelism on the CPU, and the share of the weights that each stage loads.
+
+The same workload runs alternately on an engine with one thread, and on one split into stages of one thread each.
+
+    python -m benchmarks.stages [WORKLOAD.jsonl]
+"""
 
 from pathlib import Path
 from statistics import median
@@ -7,8 +12,8 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.throughput.contestants import Setup, time_engine
-from benchmarks.workloads import made_up_workloads, read_workload, tokenised
+from benchmarks.throughput.runners import Setup, time_engine
+from benchmarks.workloads import DEFAULT_MODEL, made_up_workloads, read_workload, tokenise_workloads
 from engine.config import EngineConfig
 from engine.model.layers.split import count_weights
 from engine.model.loading.checkpoint import Checkpoint
@@ -16,24 +21,32 @@ from engine.model.loading.checkpoint import Checkpoint
 
 def main(
     workload: Annotated[Path | None, typer.Argument(help="A JSONL file; by default one is made up.")] = None,
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: str = DEFAULT_MODEL,
     stages: int = 2,
     rounds: int = 3,
     jobs: int = 96,
 ) -> None:
-    whole = Checkpoint(EngineConfig(model)).weight_count()
-    for stage in range(stages):
-        part = Checkpoint(EngineConfig(model, stages=stages, stage=stage)).load(torch.float32, torch.device("cpu"))
-        print(f"Stage {stage + 1} loads {count_weights(part) / whole:.1%} of the weights.")
-    del part
-    (case,) = tokenised(model, {"": read_workload(workload) if workload else made_up_workloads(jobs)["distinct"]})
-    speeds: dict[int, list[float]] = {1: [], stages: []}
+    _print_weight_shares(model, stages)
+    rows = read_workload(workload) if workload else made_up_workloads(jobs)["distinct"]
+    (case,) = tokenise_workloads(model, {"": rows})
+
+    speeds_by_stages: dict[int, list[float]] = {1: [], stages: []}
     for _ in range(rounds):
-        for count, found in speeds.items():
-            timing = time_engine(Setup(model, 1, {"stages": count, "speculate": False}), case)
-            found.append(timing.tokens / timing.seconds)
-            print(f"In {count}: {found[-1]:.0f} tokens/s", flush=True)
-    print(f"{stages} stages are {median(speeds[stages]) / median(speeds[1]):.2f} times as fast as one.")
+        for stage_count, speeds in speeds_by_stages.items():
+            setup = Setup(model, threads=1, settings={"stages": stage_count, "speculate": False})
+            timing = time_engine(setup, case)
+            speeds.append(timing.tokens_per_s)
+            print(f"In {stage_count}: {timing.tokens_per_s:.0f} tokens/s", flush=True)
+    speed_up = median(speeds_by_stages[stages]) / median(speeds_by_stages[1])
+    print(f"{stages} stages are {speed_up:.2f} times as fast as one.")
+
+
+def _print_weight_shares(model: str, stages: int) -> None:
+    all_weights = Checkpoint(EngineConfig(model)).weight_count()
+    for stage in range(stages):
+        checkpoint = Checkpoint(EngineConfig(model, stages=stages, stage=stage))
+        stage_model = checkpoint.load(torch.float32, torch.device("cpu"))
+        print(f"Stage {stage + 1} loads {count_weights(stage_model) / all_weights:.1%} of the weights.")
 
 
 if __name__ == "__main__":

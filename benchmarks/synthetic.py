@@ -1,40 +1,73 @@
-"""Made-up models: a config, and a byte-level tokenizer of the right size."""
+"""Made-up models that need no download: a config, a byte-level tokenizer of the right size, and random weights."""
 
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+Config = dict[str, Any]
+"""The contents of a model's `config.json`."""
 
-def shape(kind: str, vocab: int, width: int, inner: int, layers: int, heads: tuple[int, int, int]) -> dict[str, Any]:
-    """`heads` is (query heads, KV heads, head size)."""
+_SPACE = "Ġ"  # This is how a byte-level tokenizer writes a space.
+
+
+class Heads(NamedTuple):
+    """How many query heads and KV heads a layer's attention has, and the size of each."""
+
+    query: int
+    kv: int
+    size: int
+
+
+def model_config(
+    model_type: str, vocab_size: int, hidden_size: int, intermediate_size: int, layers: int, heads: Heads
+) -> Config:
     return {
-        "model_type": kind,
-        "vocab_size": vocab,
-        "hidden_size": width,
-        "intermediate_size": inner,
+        "model_type": model_type,
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
         "num_hidden_layers": layers,
-        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "num_attention_heads": heads.query,
+        "num_key_value_heads": heads.kv,
+        "head_dim": heads.size,
         "max_position_embeddings": 8192,
     }
 
 
-def save_shape(folder: Path, config: dict[str, Any]) -> str:
+def tiny_config(model_type: str, layers: int = 1) -> Config:
+    """Return the config of a model that is small enough to load in a moment."""
+    heads = Heads(query=2, kv=1, size=16)
+    return model_config(model_type, vocab_size=320, hidden_size=32, intermediate_size=64, layers=layers, heads=heads)
+
+
+def kv_items_per_token(config: Config) -> int:
+    """Return how many numbers the KV cache holds for one token: a key and a value for each KV head of each layer."""
+    return int(2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"])
+
+
+def save_without_weights(folder: Path, config: Config) -> str:
+    """Save the config and a tokenizer, and return the name by which an engine loads them.
+
+    The vocabulary has the 256 bytes, and is filled up with four-letter words.
+    """
     AutoConfig.for_model(**config).save_pretrained(folder)
-    words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
+    words = (_SPACE + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens += islice(words, config["vocab_size"] - len(tokens))
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    tokens.extend(islice(words, config["vocab_size"] - len(tokens)))
+    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return str(folder)
 
 
-def save_tiny(folder: Path) -> str:
-    """A model that loads in a moment, with random weights."""
-    save_shape(folder, shape("llama", 320, 32, 64, 1, (2, 1, 16)) | {"max_position_embeddings": 32768})
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+def save_tiny_model(folder: Path) -> str:
+    """Save a tiny Llama with random weights and a long context, and return the name by which an engine loads it."""
+    save_without_weights(folder, tiny_config("llama") | {"max_position_embeddings": 32768})
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder)
     return str(folder)

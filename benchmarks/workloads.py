@@ -1,4 +1,4 @@
-"""Workloads, in which every choice generates exactly `max_tokens` tokens: read from a file, or made up."""
+"""The jobs that the benchmarks run, read from a file or made up. Every choice generates exactly `max_tokens` tokens."""
 
 import json
 import random
@@ -7,15 +7,25 @@ from pathlib import Path
 from pydoc_data import topics
 from typing import Any
 
-Row = dict[str, Any]
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+Row = dict[str, Any]
+"""One line of a JSONL input file."""
+Message = dict[str, str]
+
+_REQUIRED_KEYS = {"messages", "max_tokens", "temperature"}
 _NAMES = ("Amara", "Bo", "Chen", "Dagny", "Emil", "Farah", "Goran", "Hana")
 _THINGS = ("apples", "tickets", "bricks", "stamps", "candles", "lemons")
 _CHANGES = ("buys {} more", "gives {} to a neighbour", "finds {} in the shed", "sells {} at the market")
+_MAX_DAYS = 6
+_FEW_SHOT_EXAMPLES = 8
+_MIN_PARAGRAPH_CHARACTERS = 300
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A tokenised prompt, with the few options that every engine in a comparison supports."""
+
     prompt: tuple[int, ...]
     max_tokens: int
     n: int = 1
@@ -24,16 +34,26 @@ class Job:
 
     @property
     def options(self) -> dict[str, Any]:
-        sampling = {"temperature": self.temperature, "top_p": self.top_p, "top_k": 0}
-        return {"max_tokens": self.max_tokens, "n": self.n, "ignore_eos": True, **sampling}
+        """The job's options as Tokenmill takes them."""
+        return {
+            "max_tokens": self.max_tokens,
+            "n": self.n,
+            "ignore_eos": True,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": 0,
+        }
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """A tokenised workload, with the config of the model that runs it."""
+
     name: str
     config: dict[str, Any]
     jobs: list[Job]
     target: str = ""
+    """The speed that the project aims for, in words."""
 
     @property
     def output_tokens(self) -> int:
@@ -42,57 +62,86 @@ class Case:
 
 def read_workload(path: Path) -> list[Row]:
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    if not all(row.get("ignore_eos") and {"messages", "max_tokens", "temperature"} <= row.keys() for row in rows):
-        raise SystemExit(f"Each row of {path} needs messages, max_tokens, temperature and ignore_eos: true.")
+    for row in rows:
+        if not row.get("ignore_eos") or not _REQUIRED_KEYS.issubset(row):
+            raise SystemExit(f"Each row of {path} needs messages, max_tokens, temperature and ignore_eos: true.")
     return rows
 
 
 def made_up_workloads(jobs: int) -> dict[str, list[Row]]:
-    """Word problems with long-tailed lengths: on their own, after one of two sets of examples, and sampled 8 times."""
+    """Make three workloads of word problems, of which the largest has `jobs` rows.
+
+    In `distinct` each problem stands alone. In `fewshot` it follows one of two sets of examples. In `samples` it is
+    answered eight times.
+    """
     rng = random.Random(0)
-
-    def question() -> Row:
-        name, thing = rng.choice(_NAMES), rng.choice(_THINGS)
-        days = [f"On day {day}, {name} {rng.choice(_CHANGES).format(rng.randint(2, 19))}." for day in range(1, 7)]
-        story = " ".join([f"{name} has {rng.randint(120, 999)} {thing}.", *days[: rng.randint(1, 6)]])
-        return {"role": "user", "content": f"{story} How many {thing} are left?"}
-
-    def row(before: list[Row], **sampling: float) -> Row:
-        length = min(256, 8 + int(rng.lognormvariate(4, 0.7)))
-        return {
-            "messages": [*before, question()],
-            "max_tokens": length,
-            "temperature": 0,
-            "ignore_eos": True,
-        } | sampling
-
-    def examples() -> list[Row]:
-        answers = ({"role": "assistant", "content": f"There are {rng.randint(9, 999)} left."} for _ in range(8))
-        return [message for answer in answers for message in (question(), answer)]
-
-    shots = examples(), examples()
-    return {
-        "distinct": [row([]) for _ in range(jobs)],
-        "fewshot": [row(shots[index % 2]) for index in range(jobs * 2 // 3)],
-        "samples": [row([], n=8, temperature=0.8, top_p=0.95) for _ in range(max(1, jobs // 8))],
-    }
+    example_sets = [_few_shot_examples(rng), _few_shot_examples(rng)]
+    distinct = [_random_row(rng, examples=[]) for _ in range(jobs)]
+    fewshot = [_random_row(rng, example_sets[index % 2]) for index in range(jobs * 2 // 3)]
+    sampling = {"n": 8, "temperature": 0.8, "top_p": 0.95}
+    samples = [_random_row(rng, examples=[]) | sampling for _ in range(max(1, jobs // 8))]
+    return {"distinct": distinct, "fewshot": fewshot, "samples": samples}
 
 
-def prose() -> list[str]:
-    """Paragraphs of English that every machine has: those of Python's language reference that hold no code."""
-    paragraphs = (part for text in topics.topics.values() for part in text.split("\n\n"))
-    return list(dict.fromkeys(" ".join(p.split()) for p in paragraphs if len(p) > 300 and "\n " not in p))
+def _random_row(rng: random.Random, examples: list[Message]) -> Row:
+    """Make a greedy job. Output lengths have a long tail, as real ones do."""
+    max_tokens = min(256, 8 + int(rng.lognormvariate(4, 0.7)))
+    messages = [*examples, _word_problem(rng)]
+    return {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
 
 
-def tokenised(model: str, workloads: dict[str, list[Row]]) -> list[Case]:
+def _few_shot_examples(rng: random.Random) -> list[Message]:
+    messages = []
+    for _ in range(_FEW_SHOT_EXAMPLES):
+        answer = {"role": "assistant", "content": f"There are {rng.randint(9, 999)} left."}
+        messages.append(_word_problem(rng))
+        messages.append(answer)
+    return messages
+
+
+def _word_problem(rng: random.Random) -> Message:
+    name = rng.choice(_NAMES)
+    things = rng.choice(_THINGS)
+    days = []
+    for day in range(1, _MAX_DAYS + 1):
+        change = rng.choice(_CHANGES).format(rng.randint(2, 19))
+        days.append(f"On day {day}, {name} {change}.")
+    opening = f"{name} has {rng.randint(120, 999)} {things}."
+    story = " ".join(days[: rng.randint(1, _MAX_DAYS)])
+    return {"role": "user", "content": f"{opening} {story} How many {things} are left?"}
+
+
+def english_paragraphs() -> list[str]:
+    """Return prose that every machine has: the long paragraphs without code in Python's language reference."""
+    paragraphs = []
+    for topic in topics.topics.values():
+        for paragraph in topic.split("\n\n"):
+            has_indented_line = "\n " in paragraph
+            if len(paragraph) > _MIN_PARAGRAPH_CHARACTERS and not has_indented_line:
+                paragraphs.append(" ".join(paragraph.split()))
+    return list(dict.fromkeys(paragraphs))  # Some paragraphs are in several topics.
+
+
+def tokenise_workloads(model: str, workloads: dict[str, list[Row]]) -> list[Case]:
+    """Apply the model's chat template to each row, so that every engine gets the same tokens."""
     from transformers import AutoConfig, AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(model)
     config = AutoConfig.from_pretrained(model).to_dict()
-    config["head_dim"] = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    if not config.get("head_dim"):
+        config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
 
-    def job(row: Row) -> Job:
-        ids = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]
-        return Job(tuple(ids), row["max_tokens"], row.get("n", 1), row["temperature"], row.get("top_p", 1.0))
+    def to_job(row: Row) -> Job:
+        token_ids = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]
+        return Job(
+            prompt=tuple(token_ids),
+            max_tokens=row["max_tokens"],
+            n=row.get("n", 1),
+            temperature=row["temperature"],
+            top_p=row.get("top_p", 1.0),
+        )
 
-    return [Case(name, config, [job(row) for row in rows]) for name, rows in workloads.items()]
+    cases = []
+    for name, rows in workloads.items():
+        cases.append(Case(name, config, [to_job(row) for row in rows]))
+    return cases

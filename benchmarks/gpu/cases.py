@@ -1,39 +1,47 @@
-"""The models' shapes and their work. Every choice generates exactly `max_tokens` tokens."""
+"""The three models and workloads whose throughput is measured on a GPU."""
 
 import random
-from typing import Any
 
-from benchmarks.synthetic import shape
+from benchmarks.synthetic import Config, Heads, model_config, tiny_config
 from benchmarks.workloads import Case, Job
+
+_LLAMA_1B = model_config("llama", 128256, hidden_size=2048, intermediate_size=8192, layers=16, heads=Heads(32, 8, 64))
+_QWEN3 = model_config("qwen3", 151936, hidden_size=1024, intermediate_size=3072, layers=28, heads=Heads(16, 8, 128))
+_LLAMA_8B = model_config("llama", 128256, hidden_size=4096, intermediate_size=14336, layers=32, heads=Heads(32, 8, 128))
 
 
 def cases(smoke: bool) -> list[Case]:
-    """A smoke test has the same kinds of work, with every size divided."""
+    """Return the cases, with the largest model last. A smoke test has the same kinds of work, scaled down."""
     rng = random.Random(0)
 
-    def small(size: int, divisor: int = 256) -> int:
-        return max(2, size // divisor) if smoke else size
+    def scaled(size: int, smoke_divisor: int = 256) -> int:
+        if smoke:
+            return max(2, size // smoke_divisor)
+        return size
 
-    def tokens(count: int) -> tuple[int, ...]:
-        return tuple(rng.randrange(256) for _ in range(small(count, 48)))
+    def scaled_model(config: Config) -> Config:
+        return tiny_config(config["model_type"]) if smoke else config
 
-    def config(kind: str, *sizes: Any) -> dict[str, Any]:
-        return shape(kind, 320, 32, 64, 1, (2, 1, 16)) if smoke else shape(kind, *sizes)
+    def random_tokens(count: int) -> tuple[int, ...]:
+        return tuple(rng.randrange(256) for _ in range(scaled(count, smoke_divisor=48)))
 
-    prefix = tokens(700)
-    samples = [
-        Job(prefix + tokens(rng.randint(40, 80)), small(rng.randint(100, 140)), small(1024), 0.6, 0.95)
-        for _ in range(small(16))
-    ]
-    mixed = [Job(tokens(rng.randint(100, 1024)), small(rng.randint(100, 1024))) for _ in range(small(1024))]
-    long = [Job(tokens(1000), small(128)) for _ in range(small(512))]
+    shared_prefix = random_tokens(700)
+    many_samples = []
+    for _ in range(scaled(16)):
+        prompt = shared_prefix + random_tokens(rng.randint(40, 80))
+        max_tokens = scaled(rng.randint(100, 140))
+        many_samples.append(Job(prompt, max_tokens, n=scaled(1024), temperature=0.6, top_p=0.95))
+
+    mixed_lengths = []
+    for _ in range(scaled(1024)):
+        prompt = random_tokens(rng.randint(100, 1024))
+        max_tokens = scaled(rng.randint(100, 1024))
+        mixed_lengths.append(Job(prompt, max_tokens))
+
+    long_prompts = [Job(random_tokens(1000), max_tokens=scaled(128)) for _ in range(scaled(512))]
+
     return [
-        Case(
-            "Llama-3.2-1B",
-            config("llama", 128256, 2048, 8192, 16, (32, 8, 64)),
-            samples,
-            "80,000 tokens/s, and then 100,000",
-        ),
-        Case("Qwen3-0.6B", config("qwen3", 151936, 1024, 3072, 28, (16, 8, 128)), mixed, "65% of the roofline"),
-        Case("Llama-3.1-8B", config("llama", 128256, 4096, 14336, 32, (32, 8, 128)), long, "70% of the roofline"),
+        Case("Llama-3.2-1B", scaled_model(_LLAMA_1B), many_samples, target="80,000 tokens/s, and then 100,000"),
+        Case("Qwen3-0.6B", scaled_model(_QWEN3), mixed_lengths, target="65% of the roofline"),
+        Case("Llama-3.1-8B", scaled_model(_LLAMA_8B), long_prompts, target="70% of the roofline"),
     ]

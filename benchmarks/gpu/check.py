@@ -1,8 +1,12 @@
-"""Proves and tunes the whole GPU path in under nine minutes: `python -m benchmarks.gpu.check`.
+"""Checks, tunes and times everything that runs on a GPU, in under nine minutes.
 
-The tasks that check results share the card, and run side by side. Those that measure time or memory have it alone.
+The work is split into tasks, each in its own process. Tasks that check results share the GPU, and run side by side.
+Tasks that measure time or memory have it alone. The report and the logs go to the folder `gpu-check`.
+
+    python -m benchmarks.gpu.check [PART ...] [--smoke]
 """
 
+import argparse
 import os
 import signal
 import tempfile
@@ -11,123 +15,186 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-import psutil
 import torch
-import typer
 
-from benchmarks.gpu import faults, kernels, load, logits, scenarios, sweep, throughput, timings
+from benchmarks.gpu import (
+    STARTED,
+    kernel_timings,
+    kernels,
+    load,
+    logits,
+    planted_faults,
+    scenarios,
+    throughput,
+    tile_sweep,
+)
 from benchmarks.gpu.cases import cases
-from benchmarks.gpu.machine import Machine, describe, prepare_environment, require_gpu
-from benchmarks.gpu.tasks import Outcome, Task, TaskRunner
+from benchmarks.gpu.machine import Machine, prepare_environment, print_machine, require_gpu
+from benchmarks.gpu.tasks import Task, TaskResult, TaskRunner
 
 PARTS = ("kernels", "logits", "faults", "sanitizer", "tiles", "timings", "throughput", "load")
+
 _TOTAL_S = 525
-_RESERVED_SHARE = 0.8  # A round may take all the time but this share of what the later ones are expected to need.
-_BYTES_A_TASK = 4 << 30  # of the card, for each task that shares it
-_PRELOAD = [module.__name__ for module in (faults, kernels, load, logits, sweep, throughput, timings)]
+_RESERVED_SHARE = 0.8  # This share of the time that later rounds are expected to need is kept for them.
+_GPU_BYTES_PER_TASK = 4 << 30
+_PRELOADED_MODULES = (planted_faults, kernels, load, logits, tile_sweep, throughput, kernel_timings)
 
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """Tasks that may run side by side."""
+    """Tasks that may run side by side. A round begins when the previous one has ended."""
 
-    expected_s: float
     tasks: list[Task]
-
-
-def plan_rounds(machine: Machine, report_folder: Path) -> list[Round]:
-    shared = [Task("load", "write the checkpoint", partial(load.write_checkpoint, machine))]
-    for name in scenarios.SCENARIOS:
-        shared.append(Task("logits", name, partial(logits.check, machine, name)))
-    for name in kernels.check_names(machine):
-        shared.append(Task("kernels", name, partial(kernels.check, machine, name)))
-    shared.append(Task("faults", "in the kernels' check", partial(faults.check_kernel_gate, machine)))
-    shared.append(Task("faults", "in the logits' check", partial(faults.check_logit_gate, machine)))
-    for name in kernels.sanitized_names(machine):
-        shared.append(Task("sanitizer", name, partial(kernels.check_under_sanitizer, machine, name)))
-    for share in sweep.shares(machine):
-        shared.append(Task("tiles", f"compile and check {share}", partial(sweep.check_candidates, machine, share)))
-
-    def alone(expected_s: float, part: str, name: str, work: partial[None]) -> Round:
-        return Round(expected_s, [Task(part, name, work)])
-
-    rounds = [
-        alone(10, "card", "versions and peaks", partial(describe, machine)),
-        Round(120, shared),
-        alone(40, "tiles", "sweep", partial(sweep.time_candidates, machine, report_folder)),
-        alone(20, "timings", "each kernel", partial(timings.time_kernels, machine)),
-    ]
-    for index, case in enumerate(cases(machine.smoke)):
-        rounds.append(alone(75, "throughput", case.name, partial(throughput.time_and_profile, machine, index)))
-    rounds.append(alone(45, "load", "unquantised", partial(load.check, machine, None)))
-    rounds.append(alone(50, "load", "fp8", partial(load.check, machine, "fp8")))
-    return rounds
+    expected_s: float
 
 
 class Report:
-    """Goes to stdout and to a file, which is whole up to the last task that ended."""
+    """Writes each task's result to stdout and to a file as the task ends, so that a crash loses nothing."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.outcomes: list[Outcome] = []
+        self._path = path
+        self._results: list[TaskResult] = []
         path.write_text("")
 
-    def add(self, outcome: Outcome) -> None:
-        self.outcomes.append(outcome)
-        heading = f"{outcome.task.part}, {outcome.task.name}: {outcome.status} ({outcome.seconds:.0f} s)"
-        self.write("\n    ".join([heading, *outcome.lines]))
+    @property
+    def failed_parts(self) -> list[str]:
+        parts = [result.task.part for result in self._results if result.failed]
+        return list(dict.fromkeys(parts))
 
-    def write(self, text: str) -> None:
+    def add(self, result: TaskResult) -> None:
+        self._results.append(result)
+        heading = f"{result.task.part}, {result.task.name}: {result.status} ({result.seconds:.0f} s)"
+        self._write("\n    ".join([heading, *result.lines]))
+
+    def write_summary(self, seconds: float) -> None:
+        counts = Counter(result.status for result in self._results)
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        self._write(f"{summary}, in {seconds:.0f} s. The report is {self._path}.")
+        if self.failed_parts:
+            parts = " ".join(self.failed_parts)
+            self._write(f"These parts did not pass: {parts}. Name one to run it alone, with all the time.")
+
+    def _write(self, text: str) -> None:
         print(text, flush=True)
-        with self.path.open("a") as file:
+        with self._path.open("a") as file:
             print(text, file=file)
 
 
-def main(
-    parts: Annotated[list[str] | None, typer.Argument(help=f"Run only these: {', '.join(PARTS)}.")] = None,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Run at a tiny size, on the CPU.")] = False,
-    out: Annotated[Path, typer.Option(help="The folder for the report, the logs and the tiles.")] = Path("gpu-check"),
-    seconds: Annotated[int, typer.Option(min=1, help="Stop after so long.")] = _TOTAL_S,
-) -> None:
-    """Check, tune and time the GPU path. The exit status is 1 if a task failed or ran out of time."""
-    started = time.monotonic() - (time.time() - psutil.Process().create_time())  # The imports count too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if unknown := set(parts or ()) - set(PARTS):
-        raise typer.BadParameter(f"There is no part {min(unknown)!r}. The parts are {', '.join(PARTS)}.")
-    at_once = len(os.sched_getaffinity(0))
-    if not smoke:
+def main() -> None:
+    arguments = _parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # This lets the runner kill its tasks on the way out.
+    if not arguments.smoke:
         require_gpu()
-        at_once = min(at_once, max(1, torch.cuda.get_device_properties(0).total_memory // _BYTES_A_TASK))
-    prepare_environment(smoke)
-    os.environ.setdefault("OMP_NUM_THREADS", "1" if smoke else "4")
-    (out / "logs").mkdir(parents=True, exist_ok=True)
-    report = Report(out / "report.txt")
-    runner = TaskRunner(out / "logs", _PRELOAD)
+    at_once = _tasks_at_once(arguments.smoke)
+    prepare_environment(arguments.smoke)
+    threads_per_task = "1" if arguments.smoke else "4"
+    os.environ.setdefault("OMP_NUM_THREADS", threads_per_task)
+
+    logs = arguments.out / "logs"
+    logs.mkdir(parents=True, exist_ok=True)
+    report = Report(arguments.out / "report.txt")
+    runner = TaskRunner(logs, preload=[module.__name__ for module in _PRELOADED_MODULES])
+    chosen_parts = {"card"} | set(arguments.parts or PARTS)
+    deadline = STARTED + arguments.seconds
 
     with tempfile.TemporaryDirectory() as scratch:
-        rounds = _only(plan_rounds(Machine(smoke, Path(scratch)), out), {"card", *(parts or PARTS)})
+        machine = Machine(arguments.smoke, Path(scratch))
+        rounds = _select_parts(plan_rounds(machine, arguments.out), chosen_parts)
         for index, current in enumerate(rounds):
-            left_s = started + seconds - time.monotonic()
-            later_s = sum(later.expected_s for later in rounds[index + 1 :])
-            fair_share_s = left_s * current.expected_s / (current.expected_s + later_s)
-            limit_s = max(fair_share_s, left_s - _RESERVED_SHARE * later_s)
-            for outcome in runner.run(current.tasks, at_once, time.monotonic() + limit_s):
-                report.add(outcome)
+            limit_s = _round_limit_s(current, rounds[index + 1 :], left_s=deadline - time.monotonic())
+            for result in runner.run(current.tasks, at_once, deadline=time.monotonic() + limit_s):
+                report.add(result)
 
-    counts = Counter(outcome.status for outcome in report.outcomes)
-    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-    report.write(f"{summary}, in {time.monotonic() - started:.0f} s. The report is {report.path}.")
-    if again := {each.task.part: None for each in report.outcomes if each.status not in ("passed", "skipped")}:
-        report.write(f"These parts did not pass: {' '.join(again)}. Name one to run it alone, with all the time.")
-        raise typer.Exit(1)
+    report.write_summary(seconds=time.monotonic() - STARTED)
+    if report.failed_parts:
+        raise SystemExit(1)
 
 
-def _only(rounds: list[Round], parts: set[str]) -> list[Round]:
-    chosen = [Round(each.expected_s, [task for task in each.tasks if task.part in parts]) for each in rounds]
-    return [each for each in chosen if each.tasks]
+def plan_rounds(machine: Machine, report_folder: Path) -> list[Round]:
+    """List every task of every part, in the order in which they run."""
+
+    def alone(task: Task, expected_s: float) -> Round:
+        return Round([task], expected_s)
+
+    rounds = [
+        alone(Task("card", "versions and peaks", partial(print_machine, machine)), expected_s=10),
+        Round(_side_by_side_tasks(machine), expected_s=120),
+        alone(Task("tiles", "sweep", partial(tile_sweep.time_candidates, machine, report_folder)), expected_s=40),
+        alone(Task("timings", "each kernel", partial(kernel_timings.time_kernels, machine)), expected_s=20),
+    ]
+    for index, case in enumerate(cases(machine.smoke)):
+        task = Task("throughput", case.name, partial(throughput.time_and_profile, machine, index))
+        rounds.append(alone(task, expected_s=75))
+    rounds.append(alone(Task("load", "unquantised", partial(load.check, machine, quantize=None)), expected_s=45))
+    rounds.append(alone(Task("load", "fp8", partial(load.check, machine, quantize="fp8")), expected_s=50))
+    return rounds
+
+
+def _side_by_side_tasks(machine: Machine) -> list[Task]:
+    """List the tasks that measure neither time nor memory."""
+    tasks = [Task("load", "write the checkpoint", partial(load.write_checkpoint, machine))]
+    for name in scenarios.SCENARIOS:
+        tasks.append(Task("logits", name, partial(logits.check, machine, name)))
+    for name in kernels.check_names(machine):
+        tasks.append(Task("kernels", name, partial(kernels.check, machine, name)))
+    tasks.append(Task("faults", "in the kernels' check", partial(planted_faults.plant_in_kernel_check, machine)))
+    tasks.append(Task("faults", "in the logits' check", partial(planted_faults.plant_in_logits_check, machine)))
+    for name in kernels.sanitized_names(machine):
+        tasks.append(Task("sanitizer", name, partial(kernels.check_under_sanitizer, machine, name)))
+    for shard in tile_sweep.shards(machine):
+        tasks.append(Task("tiles", f"compile and check {shard}", partial(tile_sweep.check_candidates, machine, shard)))
+    return tasks
+
+
+def _select_parts(rounds: list[Round], parts: set[str]) -> list[Round]:
+    selected = []
+    for planned in rounds:
+        tasks = [task for task in planned.tasks if task.part in parts]
+        if tasks:
+            selected.append(Round(tasks, planned.expected_s))
+    return selected
+
+
+def _round_limit_s(current: Round, later: list[Round], left_s: float) -> float:
+    """A round may take all the time that is not reserved for later ones, and at least its proportional share."""
+    later_s = sum(planned.expected_s for planned in later)
+    proportional_s = left_s * current.expected_s / (current.expected_s + later_s)
+    unreserved_s = left_s - _RESERVED_SHARE * later_s
+    return max(proportional_s, unreserved_s)
+
+
+def _tasks_at_once(smoke: bool) -> int:
+    """Allow a task for each core, as far as the GPU's memory goes."""
+    cores = len(os.sched_getaffinity(0))
+    if smoke:
+        return cores
+    gpu_bytes: int = torch.cuda.get_device_properties(0).total_memory
+    return min(cores, max(1, gpu_bytes // _GPU_BYTES_PER_TASK))
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu.check",
+        description="Check, tune and time the GPU path. The exit status is 1 if a task failed or ran out of time.",
+    )
+    parser.add_argument("parts", nargs="*", help=f"Run only these parts: {', '.join(PARTS)}.")
+    parser.add_argument("--smoke", action="store_true", help="Run at a tiny size, on the CPU.")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default="gpu-check",
+        help="The folder for the report, logs and tiles (default: %(default)s).",
+    )
+    parser.add_argument("--seconds", type=int, default=_TOTAL_S, help="Stop after this long (default: %(default)s).")
+    arguments = parser.parse_intermixed_args()
+    for part in arguments.parts:
+        if part not in PARTS:
+            parser.error(f"There is no part {part!r}. The parts are {', '.join(PARTS)}.")
+    if arguments.seconds < 1:
+        parser.error("--seconds must be at least 1.")
+    return arguments
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

@@ -1,23 +1,24 @@
-"""Compiles the kernels for a card that need not be here, and says what the compiler made of them.
+"""Compiles the Triton kernels for GPUs that need not be present, and reports each kernel's registers and memory.
+
+It intercepts the engine's kernel launches, compiles them instead, and inspects the compiler's output. It exits with 1
+if a kernel spills registers or needs more shared memory than the GPU has, or if attention does not use tensor cores or
+does not prefetch its keys and values.
 
     python -m benchmarks.gpu.compiler 80 89 90
-
-It exits with 1 if a kernel spills registers or needs more shared memory than the card has,
-or if attention does not use tensor cores or does not prefetch its keys and values.
 """
 
+import argparse
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
 import triton
-import typer
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.kernel_checks import sampling_batch
@@ -27,101 +28,144 @@ from engine.kernels.inputs import AttentionSpec, Rotary
 from engine.model.layers.kv_cache import KvCache, PagedPass
 from engine.model.paged.inputs import InputBuffer
 
-# The most that one program can have, from the table of compute capabilities in NVIDIA's CUDA programming guide.
+HeadShape = tuple[int, int, int]
+"""The number of query heads, the number of KV heads, and the size of a head."""
+
+# The most shared memory that one program can have, by compute capability, from NVIDIA's CUDA programming guide.
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-_PROCESSORS = 132
+_AMPERE = 80  # From this capability on there is bfloat16, and Triton uses tensor cores and asynchronous copies.
+_ADA = 89  # From this capability on there is fp8.
+_MULTIPROCESSORS = 132
+_WARP_SIZE = 32
+_COPIES_PER_TILE = 3  # Each iteration of attention's loop starts to copy keys, values and block numbers.
+_VARIANT_FLAGS = ("PREFIX", "AFTER_PREFIX", "SPLIT", "SOFTCAP")
 
 
 @dataclass(frozen=True, slots=True)
-class Compiled:
-    kernel: str
+class CompiledKernel:
+    """What the compiler made of one variant of a kernel."""
+
+    name: str
     variant: str
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    product: str
-    """The instruction of its matrix products: wgmma, mma, or none."""
+    matmul_instruction: str
+    """The tensor-core instruction of its matrix products: wgmma, mma, or none."""
     prefetched_tiles: int
     """How many tiles of keys and of values are being loaded while one is computed."""
 
     def faults(self, capability: int) -> list[str]:
+        """List what is wrong with this kernel on a GPU of that compute capability."""
         found = []
         if self.spilled_bytes:
             found.append("it spills registers")
-        if self.shared_bytes > _SHARED_KIB[capability] << 10:
+        if self.shared_bytes > _SHARED_KIB[capability] * 1024:
             found.append("it needs more shared memory than the card has")
-        if self.kernel == "attend" and capability >= 80:
-            if self.product == "none":
+        if self.name == "attend" and capability >= _AMPERE:
+            if self.matmul_instruction == "none":
                 found.append("it does not use tensor cores")
             if not self.prefetched_tiles:
                 found.append("it does not prefetch")
         return found
 
+    def __str__(self) -> str:
+        return (
+            f"{self.name:16} {self.variant:40} {self.registers:3} registers,"
+            f" {self.spilled_bytes:4} bytes spilled, {self.shared_bytes // 1024:3} KiB shared,"
+            f" product {self.matmul_instruction}, {self.prefetched_tiles} prefetched"
+        )
+
 
 @dataclass(frozen=True, slots=True)
-class _AbsentCard:
-    """As much of a driver as Triton's own launcher needs to bind arguments and compile."""
+class _StubDriver:
+    """Stands in for the CUDA driver, as far as Triton's launcher needs one to bind arguments and compile."""
 
     capability: int
 
     def get_current_device(self) -> int:
-        return self.capability  # Triton keeps a compiler for each device.
+        return self.capability  # Triton keeps a compiler for each device, so each capability needs its own number.
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
     def get_current_target(self) -> Any:
-        return GPUTarget("cuda", self.capability, 32)
+        return GPUTarget("cuda", self.capability, _WARP_SIZE)
 
 
-def compile_launches(capability: int, work: Callable[[], object]) -> list[Compiled]:
+def compile_launches(capability: int, work: Callable[[], object]) -> list[CompiledKernel]:
     """Compile each kernel that `work` launches, and run none. Triton's interpreter must be off."""
-    found: dict[str, Compiled] = {}
+    compiled_by_hash: dict[str, CompiledKernel] = {}
 
     def compile_launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         binary = kernel.warmup(*arguments, grid=grid, **constants)
-        if binary.hash not in found:
-            found[binary.hash] = _inspect(binary, constants)
+        if binary.hash not in compiled_by_hash:
+            compiled_by_hash[binary.hash] = _inspect(binary, constants)
 
-    triton.runtime.driver.set_active(_AbsentCard(capability))
+    triton.runtime.driver.set_active(_StubDriver(capability))
     with patch.object(gpu, "launch", compile_launch):
         work()
-    return list(found.values())
+    return list(compiled_by_hash.values())
 
 
-def _inspect(binary: Any, constants: dict[str, Any]) -> Compiled:
+def _inspect(binary: Any, constants: dict[str, Any]) -> CompiledKernel:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name])
-    ((registers, stack),) = re.findall(rb"REG:(\d+) STACK:(\d+)", usage)
-    product = next((name for name in ("wgmma", "mma") if f"{name}." in binary.asm["ptx"]), "none")
-    # Each turn of attention's loop starts three copies: keys, values and block numbers. It then waits for old ones.
-    still_copying = re.findall(r"async_wait .*?\{num = (\d+)", binary.asm["ttgir"])
-    prefetched = max(map(int, still_copying), default=0) // 3
-    variant = [f"head {constants['KEY_WIDTH']}"] if "KEY_WIDTH" in constants else []
-    variant += [name.lower() for name in ("PREFIX", "AFTER_PREFIX", "SPLIT", "SOFTCAP") if constants.get(name)]
-    return Compiled(
-        binary.name, ", ".join(variant), int(registers), int(stack), binary.metadata.shared, product, prefetched
+    [(registers, stack_bytes)] = re.findall(rb"REG:(\d+) STACK:(\d+)", usage)
+    return CompiledKernel(
+        name=binary.name,
+        variant=_describe_variant(constants),
+        registers=int(registers),
+        spilled_bytes=int(stack_bytes),
+        shared_bytes=binary.metadata.shared,
+        matmul_instruction=_matmul_instruction(binary.asm["ptx"]),
+        prefetched_tiles=_prefetched_tiles(binary.asm["ttgir"]),
     )
 
 
-def launch_attention(tiles: TileTable, dtype: torch.dtype, heads: tuple[int, int, int], spec: AttentionSpec) -> None:
-    """A thin batch and a full one. `heads` is (query heads, KV heads, head size)."""
+def _describe_variant(constants: dict[str, Any]) -> str:
+    words = []
+    if "KEY_WIDTH" in constants:
+        words.append(f"head {constants['KEY_WIDTH']}")
+    words.extend(flag.lower() for flag in _VARIANT_FLAGS if constants.get(flag))
+    return ", ".join(words)
+
+
+def _matmul_instruction(ptx: str) -> str:
+    for instruction in ("wgmma", "mma"):
+        if f"{instruction}." in ptx:
+            return instruction
+    return "none"
+
+
+def _prefetched_tiles(triton_ir: str) -> int:
+    """Each `async_wait` waits for the oldest copies, and says how many newer ones may still be in flight."""
+    copies_in_flight = [int(count) for count in re.findall(r"async_wait .*?\{num = (\d+)", triton_ir)]
+    return max(copies_in_flight, default=0) // _COPIES_PER_TILE
+
+
+def launch_attention(tiles: TileTable, dtype: torch.dtype, heads: HeadShape, spec: AttentionSpec) -> None:
+    """Launch attention for a small batch and for a full one, which use different variants of the kernel."""
     query_heads, kv_heads, head_size = heads
-    cache = KvCache(gpu.TritonKernels(_PROCESSORS, tiles), 1)
-    buffer = InputBuffer(1024, 8, 1024, True, torch.device("cpu"))
-    for tokens in (8, 1024):
+    full_batch = 1024
+    blocks_per_sequence = 8
+    cache = KvCache(gpu.TritonKernels(_MULTIPROCESSORS, tiles), 1)
+    buffer = InputBuffer(full_batch, blocks_per_sequence, full_batch, with_spans=True, device=torch.device("cpu"))
+    for tokens in (8, full_batch):
         angles = torch.zeros(tokens, head_size, dtype=dtype)
         projected = torch.zeros(tokens, query_heads + 2 * kv_heads, head_size, dtype=dtype)
-        query, key, value = projected.split([query_heads, kv_heads, kv_heads], 1)
-        PagedPass(cache, buffer.views(tokens).batch).attend(query, key, value, spec, Rotary(angles, angles))
+        query, key, value = projected.split([query_heads, kv_heads, kv_heads], dim=1)
+        batch = buffer.views(tokens).batch
+        PagedPass(cache, batch).attend(query, key, value, spec, Rotary(angles, angles))
 
 
 def launch_every_kernel(capability: int, every_shape: bool) -> None:
-    dtype = torch.bfloat16 if capability >= 80 else torch.float16
+    """Launch each kernel with the sizes of real models. `every_shape` adds the attention of eight more models."""
+    dtype = torch.bfloat16 if capability >= _AMPERE else torch.float16
     zeros = partial(torch.zeros, dtype=dtype)
-    tiles = read_tiles(Card("", capability, _PROCESSORS))
+    tiles = read_tiles(Card("", capability, _MULTIPROCESSORS))
     shapes = [
         ((64, 8, 64), AttentionSpec(0.1, window=128, sinks=zeros(64))),  # gpt-oss
         ((32, 8, 128), AttentionSpec(0.1)),  # Llama 3.1 8B
@@ -141,36 +185,45 @@ def launch_every_kernel(capability: int, every_shape: bool) -> None:
     for heads, spec in shapes:
         launch_attention(tiles, dtype, heads, spec)
 
-    kernels = gpu.TritonKernels(_PROCESSORS, tiles, quantize=capability >= 89)
-    kernels.rms_norm(zeros(8, 4096), zeros(4096), 1e-5, zeros(8, 4096))
-    kernels.rms_norm(zeros(8, 128), zeros(128), 1e-5)
-    kernels.gated_silu(zeros(8, 2 * 14336))
-    for logits in (zeros(2, 128256), torch.zeros(2, 128256)):
-        kernels.sample(logits, sampling_batch(torch.arange(2), 1.0, 20, 0.9))
-    kernels.projection(zeros(16, 14336), None)
+    # The other kernels get the sizes of Llama 3.1 8B.
+    hidden_size = 4096
+    head_size = 128
+    intermediate_size = 14336
+    vocab_size = 128256
+    kernels = gpu.TritonKernels(_MULTIPROCESSORS, tiles, quantize=capability >= _ADA)
+    kernels.rms_norm(zeros(8, hidden_size), zeros(hidden_size), 1e-5, zeros(8, hidden_size))
+    kernels.rms_norm(zeros(8, head_size), zeros(head_size), 1e-5)
+    kernels.gated_silu(zeros(8, 2 * intermediate_size))
+    for logits_dtype in (dtype, torch.float32):
+        logits = torch.zeros(2, vocab_size, dtype=logits_dtype)
+        kernels.sample(logits, sampling_batch(torch.arange(2), temperature=1.0, top_k=20, top_p=0.9))
+    kernels.projection(zeros(16, intermediate_size), None)
 
 
-def main(
-    capabilities: Annotated[list[int], typer.Argument(help="Compute capabilities, such as 90 for an H100.")],
-    every_shape: Annotated[bool, typer.Option("--every-shape", help="Eleven models' heads instead of three.")] = False,
-) -> None:
-    if unknown := set(capabilities) - _SHARED_KIB.keys():
-        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(map(str, _SHARED_KIB))}.")
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu.compiler",
+        description="Compile the Triton kernels without a GPU, and check them.",
+    )
+    parser.add_argument(
+        "capabilities", nargs="+", type=int, choices=_SHARED_KIB, help="Compute capabilities, such as 90 for an H100."
+    )
+    parser.add_argument("--every-shape", action="store_true", help="Use the heads of eleven models instead of three.")
+    arguments = parser.parse_intermixed_args()
+
     print(f"Triton {triton.__version__}")
     failed = False
-    for capability in capabilities:
-        for each in compile_launches(capability, partial(launch_every_kernel, capability, every_shape)):
-            faults = each.faults(capability)
-            failed = failed or bool(faults)
-            print(
-                f"sm_{capability} {each.kernel:16} {each.variant:40} {each.registers:3} registers,"
-                f" {each.spilled_bytes:4} bytes spilled, {each.shared_bytes >> 10:3} KiB shared,"
-                f" product {each.product}, {each.prefetched_tiles} prefetched",
-                *(f"FAILED: {fault}" for fault in faults),
-                flush=True,
-            )
-    raise typer.Exit(int(failed))
+    for capability in arguments.capabilities:
+        launch = partial(launch_every_kernel, capability, arguments.every_shape)
+        for kernel in compile_launches(capability, launch):
+            line = f"sm_{capability} {kernel}"
+            for fault in kernel.faults(capability):
+                line += f" FAILED: {fault}"
+                failed = True
+            print(line, flush=True)
+    if failed:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

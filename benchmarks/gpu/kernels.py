@@ -1,4 +1,9 @@
-"""Every kernel against the reference, by itself and under NVIDIA's compute-sanitizer."""
+"""Checks every Triton kernel against the reference kernels, on random inputs.
+
+The `sanitizer` part repeats some of the checks under NVIDIA's compute-sanitizer, which finds stray memory accesses.
+
+    python -m benchmarks.gpu.check kernels sanitizer
+"""
 
 import os
 import shutil
@@ -9,86 +14,118 @@ from pathlib import Path
 import torch
 
 from benchmarks import kernel_checks as checks
-from benchmarks.gpu.machine import Machine
+from benchmarks.gpu.machine import Machine, kernels_without_splitting
 from benchmarks.gpu.tasks import SkippedError
-from engine.kernels.gpu.kernels import TritonKernels
 from engine.kernels.gpu.tiles import read_tiles
 from engine.kernels.inputs import SPAN_TOKENS
 from engine.model.paged.prefixes import LEAST_SHARERS
 
-_OTHERS = "norm, activation, sampling and fp8"
-_HEADS: dict[str, checks.Heads] = {
+_OTHER_KERNELS = "norm, activation, sampling and fp8"
+_HEADS: dict[str, checks.HeadShape] = {
     "attention with heads of 128": (14, 2, 128, 128),
     "attention with heads of 80": (4, 4, 80, 80),
     "attention with heads of 64": (32, 8, 64, 64),
     "attention with heads of 256": (8, 4, 256, 256),
 }
-_SMOKE_HEADS: dict[str, checks.Heads] = {"attention with heads of 16": (2, 1, 16, 16)}
-_UNSUPPORTED = "Device not supported"  # what the sanitizer says in some sandboxes
+_SMOKE_HEADS: dict[str, checks.HeadShape] = {"attention with heads of 16": (2, 1, 16, 16)}
+_SANITIZER_FLAGS = ["--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no", "--print-limit=5"]
+_SANITIZER_UNSUPPORTED = "Device not supported"  # The sanitizer prints this in some sandboxes.
 
 
 def check_names(machine: Machine) -> list[str]:
-    return [_OTHERS, *(_SMOKE_HEADS if machine.smoke else _HEADS)]
+    """List the names that `check` takes."""
+    attention_checks = _SMOKE_HEADS if machine.smoke else _HEADS
+    return [_OTHER_KERNELS, *attention_checks]
 
 
 def sanitized_names(machine: Machine) -> list[str]:
-    """Heads that are loaded with a mask and without are the two kinds that address memory differently."""
-    return check_names(machine)[: 1 if machine.smoke else 3]
+    """List the checks that are repeated under the sanitizer.
+
+    Attention addresses memory in only two ways: heads of 80 are loaded with a mask, and heads of 128 without one.
+    """
+    if machine.smoke:
+        return [_OTHER_KERNELS]
+    return [_OTHER_KERNELS, "attention with heads of 128", "attention with heads of 80"]
 
 
 def check(machine: Machine, name: str) -> None:
-    if name == _OTHERS:
-        _check_others(machine)
+    if name == _OTHER_KERNELS:
+        _check_rows(machine)
+        _check_sampling(machine)
+        if machine.has_fp8:
+            _check_fp8(machine)
     else:
-        _check_attention(machine, (_HEADS | _SMOKE_HEADS)[name])
+        all_heads = _HEADS | _SMOKE_HEADS
+        _check_attention(machine, all_heads[name])
 
 
-def _check_attention(machine: Machine, heads: checks.Heads) -> None:
-    """With RoPE and the cache write. Without multiprocessors to fill, the kernels never split a sequence's keys."""
-    whole = TritonKernels(0, read_tiles(machine.card))
-    every_kernels = [machine.kernels()] if machine.smoke else [machine.kernels(), whole]
-    extras = checks.EXTRAS[:1] if machine.smoke else [*checks.EXTRAS, {"window": 200}]
-    sharers = LEAST_SHARERS if machine.smoke else SPAN_TOKENS + 6
+def _check_attention(machine: Machine, heads: checks.HeadShape) -> None:
+    """Check attention together with RoPE and the cache write, both with and without splitting a sequence's keys."""
+    if machine.smoke:
+        kernel_sets = [machine.kernels()]
+        extras = checks.EXTRAS[:1]
+        sharers = LEAST_SHARERS
+    else:
+        kernel_sets = [machine.kernels(), kernels_without_splitting(read_tiles(machine.card))]
+        extras = [*checks.EXTRAS, {"window": 200}]
+        sharers = SPAN_TOKENS + 6
     for extra in extras:
-        for kernels in every_kernels:
+        for kernels in kernel_sets:
             checks.check_attention(kernels, heads, extra, machine.dtype, machine.device)
             checks.check_long_sequence(kernels, heads, extra, machine.dtype, machine.device)
             checks.check_shared_prefix(kernels, heads, extra, sharers, machine.dtype, machine.device)
         print(f"With {extra or 'no options'}, it equals the reference in {machine.dtype}.")
 
 
-def _check_others(machine: Machine) -> None:
-    for width in (75,) if machine.smoke else (128, 4096, 5000):
+def _check_rows(machine: Machine) -> None:
+    widths = [75] if machine.smoke else [128, 4096, 5000]
+    for width in widths:
         checks.check_rows(machine.kernels(), width, machine.dtype, machine.device)
     print(f"The norm and the activation equal the reference in {machine.dtype}.")
-    draws, vocab_size = (8, 300) if machine.smoke else (200, 128256)
+
+
+def _check_sampling(machine: Machine) -> None:
+    draws = 8 if machine.smoke else 200
+    vocab_size = 300 if machine.smoke else 128256
     for dtype in (machine.dtype, torch.float32):
         checks.check_sampling(machine.kernels(), draws, vocab_size, dtype, machine.device)
         print(f"From logits in {dtype}, {draws} samples equal the reference's.")
-    if machine.has_fp8:
-        dtype = torch.float32 if machine.smoke else machine.dtype  # The check's values are too large for float16.
-        checks.check_fp8(machine.kernels(quantize=True), 48 if machine.smoke else 5120, dtype, machine.device)
-        print("The fp8 product is as close as its format allows.")
+
+
+def _check_fp8(machine: Machine) -> None:
+    width = 48 if machine.smoke else 5120
+    dtype = torch.float32 if machine.smoke else machine.dtype  # The check's values are too large for float16.
+    checks.check_fp8(machine.kernels(quantize=True), width, dtype, machine.device)
+    print("The fp8 product is as close as its format allows.")
 
 
 def check_under_sanitizer(machine: Machine, name: str) -> None:
-    """A smoke test has no CUDA to sanitize, so it runs the same command by itself."""
+    """Run one check in a new process under the sanitizer. A smoke test has no CUDA, so it runs that process alone."""
     command = [sys.executable, "-m", __name__, name, machine.device]
     if not machine.smoke:
-        toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-        sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-        if not sanitizer:
-            raise SkippedError("compute-sanitizer is not installed.")
-        options = ["--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no", "--print-limit=5"]
-        command = [sanitizer, *options, *command]
-    # With torch's pool of memory, a stray access would land in another tensor and pass.
+        command = [_find_sanitizer(), *_SANITIZER_FLAGS, *command]
+    # With torch's caching allocator, a stray access would land in another tensor and go unnoticed.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
-    if _UNSUPPORTED in done.stdout:
+    completed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+    if _SANITIZER_UNSUPPORTED in completed.stdout:
         raise SkippedError("compute-sanitizer does not support this device.")
-    print(done.stdout, end="")
-    done.check_returncode()
+    print(completed.stdout, end="")
+    completed.check_returncode()
+
+
+def _find_sanitizer() -> str:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    if not sanitizer:
+        raise SkippedError("compute-sanitizer is not installed.")
+    return sanitizer
+
+
+def main() -> None:
+    """Run one check in the process that `check_under_sanitizer` starts."""
+    name, device = sys.argv[1:]
+    check(Machine(smoke=device == "cpu", scratch=Path()), name)
 
 
 if __name__ == "__main__":
-    check(Machine(smoke=sys.argv[2] == "cpu", scratch=Path()), sys.argv[1])
+    main()

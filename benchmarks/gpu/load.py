@@ -1,4 +1,10 @@
-"""A load from safetensors at real size, and the memory that it leaves for the KV cache."""
+"""Measures how long an 8B model takes to load, and checks how the engine divides the GPU's memory.
+
+It writes random weights as safetensors, loads them with and without fp8, and runs one full batch. The peak must stay
+within `gpu_memory_fraction`, and the KV cache must get what is left.
+
+    python -m benchmarks.gpu.check load
+"""
 
 import json
 import time
@@ -8,96 +14,124 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from benchmarks.gpu.cases import cases
 from benchmarks.gpu.machine import Machine
-from benchmarks.gpu.tasks import SkippedError
-from benchmarks.synthetic import save_shape
+from benchmarks.synthetic import kv_items_per_token, save_without_weights
+from benchmarks.workloads import Case
 from engine.config import BLOCK_TOKENS, EngineConfig
 from engine.model.loading.checkpoint import Checkpoint
 
 _GIB = 2**30
-_OVER = 0.01  # of the card, for what the driver allocates as kernels first run
-_UNUSED = 0.1
+# These are shares of the GPU's memory. The excess allows for what the driver allocates when kernels first run.
+_MAX_EXCESS = 0.01
+_MAX_UNUSED = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Memory:
-    """Of a card, in bytes."""
+class MemoryUse:
+    """How an engine used the GPU's memory, in bytes."""
 
     total: int
+    """All the memory that the GPU has."""
     allowed: float
+    """The engine's share of it, by `gpu_memory_fraction`."""
     peak: int
     """The most that was in use, from the start of the load to the end of a full batch."""
     held: int
     """What torch holds after that batch."""
     cache: int
+    """The size of the KV cache."""
     unquantised_weights: int
+    """What the weights would take without quantisation."""
 
     def faults(self, quantised: bool) -> list[str]:
         found = []
-        if self.peak > self.allowed + _OVER * self.total:
+        if self.peak > self.allowed + _MAX_EXCESS * self.total:
             found.append("The engine took more than its share of the card.")
-        if self.peak < self.allowed - _UNUSED * self.total:
+        if self.peak < self.allowed - _MAX_UNUSED * self.total:
             found.append("The KV cache did not get the rest of the engine's share.")
         if quantised and self.held - self.cache >= self.unquantised_weights:
             found.append("Quantising freed no memory for the KV cache.")
         return found
 
 
-def _folder(machine: Machine) -> Path:
-    return machine.scratch / "checkpoint"
-
-
 def write_checkpoint(machine: Machine) -> None:
-    """Random weights in the largest case's shape. There is a file for each layer, so that little memory is needed."""
-    case = cases(machine.smoke)[-1]
-    folder = _folder(machine)
-    outline = Checkpoint(EngineConfig(save_shape(folder, case.config))).outline()
+    """Write random weights for the largest model. Each layer has its own file, so that little memory is needed."""
+    case = _largest_case(machine)
+    folder = _checkpoint_folder(machine)
+    model = save_without_weights(folder, case.config)
+    empty_model = Checkpoint(EngineConfig(model)).outline()
 
-    def invent(size: torch.Size) -> torch.Tensor:
-        if len(size) == 1:
-            return torch.ones(size, dtype=machine.dtype)
-        return torch.empty(size, dtype=machine.dtype, device=machine.device).normal_(std=0.02).cpu()
-
-    files: dict[str, str] = {}
-    layers = groupby(outline.named_parameters(), key=lambda named: named[0].split(".")[:3])
+    weight_map: dict[str, str] = {}
+    layers = groupby(empty_model.named_parameters(), key=_layer_of)
     for number, (_, parameters) in enumerate(layers):
-        tensors = {name: invent(parameter.shape) for name, parameter in parameters}
+        tensors = {name: _random_weight(machine, parameter.shape) for name, parameter in parameters}
         file_name = f"model-{number:05}.safetensors"
-        save_file(tensors, folder / file_name, {"format": "pt"})
-        files |= dict.fromkeys(tensors, file_name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    print(f"The shape of {case.name} takes {size / _GIB:.1f} GiB of safetensors.")
+        save_file(tensors, folder / file_name, metadata={"format": "pt"})
+        weight_map.update(dict.fromkeys(tensors, file_name))
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    total_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    print(f"The shape of {case.name} takes {total_bytes / _GIB:.1f} GiB of safetensors.")
 
 
 def check(machine: Machine, quantize: str | None) -> None:
-    if quantize == "fp8" and not machine.has_fp8:
-        raise SkippedError("This machine has no fp8 product.")
-    config = cases(machine.smoke)[-1].config
+    """Load the checkpoint that `write_checkpoint` left, run a full batch, and check the memory that was used."""
+    if quantize == "fp8":
+        machine.require_fp8()
+    config = _largest_case(machine).config
     started = time.monotonic()
-    with machine.engine(str(_folder(machine)), in_process=True, quantize=quantize) as engine:
+    with machine.engine(str(_checkpoint_folder(machine)), in_process=True, quantize=quantize) as engine:
         info = engine.info
         cache_tokens = info.cache_blocks * BLOCK_TOKENS
-        token_items = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-        cache_bytes = cache_tokens * token_items * machine.dtype.itemsize
+        cache_bytes = cache_tokens * kv_items_per_token(config) * machine.dtype.itemsize
         print(f"It loaded in {time.monotonic() - started:.0f} s, of which {info.warm_up_s:.0f} s were the warm-up.")
         print(f"The KV cache has {cache_bytes / _GIB:.1f} GiB, for {cache_tokens:,} tokens.")
-        engine.submit([7] * (info.step_tokens - 4), n=info.max_sequences, max_tokens=3, logprobs=True).result()
+
+        # This job needs the most memory: a full prefill step, and then a full batch with log-probabilities.
+        long_prompt = [7] * (info.step_tokens - 4)
+        engine.submit(long_prompt, n=info.max_sequences, max_tokens=3, logprobs=True).result()
         if machine.smoke:
             return
         free, total = torch.cuda.mem_get_info()
         held = torch.cuda.memory_reserved()
-    memory = Memory(
+
+    used_outside_torch = total - free - held
+    memory = MemoryUse(
         total=total,
         allowed=engine.config.gpu_memory_fraction * total,
-        peak=total - free - held + torch.cuda.max_memory_reserved(),
+        peak=used_outside_torch + torch.cuda.max_memory_reserved(),
         held=held,
         cache=cache_bytes,
         unquantised_weights=sum(info.stage_weights) * machine.dtype.itemsize,
     )
     print(f"Weights, graphs and activations hold {(held - cache_bytes) / _GIB:.1f} GiB.")
     print(f"At most {memory.peak / _GIB:.1f} GiB were in use, and {memory.allowed / _GIB:.1f} are allowed.")
-    if faults := memory.faults(quantised=bool(quantize)):
+    faults = memory.faults(quantised=bool(quantize))
+    if faults:
         raise RuntimeError(" ".join(faults))
+
+
+def _largest_case(machine: Machine) -> Case:
+    return cases(machine.smoke)[-1]
+
+
+def _checkpoint_folder(machine: Machine) -> Path:
+    return machine.scratch / "checkpoint"
+
+
+def _layer_of(named_parameter: tuple[str, Tensor]) -> list[str]:
+    """Return the start of a parameter's name, such as ["model", "layers", "0"]."""
+    name, _ = named_parameter
+    return name.split(".")[:3]
+
+
+def _random_weight(machine: Machine, size: torch.Size) -> Tensor:
+    is_norm = len(size) == 1
+    if is_norm:
+        return torch.ones(size, dtype=machine.dtype)
+    weight = torch.empty(size, dtype=machine.dtype, device=machine.device)
+    return weight.normal_(std=0.02).cpu()

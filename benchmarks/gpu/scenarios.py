@@ -1,74 +1,102 @@
-"""The models, settings and prompts with which the engine's logits are compared with transformers'."""
+"""The models, settings and prompts with which the logits check compares the engine with transformers."""
 
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
-from benchmarks.synthetic import shape
+from benchmarks.synthetic import Config, Heads, kv_items_per_token, model_config, tiny_config
 from engine.config import BLOCK_TOKENS
+
+_KV_ITEM_BYTES = 2  # The KV cache is float16 or bfloat16.
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
-    config: dict[str, Any]
+    """One model with the jobs to run on it."""
+
+    config: Config
     prompts: list[list[int]]
     max_tokens: int
     settings: dict[str, Any]
-    """For the engine."""
+    """The settings of the engine."""
     options: dict[str, Any] = field(default_factory=dict)
-    """For each job."""
+    """The options of each job."""
     needs_graphs: bool = True
+    """Whether the check fails if the engine has no CUDA graphs."""
     needs_preemption: bool = False
+    """Whether the check fails if no sequence is preempted."""
+
+    @property
+    def uses_fp8(self) -> bool:
+        return self.settings.get("quantize") == "fp8"
+
+    def with_settings(self, **settings: Any) -> Self:
+        return replace(self, settings=self.settings | settings)
+
+    def with_config(self, **config: Any) -> Self:
+        return replace(self, config=self.config | config)
 
 
 def mixed_prompts(smoke: bool, seed: int = 0) -> list[list[int]]:
-    """Of many lengths. Three in four begin with the same stem."""
+    """Return prompts of many lengths. Three in four begin with the same prefix."""
+    count = 3 if smoke else 96
+    prefix_tokens = 20 if smoke else 300
+    max_own_tokens = 12 if smoke else 200
     rng = random.Random(seed)
-    count, stem_tokens, most_own_tokens = (3, 20, 12) if smoke else (96, 300, 200)
-    stem = _tokens(rng, stem_tokens)
-    return [(stem if index % 4 else []) + _tokens(rng, rng.randint(1, most_own_tokens)) for index in range(count)]
+    prefix = _random_tokens(rng, prefix_tokens)
+    prompts = []
+    for index in range(count):
+        prompt = _random_tokens(rng, rng.randint(1, max_own_tokens))
+        if index % 4 != 0:
+            prompt = prefix + prompt
+        prompts.append(prompt)
+    return prompts
 
 
-def _tokens(rng: random.Random, count: int) -> list[int]:
+def _random_tokens(rng: random.Random, count: int) -> list[int]:
     return [rng.randrange(256) for _ in range(count)]
 
 
-def _family(smoke: bool, kind: str, heads: tuple[int, int, int], layers: int = 1, **config: Any) -> Scenario:
-    """A smoke test has as few `layers` as it can, and always the same small heads."""
+def _basic_scenario(smoke: bool, model_type: str, heads: Heads, smoke_layers: int = 1) -> Scenario:
+    """Run mixed prompts on a small model. A smoke test has as few layers as it can, and always the same tiny heads."""
+    prompts = mixed_prompts(smoke)
     if smoke:
-        return Scenario(shape(kind, 320, 32, 64, layers, (2, 1, 16)) | config, mixed_prompts(smoke), 3, {})
+        return Scenario(tiny_config(model_type, smoke_layers), prompts, max_tokens=3, settings={})
+    config = model_config(model_type, vocab_size=4096, hidden_size=512, intermediate_size=1024, layers=2, heads=heads)
     settings = {"max_sequences": 128, "step_tokens": 1024, "kv_cache_bytes": 256 << 20}
-    return Scenario(shape(kind, 4096, 512, 1024, 2, heads) | config, mixed_prompts(smoke), 48, settings)
+    return Scenario(config, prompts, max_tokens=48, settings=settings)
 
 
 def llama(smoke: bool) -> Scenario:
-    return _family(smoke, "llama", (8, 2, 64))
+    return _basic_scenario(smoke, "llama", Heads(query=8, kv=2, size=64))
 
 
 def qwen3(smoke: bool) -> Scenario:
-    return _family(smoke, "qwen3", (8, 4, 128))
+    return _basic_scenario(smoke, "qwen3", Heads(query=8, kv=4, size=128))
 
 
 def gemma(smoke: bool) -> Scenario:
-    """One layer with a window that the prompts outgrow, and one without."""
-    config: dict[str, Any] = {
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 12 if smoke else 160,
-        "query_pre_attn_scalar": 16 if smoke else 256,
-    }
-    return _family(smoke, "gemma3_text", (4, 2, 256), layers=2, **config)
+    """One layer has a sliding window that the prompts outgrow, and the other has none."""
+    scenario = _basic_scenario(smoke, "gemma3_text", Heads(query=4, kv=2, size=256), smoke_layers=2)
+    window = 12 if smoke else 160
+    return scenario.with_config(
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=window,
+        query_pre_attn_scalar=scenario.config["head_dim"],
+    )
 
 
-def experts(smoke: bool) -> Scenario:
-    """transformers' experts make the host wait on most cards, and then they cannot be recorded."""
-    config: dict[str, Any] = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32 if smoke else 256}
-    return replace(_family(smoke, "qwen3_moe", (8, 4, 128), **config), needs_graphs=False)
+def mixture_of_experts(smoke: bool) -> Scenario:
+    """On most GPUs transformers' experts make the host wait, and then they cannot be recorded in a CUDA graph."""
+    scenario = _basic_scenario(smoke, "qwen3_moe", Heads(query=8, kv=4, size=128))
+    expert_size = 32 if smoke else 256
+    scenario = scenario.with_config(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=expert_size)
+    return replace(scenario, needs_graphs=False)
 
 
 def fp8(smoke: bool) -> Scenario:
-    plain = llama(smoke)
-    return replace(plain, settings=plain.settings | {"quantize": "fp8"})
+    return llama(smoke).with_settings(quantize="fp8")
 
 
 def logits_processors(smoke: bool) -> Scenario:
@@ -77,26 +105,29 @@ def logits_processors(smoke: bool) -> Scenario:
 
 
 def preemption(smoke: bool) -> Scenario:
-    plain = llama(smoke)
-    if smoke:  # Two sequences that each grow to three blocks.
-        plain = replace(plain, prompts=[list(range(16)), list(range(16, 32))], max_tokens=18)
-    config = plain.config
-    token_bytes = 2 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    cache_bytes = (4 if smoke else 128) * BLOCK_TOKENS * token_bytes
-    return replace(plain, settings=plain.settings | {"kv_cache_bytes": cache_bytes}, needs_preemption=True)
+    """The KV cache is too small for all the sequences at once."""
+    scenario = replace(llama(smoke), needs_preemption=True)
+    if smoke:  # These two sequences each grow to three blocks.
+        scenario = replace(scenario, prompts=[list(range(16)), list(range(16, 32))], max_tokens=18)
+    cache_blocks = 4 if smoke else 128
+    block_bytes = BLOCK_TOKENS * kv_items_per_token(scenario.config) * _KV_ITEM_BYTES
+    return scenario.with_settings(kv_cache_bytes=cache_blocks * block_bytes)
 
 
 def long_prompt(smoke: bool) -> Scenario:
-    """One prompt of 16,000 tokens, three times."""
-    plain = _family(smoke, "llama", (8, 2, 128), max_position_embeddings=16384)
-    return replace(plain, prompts=[_tokens(random.Random(0), 100 if smoke else 16_000)] * 3)
+    """One prompt of 16,000 tokens is submitted three times."""
+    scenario = _basic_scenario(smoke, "llama", Heads(query=8, kv=2, size=128))
+    scenario = scenario.with_config(max_position_embeddings=16384)
+    prompt_tokens = 100 if smoke else 16_000
+    prompt = _random_tokens(random.Random(0), prompt_tokens)
+    return replace(scenario, prompts=[prompt] * 3)
 
 
 def two_stages(smoke: bool) -> Scenario:
-    """Both are on one card."""
-    plain = _family(smoke, "llama", (8, 2, 64), layers=2)
-    stages = {"stages": 2, "device": "cpu" if smoke else "cuda:0,cuda:0", "in_process": False}
-    return replace(plain, settings=plain.settings | stages)
+    """The model is split into two pipeline stages, which are both on one GPU."""
+    scenario = _basic_scenario(smoke, "llama", Heads(query=8, kv=2, size=64), smoke_layers=2)
+    device = "cpu" if smoke else "cuda:0,cuda:0"
+    return scenario.with_settings(stages=2, device=device, in_process=False)
 
 
 SCENARIOS: dict[str, Callable[[bool], Scenario]] = {
@@ -104,7 +135,7 @@ SCENARIOS: dict[str, Callable[[bool], Scenario]] = {
     "Llama": llama,
     "Qwen3": qwen3,
     "Gemma 3": gemma,
-    "Qwen3-MoE": experts,
+    "Qwen3-MoE": mixture_of_experts,
     "fp8": fp8,
     "logits processors": logits_processors,
     "preemption": preemption,

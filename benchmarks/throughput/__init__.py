@@ -1,1 +1,1 @@
-"""The fleet against the bare engine and its peers, on the CPU."""
+"""The CPU throughput benchmark, which compares the fleet with the bare engine and with other libraries."""

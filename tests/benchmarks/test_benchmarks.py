@@ -1,11 +1,13 @@
+"""Each benchmark runs to its end at a tiny size. No test looks at a timing."""
+
 import json
 import subprocess
 import sys
 
 import pytest
 
-from benchmarks.roofline import necessary
-from benchmarks.synthetic import shape
+from benchmarks.roofline import necessary_work
+from benchmarks.synthetic import Heads, model_config
 from benchmarks.workloads import Case, Job, made_up_workloads
 from tests.harness import ROOT
 
@@ -43,10 +45,12 @@ def test_the_gpu_benchmark_runs_as_a_smoke_test():
 
 
 def test_the_roofline_counts_a_shared_prefix_once():
-    config = shape("llama", 10, 2, 3, 1, (1, 1, 2))
-    body, head = 4 * 2 * 2 + 3 * 2 * 3, 2 * 10
-    flops, moved = necessary(Case("", config, [Job((1, 2, 3), 2, n=2), Job((1, 2, 4), 1)], ""), item_bytes=1)
+    config = model_config("llama", vocab_size=10, hidden_size=2, intermediate_size=3, layers=1, heads=Heads(1, 1, 2))
+    layer_weights = 4 * 2 * 2 + 3 * 2 * 3
+    lm_head_weights = 2 * 10
+    jobs = [Job((1, 2, 3), max_tokens=2, n=2), Job((1, 2, 4), max_tokens=1)]
+    work = necessary_work(Case("", config, jobs), item_bytes=1)
     # Four different prompt tokens and two of output. They attend to 1, 2, 3, 3, 4 and 4 keys.
-    assert flops == 2 * body * 6 + 2 * head * 4 + 4 * 2 * 17
+    assert work.flops == 2 * layer_weights * 6 + 2 * lm_head_weights * 4 + 4 * 2 * 17
     # Two steps of weights; six tokens written; and in the second step, the prompt and each choice's token read.
-    assert moved == 2 * (body + head) + 2 * 2 * (6 + 3 + 2)
+    assert work.moved_bytes == 2 * (layer_weights + lm_head_weights) + 2 * 2 * (6 + 3 + 2)

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu.check`, without a card."""
+"""Tests `python -m benchmarks.gpu.check` as far as that is possible without a GPU."""
 
 import os
 import subprocess
@@ -6,12 +6,13 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import pytest
 
 from benchmarks.gpu.check import PARTS
-from benchmarks.gpu.faults import FAULTS
-from benchmarks.gpu.load import Memory
+from benchmarks.gpu.load import MemoryUse
+from benchmarks.gpu.planted_faults import FAULTS
 from benchmarks.gpu.tasks import Task, TaskRunner
 from engine.kernels.gpu.tiles import TILES_FILE, Card, read_tiles
 from tests.harness import ROOT
@@ -53,9 +54,9 @@ def test_a_crash_an_error_and_a_hang_hide_no_other_task(tmp_path):
     works = {"crash": os.abort, "hang": partial(time.sleep, 600), "error": partial(int, "x"), "fine": partial(print, 7)}
     tasks = [Task("test", name, work) for name, work in works.items()]
     runner = TaskRunner(tmp_path, preload=[])
-    outcomes = runner.run(tasks, at_once=2, deadline=time.monotonic() + 300)
-    ended = {outcome.task.name: outcome for outcome in (next(outcomes) for _ in range(3))}
-    outcomes.close()
+    results = runner.run(tasks, at_once=2, deadline=time.monotonic() + 300)
+    ended = {result.task.name: result for result in islice(results, 3)}
+    results.close()
     assert (ended["crash"].status, ended["crash"].lines[-1]) == ("FAILED", "Its process was ended by SIGABRT.")
     assert (ended["error"].status, ended["error"].lines[-1][:10]) == ("FAILED", "ValueError")
     assert (ended["fine"].status, ended["fine"].lines) == ("passed", ["7"])
@@ -68,7 +69,7 @@ def test_a_crash_an_error_and_a_hang_hide_no_other_task(tmp_path):
     [({"peak": 74}, "more than its share"), ({"peak": 60}, "did not get the rest"), ({"cache": 52}, "freed no memory")],
 )
 def test_the_memory_check_can_fail(change, fault):
-    good = Memory(total=80, allowed=72, peak=72, held=71, cache=59, unquantised_weights=16)
+    good = MemoryUse(total=80, allowed=72, peak=72, held=71, cache=59, unquantised_weights=16)
     assert not good.faults(quantised=True)
     (found,) = replace(good, **change).faults(quantised=True)
     assert fault in found
