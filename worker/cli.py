@@ -1,12 +1,12 @@
-"""The `worker` command."""
+"""The `worker` command and its subcommands."""
 
 import json
 import os
 import signal
 import sys
 import threading
-from contextlib import nullcontext
-from typing import Annotated
+from contextlib import ExitStack
+from typing import Annotated, Any
 
 import typer
 
@@ -18,88 +18,148 @@ from fleet.command_line.terminal import examples, new_app, run_app
 from fleet.connection import connect
 from fleet.durations import parse_duration
 from fleet.settings import Settings, model_name
-from worker.backends.devices import free_devices, list_devices
-from worker.backends.local_engine import engine_errors, load_engine
+from worker.backends.base import Backend
+from worker.backends.devices import list_devices, reserve_devices
+from worker.backends.local_engine import load_engine, translate_engine_errors
 from worker.monitoring.logs import set_up_logs
 
-app = new_app("Generate for the fleet.")
+_EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = new_app(
+    "Run a worker, which loads one model and generates the results of the jobs that are queued for that model.",
+    epilog=examples(f"worker start -m {_EXAMPLE_MODEL}"),
+)
 
 
-@app.command(epilog=examples("worker start -m MODEL --device cuda:1 --exit-when-idle 10m"))
+def _timeout_flag(name: str, description: str) -> Any:
+    return setting(name, description, panel="Stopping and restarting", metavar="DURATION")
+
+
+def _monitoring_flag(name: str, description: str, *flags: str, metavar: str | None = None) -> Any:
+    return setting(name, description, *flags, panel="Logs and metrics", metavar=metavar)
+
+
+Grace = Annotated[str, _timeout_flag("GRACE", "How long a stopping worker may take to save its unfinished jobs.")]
+ExitWhenIdle = Annotated[
+    str | None,
+    _timeout_flag("EXIT_WHEN_IDLE", "Exit after this long without a job, such as 10m. The default is never."),
+]
+StallTimeout = Annotated[
+    str | None,
+    _timeout_flag(
+        "STALL_TIMEOUT",
+        "Restart the engine if it has jobs and makes no step for this long."
+        " The default is 60s, or more for a slow model.",
+    ),
+]
+MetricsAddress = Annotated[
+    str, _monitoring_flag("METRICS_ADDRESS", "The address on which to serve /metrics and /health.", metavar="ADDRESS")
+]
+MetricsPort = Annotated[
+    int,
+    _monitoring_flag(
+        "METRICS_PORT",
+        "The port of /metrics and /health. 0 takes any free port, which `fleet status --json` then shows.",
+        metavar="PORT",
+    ),
+]
+LogJson = Annotated[bool, _monitoring_flag("LOG_JSON", "Write each log line as a JSON object.", "--log-json")]
+Verbose = Annotated[bool, _monitoring_flag("VERBOSE", "Also log a line when a chunk of jobs ends.", "--verbose")]
+
+
+@app.command(
+    epilog=examples(f"worker start -m {_EXAMPLE_MODEL}", "worker start -m MODEL --device cuda:1 --exit-when-idle 10m")
+)
 @with_flags(EngineFlags)
 def start(
     flags: EngineFlags,
     model: Model,
-    grace: Annotated[str, setting("GRACE", "How long a stop may take to save unfinished jobs.")] = "25s",
-    exit_when_idle: Annotated[str | None, setting("EXIT_WHEN_IDLE", "Stop after so long without work: 10m.")] = None,
-    stall_timeout: Annotated[str | None, setting("STALL_TIMEOUT", "Restart an engine that makes no step.")] = None,
-    metrics_address: Annotated[str, setting("METRICS_ADDRESS", "Of /metrics and /health.")] = "127.0.0.1",
-    metrics_port: Annotated[int, setting("METRICS_PORT", "0 takes any; `fleet status --json` tells which.")] = 0,
-    log_json: Annotated[bool, setting("LOG_JSON", "Log one JSON object a line.", "--log-json")] = False,
-    verbose: Annotated[bool, setting("VERBOSE", "Also log the end of each chunk.", "--verbose")] = False,
+    grace: Grace = "25s",
+    exit_when_idle: ExitWhenIdle = None,
+    stall_timeout: StallTimeout = None,
+    metrics_address: MetricsAddress = "127.0.0.1",
+    metrics_port: MetricsPort = 0,
+    log_json: LogJson = False,
+    verbose: Verbose = False,
     stop_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Run one worker in the foreground. Ctrl-C or SIGTERM saves its unfinished jobs for the next."""
-    set_up_logs(log_json, verbose)
+    """Run one worker in the foreground.
+
+    Ctrl-C or SIGTERM stops it. It first saves its unfinished jobs, so that another worker can continue them.
+    """
+    set_up_logs(as_json=log_json, verbose=verbose)
     engine_settings = flags.engine_settings()
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
-    with engine_errors():
+    with translate_engine_errors():
         under_torchrun = join_torchrun(flags.stages)
     settings = Settings.from_environment()
-    from worker.service import Service, Timeouts  # Slow to import, and not needed by --help or `devices`.
+    from worker.service import Service, Timeouts  # It is slow to import, and the other commands do not need it.
 
-    timeouts = Timeouts(parse_duration(grace) or 0, parse_duration(exit_when_idle), parse_duration(stall_timeout))
+    timeouts = Timeouts(
+        grace_s=parse_duration(grace) or 0, idle_s=parse_duration(exit_when_idle), stall_s=parse_duration(stall_timeout)
+    )
     model = model_name(model)
-    with connect(settings) as fleet:
-        named, stages = engine_settings.get("device"), engine_settings["stages"]
-        with (
-            nullcontext(named)
-            if named or under_torchrun
-            else free_devices(settings.cache, stages, flags.strict) as device
-        ):
-            Service(fleet, model, timeouts).run(
-                lambda weights: load_engine(model, engine_settings | {"device": device, "weights": weights}),
-                metrics_address,
-                metrics_port,
-            )
+    with connect(settings) as fleet, ExitStack() as reservations:
+        device = flags.device
+        if not device and not under_torchrun:
+            device = reservations.enter_context(reserve_devices(settings.cache, flags.stages, flags.strict))
+
+        def load_backend(weights: str | None) -> Backend:
+            return load_engine(model, engine_settings | {"device": device, "weights": weights})
+
+        Service(fleet, model, timeouts).run(load_backend, metrics_address, metrics_port)
 
 
-@app.command()
+@app.command(epilog=examples(f"worker warm -m {_EXAMPLE_MODEL}"))
 @with_flags(EngineFlags)
 def warm(flags: EngineFlags, model: Model) -> None:
-    """Fetch the model and compile its kernels into TOKENMILL_CACHE, then exit. This needs no server."""
-    load_engine(model_name(model), flags.engine_settings()).close()
+    """Download a model and compile its kernels, so that workers start faster later.
+
+    The kernels are kept in the folder TOKENMILL_CACHE. This command needs no server, and exits when it is done.
+    """
+    engine = load_engine(model_name(model), flags.engine_settings())
+    engine.close()
 
 
-@app.command(hidden=True)
+@app.command(hidden=True, epilog=examples("worker measure -m MODEL < requests.jsonl"))
 @with_flags(EngineFlags)
 def measure(flags: EngineFlags, model: Model) -> None:
-    """For `producer count`. Print the context, and for each request on stdin its tokens or its error, as JSON lines."""
+    """Count the tokens of requests, on behalf of `producer count`.
+
+    It prints the model's context length, and then a JSON line for each request on stdin: its tokens or its error.
+    """
     from engine.config import EngineConfig
     from engine.measure import Measure
     from fleet.protocol.jobs import Request
 
-    with engine_errors():
-        ruler = Measure(EngineConfig(model_name(model), **flags.engine_settings()))
-    print(ruler.context_tokens)
+    with translate_engine_errors():
+        token_counter = Measure(EngineConfig(model_name(model), **flags.engine_settings()))
+    print(token_counter.context_tokens)
     for line in sys.stdin.buffer:
         request = Request.loads(line.decode())
         try:
-            print(json.dumps(ruler.tokens(request.prompt, request.options)))
+            print(json.dumps(token_counter.tokens(request.prompt, request.options)))
         except RequestError as error:
             print(json.dumps({"code": error.code, "message": str(error)}))
 
 
-@app.command()
+@app.command(epilog=examples("worker devices", "worker devices --stages 2"))
 def devices(device: Device = None, stages: Stages = 1) -> None:
-    """List the devices on which `fleet up` would start a worker, a line for each worker."""
-    found, size = [device] if device else list_devices(), max(1, stages)
-    for first in range(0, max(1, len(found) - size + 1), size):
-        print(",".join(found[first : first + size]))
+    """List the devices on which `fleet up` would start workers.
+
+    Each line is one worker. With --stages, a line has several devices, separated by commas.
+    """
+    available = [device] if device else list_devices()
+    devices_per_worker = max(1, stages)
+    worker_count = max(1, len(available) // devices_per_worker)
+    for index in range(worker_count):
+        first = index * devices_per_worker
+        print(",".join(available[first : first + devices_per_worker]))
 
 
 def _stop_when_stdin_closes() -> None:
+    """Stop this worker when the command that started it ends, which closes the pipe even if it is killed."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -1,4 +1,4 @@
-"""A duty that a thread repeats."""
+"""A background thread that calls one function at a fixed interval."""
 
 import logging
 import threading
@@ -10,17 +10,23 @@ from fleet.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
-_LOG_EVERY_S = 30
+_LOG_INTERVAL_S = 30
+"""A function that keeps failing is logged at most this often."""
 
 
 class PeriodicThread:
-    """Runs `duty` at once, after every pause, and one last time on exit. A failure is logged and tried again."""
+    """A context manager that calls `function` on entry, after every `interval_s`, and one last time on exit.
 
-    def __init__(self, name: str, pause_s: float, duty: Callable[[], None], patience_s: float = 10) -> None:
-        self._pause_s, self._duty, self._patience_s = pause_s, duty, patience_s
+    A failure is logged, and the next call is the retry. The exit waits at most `join_timeout_s` for the last call.
+    """
+
+    def __init__(self, name: str, interval_s: float, function: Callable[[], None], join_timeout_s: float = 10) -> None:
+        self._interval_s = interval_s
+        self._function = function
+        self._join_timeout_s = join_timeout_s
         self._stopping = threading.Event()
-        self._quiet_until = 0.0
-        self._thread = threading.Thread(target=self._repeat, name=name, daemon=True)
+        self._next_log_at = 0.0
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -28,19 +34,28 @@ class PeriodicThread:
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        self._thread.join(self._patience_s)
+        self._thread.join(self._join_timeout_s)
 
-    def _repeat(self) -> None:
-        self._tick()
-        while not self._stopping.wait(self._pause_s):
-            self._tick()
-        self._tick()
+    def _run(self) -> None:
+        self._call()
+        while not self._stopping.wait(self._interval_s):
+            self._call()
+        self._call()
 
-    def _tick(self) -> None:
+    def _call(self) -> None:
         try:
-            self._duty()
+            self._function()
         except Exception as error:
-            if time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + _LOG_EVERY_S
-                known = isinstance(error, UnavailableError)  # Another error's message may quote a row.
-                log.warning("The %s will try again. %s", self._thread.name, error if known else "", exc_info=not known)
+            self._log_failure(error)
+
+    def _log_failure(self, error: Exception) -> None:
+        now = time.monotonic()
+        if now < self._next_log_at:
+            return
+        self._next_log_at = now + _LOG_INTERVAL_S
+        name = self._thread.name
+        if isinstance(error, UnavailableError):
+            log.warning("The worker's %s could not do its work, and will try again. %s", name, error)
+        else:
+            # Another error's message may quote a user's row, so the log shows only its traceback and its type.
+            log.warning("The worker's %s had an unexpected error, and will try again.", name, exc_info=error)

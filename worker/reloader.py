@@ -1,4 +1,8 @@
-"""Keeps this worker on the weights that the fleet has chosen for its model."""
+"""Carries out `fleet reload` in this worker: it keeps the backend on the weights that the fleet has chosen.
+
+Each `fleet reload` is a numbered row in Postgres. It is on trial until a worker has loaded its weights, which records
+their revision, or until every worker has failed to, which records a refusal.
+"""
 
 import logging
 import time
@@ -15,78 +19,120 @@ from worker.leases.manager import LeaseManager
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 30
+LoadBackend = Callable[[str | None], Backend]
+"""Starts a backend with the weights at a path, or with the model's own weights if the path is None."""
+
+_RETRY_INTERVAL_S = 30
+_NO_RELOAD = -1
 
 
 class Reloader:
-    def __init__(self, db: Database, model: str, load: Callable[[str | None], Backend]) -> None:
-        self._db, self._model, self._load = db, model, load
-        self.trouble: str | None = None
-        """Why this worker cannot serve the wanted weights."""
-        self._served: Reload | None = None
-        self._failed = self._crashed = -1
+    """Chooses the weights of each new backend, and swaps a running one's weights when the fleet's choice changes."""
+
+    def __init__(self, db: Database, model: str, load_backend: LoadBackend) -> None:
+        self._db = db
+        self._model = model
+        self._load_backend = load_backend
+        self.error: str | None = None
+        """Why this worker cannot serve the weights that the fleet wants."""
+        self._current: Reload | None = None
+        self._failed_number = _NO_RELOAD
+        self._crashed_number = _NO_RELOAD
         self._retry_at = 0.0
 
     @property
-    def tried(self) -> int:
-        return self._failed if self.trouble or not self._served else self._served.number
+    def last_tried_number(self) -> int:
+        """The number of the reload that this worker serves, or, if `error` is set, of the one that it cannot load."""
+        if self.error or not self._current:
+            return self._failed_number
+        return self._current.number
 
     def start_backend(self) -> Backend:
-        """The first takes the fleet's weights. A replacement takes its forerunner's, and so needs no Postgres."""
-        if served := self._served:
-            backend = self._load(served.weights)
-            if cause := _mismatch(served, backend):
-                backend.close()
-                raise InputError(cause)
-            return backend
-        self._served, proven = (wanted_reload(self._db, self._model, on_trial) for on_trial in (True, False))
-        if self._served != proven:
-            with suppress(InputError):  # `tick` tries them again, once it is clear that the fault is theirs.
-                return self._load(self._served.weights)
-        self._served = proven
-        return self._load(proven.weights)
+        """Start the worker's first backend, or a replacement for one that has failed."""
+        if self._current:
+            return self._start_replacement(self._current)
+        return self._start_first()
 
     def tick(self, backend: Backend, lease_manager: LeaseManager) -> None:
-        if backend.failure or lease_manager.draining or not self._served:
+        """Let the worker take jobs if it has the wanted weights. Otherwise stop taking jobs, and load the weights."""
+        if backend.failure or lease_manager.draining or not self._current:
             return
-        if self._served.on_trial:
-            self._served = judge(self._db, self._model, self._served.number, revision=backend.info.revision)
+        if self._current.on_trial:
+            self._current = judge(self._db, self._model, self._current.number, revision=backend.info.revision)
         wanted = wanted_reload(self._db, self._model)
-        if wanted.number == self._served.number and not _mismatch(wanted, backend):
-            self.trouble = None
-            lease_manager.reopen()
+        if wanted.number == self._current.number and not _revision_mismatch(wanted, backend):
+            self.error = None
+            lease_manager.resume_leasing()
             return
-        lease_manager.wind_down()
-        if wanted.number == self._failed and time.monotonic() < self._retry_at:
-            if wanted.on_trial and self._all_have_failed(wanted):
-                judge(self._db, self._model, wanted.number, refusal=self.trouble)
-            return
-        self.trouble = None
-        if (cause := self._change(backend, wanted)) and not lease_manager.draining:
-            log.error("Cannot take the new weights. %s", cause)
-            self.trouble, self._failed, self._retry_at = cause, wanted.number, time.monotonic() + _RETRY_S
 
-    def _change(self, backend: Backend, wanted: Reload) -> str | None:
-        """Return why the weights cannot be served, if that is known."""
+        lease_manager.pause_leasing()
+        is_waiting_to_retry = wanted.number == self._failed_number and time.monotonic() < self._retry_at
+        if is_waiting_to_retry:
+            if wanted.on_trial and self._all_workers_failed(wanted):
+                judge(self._db, self._model, wanted.number, refusal=self.error)
+            return
+
+        self.error = None
+        error = self._swap_weights(backend, wanted)
+        if error and not lease_manager.draining:
+            log.error(
+                "This worker cannot load the new weights, and takes no jobs while the fleet wants them. %s", error
+            )
+            self.error = error
+            self._failed_number = wanted.number
+            self._retry_at = time.monotonic() + _RETRY_INTERVAL_S
+
+    def _start_first(self) -> Backend:
+        """Load the fleet's latest weights. If they are on trial and do not load, take the latest proven ones."""
+        latest = wanted_reload(self._db, self._model, on_trial=True)
+        proven = wanted_reload(self._db, self._model, on_trial=False)
+        if latest != proven:
+            self._current = latest
+            # If they fail, `tick` tries them again once the proven weights have shown that the machine is sound.
+            with suppress(InputError):
+                return self._load_backend(latest.weights)
+        self._current = proven
+        return self._load_backend(proven.weights)
+
+    def _start_replacement(self, current: Reload) -> Backend:
+        """Load the weights that the failed backend had. This works even while Postgres is unreachable."""
+        backend = self._load_backend(current.weights)
+        mismatch = _revision_mismatch(current, backend)
+        if mismatch:
+            backend.close()
+            raise InputError(mismatch, code="revision_mismatch")
+        return backend
+
+    def _swap_weights(self, backend: Backend, wanted: Reload) -> str | None:
+        """Load the wanted weights. Return why they cannot be served, if that is certain."""
         weights = wanted.weights or self._model
-        log.info("Finishing the running jobs, and then loading %s.", weights)
+        log.info("This worker will finish its running jobs, and then load the weights in %s.", weights)
         try:
             backend.reload(weights)
         except EngineError as error:
-            # The first crash may have been the doing of a job that was finishing.
-            is_certain, self._crashed = isinstance(error, ModelError) or self._crashed == wanted.number, wanted.number
-            return str(error) if is_certain else None
-        self._served = wanted
-        log.info("Loaded revision %s.", backend.info.revision)
-        return _mismatch(wanted, backend)
+            # One crash proves nothing against the weights, since a job that was finishing may have caused it.
+            crashed_before = self._crashed_number == wanted.number
+            self._crashed_number = wanted.number
+            if isinstance(error, ModelError) or crashed_before:
+                return str(error)
+            return None
+        self._current = wanted
+        log.info("The new weights are loaded. Their revision is %s.", backend.info.revision)
+        return _revision_mismatch(wanted, backend)
 
-    def _all_have_failed(self, wanted: Reload) -> bool:
-        """One worker's failure may be only its own machine's."""
+    def _all_workers_failed(self, wanted: Reload) -> bool:
+        """Whether no worker could load the weights. One worker's failure may be only its own machine's fault."""
         workers = live_workers(self._db, self._model)
-        return bool(workers) and all((each.state, each.tried) == ("unfit", wanted.number) for each in workers)
+        if not workers:
+            return False
+        return all(worker.state == "unfit" and worker.tried == wanted.number for worker in workers)
 
 
-def _mismatch(reload: Reload, backend: Backend) -> str | None:
-    if reload.revision in (None, backend.info.revision):
+def _revision_mismatch(reload: Reload, backend: Backend) -> str | None:
+    """An error message if the backend found other weights at the reload's path than the rest of the fleet did."""
+    if reload.revision is None or reload.revision == backend.info.revision:
         return None
-    return f"{reload.weights} holds revision {backend.info.revision} here, not {reload.revision}."
+    return (
+        f"{reload.weights} holds revision {backend.info.revision} on this machine, but the fleet serves revision"
+        f" {reload.revision}. Put the same weights at that path on every machine, or run `fleet reload` again."
+    )

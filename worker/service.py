@@ -1,11 +1,13 @@
-"""A worker's life: join the fleet, load the model, serve, hand work back, leave."""
+"""A worker from start to exit: it joins the fleet, loads the model, serves jobs, hands work back and leaves.
+
+The main thread runs Celery, which gives each chunk of jobs a thread. Everything else is a `PeriodicThread`.
+"""
 
 import atexit
 import gc
 import logging
 import os
 import signal
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
@@ -13,83 +15,129 @@ from fleet.connection import Fleet
 from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.queue.broker import connect_redis
-from fleet.queue.celery_queue import Queue, own_queue
+from fleet.queue.celery_queue import Queue
 from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
-from worker.backends.base import Backend
 from worker.backends.supervisor import TICK_S, Supervisor
 from worker.leases.manager import LeaseManager
-from worker.monitoring.gauges import Gauges
 from worker.monitoring.health import ServingParts, WorkerHealth
 from worker.monitoring.http import serve_metrics
 from worker.monitoring.job_metrics import JobMetrics
+from worker.monitoring.state_metrics import StateCollector
 from worker.periodic import PeriodicThread
 from worker.queue.celery_internals import consume, request_stop
 from worker.queue.feeder import Feeder
-from worker.reloader import Reloader
+from worker.reloader import LoadBackend, Reloader
+from worker.sessions import Sessions
 
 log = logging.getLogger(__name__)
+
+_HEARTBEAT_INTERVAL_S = 1
+_RELOAD_CHECK_INTERVAL_S = 1
+_SESSION_CHECK_INTERVAL_S = 1
+_FEEDER_INTERVAL_S = 2 * FRAME_S
 
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
+    """The values of --grace, --exit-when-idle and --stall-timeout."""
+
     grace_s: float = 25
     idle_s: float | None = None
     stall_s: float | None = None
 
 
 class Service:
-    def __init__(self, fleet: Fleet, model: str, timeouts: Timeouts) -> None:
-        self._fleet, self._timeouts = fleet, timeouts
-        self._me = Worker(worker_name(os.getpid()), model, os.getpid())
-        self._job_metrics, self._health = JobMetrics(), WorkerHealth(fleet.db, self._me)
+    """One worker process, which serves one model."""
 
-    def run(self, load: Callable[[str | None], Backend], metrics_address: str, metrics_port: int) -> None:
-        """`load` takes the weights, if they are not the model's own."""
-        health, weights = self._health, Reloader(self._fleet.db, self._me.model, load)
-        self._job_metrics.registry.register(Gauges(self._fleet.db, health))
+    def __init__(self, fleet: Fleet, model: str, timeouts: Timeouts) -> None:
+        self._fleet = fleet
+        self._timeouts = timeouts
+        self._worker = Worker(worker_name(os.getpid()), model, os.getpid())
+        self._job_metrics = JobMetrics()
+        self._health = WorkerHealth(fleet.db, self._worker)
+
+    def run(self, load_backend: LoadBackend, metrics_address: str, metrics_port: int) -> None:
+        """Serve jobs until the worker is asked to stop. Raise UnavailableError if its backend keeps failing."""
+        registry = self._job_metrics.registry
+        registry.register(StateCollector(self._fleet.db, self._health))
+        reloader = Reloader(self._fleet.db, self._worker.model, load_backend)
         try:
-            with serve_metrics(metrics_address, metrics_port, self._job_metrics.registry, health.describe) as url:
-                health.me = replace(self._me, metrics_url=url)
-                with PeriodicThread("heartbeat", 1, health.beat):
-                    supervisor = Supervisor(weights.start_backend, self._timeouts.stall_s)
+            with serve_metrics(metrics_address, metrics_port, registry, self._health.describe) as metrics_url:
+                self._health.worker = replace(self._worker, metrics_url=metrics_url)
+                with PeriodicThread("heartbeat", _HEARTBEAT_INTERVAL_S, self._health.send_heartbeat):
+                    supervisor = Supervisor(reloader.start_backend, self._timeouts.stall_s)
                     try:
-                        self._serve(supervisor, weights)
+                        self._serve(supervisor, reloader)
                     finally:
                         supervisor.backend.close()
         finally:
             with suppress(UnavailableError):
-                leave(self._fleet.db, self._me)
-        if supervisor.exit_reason:
-            raise UnavailableError(f"This worker withdraws: {supervisor.exit_reason}")
-        log.info("%s has stopped.", self._me.name)
+                leave(self._fleet.db, self._worker)
+        if supervisor.fatal_error:
+            raise UnavailableError(supervisor.fatal_error, code="engine_failed")
+        log.info("The worker %s has stopped.", self._worker.name)
 
-    def _serve(self, supervisor: Supervisor, weights: Reloader) -> None:
-        db, info = self._fleet.db, supervisor.backend.info
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: request_stop())
-        gc.freeze()  # Sweeps over the imported libraries would hold up the tokens.
-        atexit.register(gc.unfreeze)  # Triton complains of what is not freed at exit.
-        queue = Queue(db, self._fleet.redis_url, self._me.model)
-        with closing(connect_redis(self._fleet.redis_url, check=False)) as redis:
+    def _serve(self, supervisor: Supervisor, reloader: Reloader) -> None:
+        """Build the parts that need a loaded model, start their threads, and run Celery until it stops."""
+        _stop_on_signals()
+        _exempt_startup_objects_from_gc()
+        fleet = self._fleet
+        worker = self._worker
+        queue = Queue(fleet.db, fleet.redis_url, worker.model)
+        sessions = Sessions(fleet.db, worker.name, supervisor)
+        queue_names = [queue.name, sessions.queue_name]
+        # Each chunk holds a thread. At worst a chunk is down to one sequence, which is either running or waiting.
+        thread_count = 2 * supervisor.backend.info.max_sequences + CHUNK_JOBS
+
+        with closing(connect_redis(fleet.redis_url, check=False)) as redis:
             publisher = Publisher(redis)
-            lease_manager = LeaseManager(db, self._me, supervisor, publisher, self._job_metrics, self._timeouts.grace_s)
-            self._health.parts = ServingParts(supervisor, lease_manager, weights)
+            lease_manager = LeaseManager(
+                fleet.db,
+                worker,
+                supervisor,
+                publisher,
+                self._job_metrics,
+                grace_s=self._timeouts.grace_s,
+                on_chunk_end=sessions.note_finished_jobs,
+            )
+            feeder = Feeder(fleet, worker, queue, queue_names, redis, lease_manager)
+            self._health.parts = ServingParts(supervisor, lease_manager, reloader)
 
             def supervise() -> None:
                 supervisor.tick()
-                if supervisor.exit_reason or lease_manager.idle_s > (self._timeouts.idle_s or float("inf")):
+                if supervisor.fatal_error or self._has_idled_too_long(lease_manager):
                     request_stop()
 
+            def check_for_reload() -> None:
+                reloader.tick(supervisor.backend, lease_manager)
+
+            # The threads stop in reverse order, so the publisher still sends what the lease manager stores last.
             with (
-                PeriodicThread("supervisor", TICK_S, supervise, patience_s=1),
-                PeriodicThread("reloader", 1, lambda: weights.tick(supervisor.backend, lease_manager), patience_s=0.1),
+                PeriodicThread("supervisor", TICK_S, supervise, join_timeout_s=1),
+                PeriodicThread("reloader", _RELOAD_CHECK_INTERVAL_S, check_for_reload, join_timeout_s=0.1),
+                PeriodicThread("session cleaner", _SESSION_CHECK_INTERVAL_S, sessions.free_unused, join_timeout_s=1),
                 PeriodicThread("publisher", FRAME_S, publisher.flush),
                 PeriodicThread("lease manager", FRAME_S, lease_manager.tick),
-                PeriodicThread("feeder", 2 * FRAME_S, Feeder(self._fleet, self._me, queue, redis, lease_manager).tick),
+                PeriodicThread("feeder", _FEEDER_INTERVAL_S, feeder.tick),
             ):
-                log.info("%s is ready.", self._me.name)
-                threads = 2 * info.max_sequences + CHUNK_JOBS  # At worst a chunk is one sequence, running or waiting.
-                queues = [queue.name, own_queue(self._me.name)]
-                consume(queue.app, self._me.name, queues, threads, lease_manager, self._health.figures)
+                log.info("The worker %s is ready.", worker.name)
+                consume(queue.app, worker.name, queue_names, thread_count, lease_manager, self._health.flower_stats)
+
+    def _has_idled_too_long(self, lease_manager: LeaseManager) -> bool:
+        if not self._timeouts.idle_s:
+            return False
+        return lease_manager.idle_s > self._timeouts.idle_s
+
+
+def _stop_on_signals() -> None:
+    """Make Ctrl-C, SIGTERM and SIGHUP begin a warm shutdown. A signal that is ignored, as under nohup, stays so."""
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signal_number) != signal.SIG_IGN:
+            signal.signal(signal_number, lambda *_: request_stop())
+
+
+def _exempt_startup_objects_from_gc() -> None:
+    """Keep the garbage collector from scanning the imported libraries, which would hold up the tokens."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton complains of objects that are not freed at exit.

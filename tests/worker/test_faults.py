@@ -11,7 +11,9 @@ from benchmarks.sandbox import until
 from tests.harness import Site
 
 LONG = {"prompt": "long", "max_tokens": 2500, "ignore_eos": True}
-OWNERS = "SELECT DISTINCT pid FROM chunks JOIN workers ON worker = name WHERE state = 'leased' AND open_tokens > 0"
+LEASE_HOLDERS = (
+    "SELECT DISTINCT pid FROM chunks JOIN workers ON worker = name WHERE state = 'leased' AND open_tokens > 0"
+)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,7 @@ class Watched:
         with (site.folder / f"{name}.stream").open("w") as output:
             self.readers = [site.start("producer", "stream", name, "--json", stdout=output)]
         self.readers.append(site.start("producer", "wait", name))
-        self.owner = psutil.Process(until(lambda: site.sql(OWNERS))[0][0])
+        self.lease_holder = psutil.Process(until(lambda: site.sql(LEASE_HOLDERS))[0][0])
 
     def attempts_at_the_end(self):
         for reader in self.readers:
@@ -76,13 +78,13 @@ def test_an_idle_worker_gets_the_jobs_that_another_has_not_started(duo):
 
 def test_a_frozen_workers_late_writes_are_refused_and_it_goes_back_to_work(duo):
     run = Watched(duo, "frozen")
-    run.owner.suspend()
+    run.lease_holder.suspend()
     try:
         until(lambda: duo.sql("SELECT 1 FROM chunks WHERE attempt = 2"))
     finally:
-        run.owner.resume()
+        run.lease_holder.resume()
     assert 2 in run.attempts_at_the_end()
-    assert "Lost the lease" in (duo.folder / "children.log").read_text()
+    assert "This worker lost its lease on chunk" in (duo.folder / "children.log").read_text()
     until(lambda: len(duo.sql("SELECT 1 FROM workers WHERE hungry")) == 2)
     Watched(duo, "thawed").attempts_at_the_end()
     assert len(workers_of(duo, "thawed")) == 2
@@ -104,28 +106,33 @@ def test_workers_wait_and_stream_outlast_the_servers(duo, fault):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_an_engine_is_replaced_and_its_jobs_run_again(duo, fault):
     run = Watched(duo, fault.name)
-    (engine,) = run.owner.children()
+    (engine,) = run.lease_holder.children()
     engine.send_signal(fault)
     assert 2 in run.attempts_at_the_end()
     assert gone(engine)
-    until(lambda: run.owner.children() and duo.sql("SELECT 1 FROM workers WHERE ready AND pid = %s", run.owner.pid))
+    until(
+        lambda: (
+            run.lease_holder.children()
+            and duo.sql("SELECT 1 FROM workers WHERE ready AND pid = %s", run.lease_holder.pid)
+        )
+    )
 
 
 def test_sigterm_hands_jobs_back_with_their_tokens(duo):
     with duo.subscribed("tokenmill:stream:term") as read:
         run = Watched(duo, "term")
-        run.owner.terminate()
+        run.lease_holder.terminate()
         events = read()
     assert 2 in run.attempts_at_the_end()
     assert all(event["offset"] > 0 for event in events if event["type"] == "delta" and event["attempt"] == 2)
     assert faults.joined(events) == faults.stored(duo.export("term"))
-    assert next(worker for worker in duo.workers if worker.pid == run.owner.pid).wait() == 0
+    assert next(worker for worker in duo.workers if worker.pid == run.lease_holder.pid).wait() == 0
 
 
 def test_a_killed_workers_jobs_restart_elsewhere_and_its_engine_ends(duo):
     run = Watched(duo, "killed")
-    (engine,) = run.owner.children()
-    run.owner.kill()
+    (engine,) = run.lease_holder.children()
+    run.lease_holder.kill()
     assert 2 in run.attempts_at_the_end()
     assert gone(engine)
 

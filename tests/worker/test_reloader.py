@@ -14,12 +14,16 @@ from worker.reloader import Reloader
 class Member:
     """A worker, its engine and its lease manager in one. `sees` maps each path to its revision, or to an error."""
 
-    failure, draining, is_open = None, False, False
+    failure = None
+    draining = False
+    is_leasing = False
 
     def __init__(self, db, name, **sees):
-        self.db, self.name, self.sees = db, name, {None: "own", "m": "own"} | sees
-        self.weights = Reloader(db, "m", self.load)
-        self.weights.start_backend()
+        self.db = db
+        self.name = name
+        self.sees = {None: "own", "m": "own"} | sees
+        self.reloader = Reloader(db, "m", self.load)
+        self.reloader.start_backend()
         self.tick()
 
     def load(self, path):
@@ -30,23 +34,24 @@ class Member:
         return self
 
     def reload(self, path):
-        if isinstance(found := self.sees.get(path, ModelError("not here")), Exception):
+        found = self.sees.get(path, ModelError("not here"))
+        if isinstance(found, Exception):
             raise found
         self.info = SimpleNamespace(revision=found)
 
-    def reopen(self):
-        self.is_open = True
+    def resume_leasing(self):
+        self.is_leasing = True
 
-    def wind_down(self):
-        self.is_open = False
+    def pause_leasing(self):
+        self.is_leasing = False
 
     def close(self):
         pass
 
     def tick(self):
-        self.weights.tick(self, self)
-        state = "unfit" if self.weights.trouble else "ready"
-        beat(self.db, Worker(self.name, "m", 1, state=state, tried=self.weights.tried))
+        self.reloader.tick(self, self)
+        state = "unfit" if self.reloader.error else "ready"
+        beat(self.db, Worker(self.name, "m", 1, state=state, tried=self.reloader.last_tried_number))
 
 
 @pytest.fixture
@@ -56,9 +61,10 @@ def db(fleet, idle):
 
 
 def settle(*members):
+    """Tick until nothing changes. Return the revision that each member serves, or None if it takes no jobs."""
     for member in members * 4:
         member.tick()
-    return [member.info.revision if member.is_open else None for member in members]
+    return [member.info.revision if member.is_leasing else None for member in members]
 
 
 def test_a_worker_that_lacks_the_weights_or_has_others_stands_aside(db):
@@ -67,8 +73,10 @@ def test_a_worker_that_lacks_the_weights_or_has_others_stands_aside(db):
     assert settle(*members) == [None, "r1", None]
     assert settle(Member(db, "late", new="r1")) == ["r1"]
     members[1].sees["new"] = "overwritten"
-    with pytest.raises(InputError, match="holds revision overwritten here, not r1"):
-        members[1].weights.start_backend()
+    with pytest.raises(
+        InputError, match="holds revision overwritten on this machine, but the fleet serves revision r1"
+    ):
+        members[1].reloader.start_backend()
 
 
 def test_weights_that_fail_or_crash_everywhere_are_refused(db):

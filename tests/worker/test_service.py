@@ -27,7 +27,7 @@ def test_an_idle_worker_exits_when_told_to(idle, tiny):
 def test_a_start_after_a_warm_up_compiles_nothing(site, tiny):
     site.env |= {"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
     del site.env["NUMBA_CACHE_DIR"]
-    assert "s of it warm-up" in site.run("worker", "warm", "-m", tiny).stderr
+    assert "s were the warm-up" in site.run("worker", "warm", "-m", tiny).stderr
     second = site.run("worker", "warm", "-m", tiny).stdout
     assert f"data loaded from '{site.settings.kernel_cache}" in second
     assert "data saved" not in second

@@ -1,1 +1,1 @@
-"""What turns a job into tokens: the `Backend` interface, Tokenmill's own engine, and their supervision."""
+"""What turns a job into tokens: the `Backend` interface, starting Tokenmill's own engine, and supervising it."""

@@ -1,4 +1,4 @@
-"""`Backend`: all that a worker needs of the thing that generates. `engine.Engine` is one."""
+"""`Backend`, the interface between a worker and whatever generates its tokens. `engine.Engine` implements it."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -11,22 +11,24 @@ from engine.prompts import Prompt
 from engine.results import Delta, Result, Snapshot, Suspended
 
 Event = Delta | Result | Suspended | EngineError
-"""A job gives any number of deltas, and then exactly one of the others."""
+"""What a job's listener receives: any number of deltas, and then exactly one of the other three."""
 
 
 class Backend(Protocol):
     """Turns jobs into events. Any thread may call it, and it calls the listeners from a thread of its own."""
 
     info: ModelInfo
+    """The loaded model and the backend's limits."""
     load: SchedulerStats
-    """Its latest counts. `steps` must keep rising while it has jobs, or the worker takes it for hung."""
+    """The latest counters. `steps` must keep rising while there are jobs, or the worker treats the backend as hung."""
     failure: EngineError | None
-    """Why it can serve no more. The worker then replaces it."""
+    """Why the backend can serve no more jobs. Once this is set, the worker replaces the backend."""
     reloading: bool
+    """Whether a call of `reload` is in progress."""
 
     @property
     def idle(self) -> bool:
-        """Whether it has no job."""
+        """Whether the backend has no job."""
 
     @property
     def backlog(self) -> int:
@@ -34,7 +36,7 @@ class Backend(Protocol):
 
     @property
     def wants_more(self) -> bool:
-        """Whether the worker should lease another chunk for it."""
+        """Whether the worker should lease another chunk of jobs for the backend."""
 
     def start(
         self,
@@ -47,17 +49,21 @@ class Backend(Protocol):
     ) -> int:
         """Start a job and return its id. Raise RequestError if this job cannot be served.
 
-        The job goes on from `resume`, goes ahead of waiting jobs if `urgent`, and generates only `choices`.
+        With `resume`, the job continues from a snapshot. With `urgent`, it goes ahead of the waiting jobs.
+        With `choices`, only the choices with those indexes are generated.
         """
 
     def cancel(self, job_id: int) -> None:
         """End the job with a `Result` that has its text so far."""
 
     def suspend(self, job_id: int, only_unstarted: bool = False) -> None:
-        """End the job with a `Suspended`, from which another worker can go on, unless it finishes first."""
+        """End the job with a `Suspended`, from which another worker can continue, unless it finishes first.
+
+        With `only_unstarted`, a job that is already running is left to finish.
+        """
 
     def completion_tokens(self, job_id: int) -> int:
-        """How many tokens a job has so far, or 0 once it has ended."""
+        """How many tokens a job has generated so far, or 0 once it has ended."""
 
     def has_begun(self, job_id: int) -> bool:
         """Whether a job that has not ended has had a token from this backend."""
@@ -66,7 +72,7 @@ class Backend(Protocol):
         """Free the KV cache that a session's last step left."""
 
     def reload(self, weights: str) -> None:
-        """Let the jobs end, and take other weights. Raise ModelError if they cannot be served."""
+        """Wait for the jobs to end, and then load other weights. Raise ModelError if those cannot be served."""
 
     def close(self, reason: str = ...) -> None:
-        """Stop. Jobs that have not ended get an EngineError with `reason`."""
+        """Stop the backend. Jobs that have not ended get an EngineError whose message is `reason`."""

@@ -1,4 +1,4 @@
-"""Starting an engine, with its errors as the commands report them."""
+"""Starts Tokenmill's own engine as a worker's backend, and logs what it loaded."""
 
 import logging
 import time
@@ -7,32 +7,49 @@ from contextlib import contextmanager
 from typing import Any
 
 from engine.api import Engine
+from engine.config import ModelInfo
 from engine.errors import EngineError, ModelError
 from fleet.errors import InputError, UnavailableError
+from fleet.wording import plural
 
 log = logging.getLogger(__name__)
 
+_RUNNER_NAMES = {"paged": "the paged runner", "general": "the fallback runner"}
+
 
 @contextmanager
-def engine_errors() -> Iterator[None]:
+def translate_engine_errors() -> Iterator[None]:
+    """Turn the engine's errors into the fleet's, which give a command its exit status."""
     try:
         yield
+    except ModelError as error:
+        raise InputError(str(error), code="cannot_load_model") from error
     except EngineError as error:
-        raise (InputError if isinstance(error, ModelError) else UnavailableError)(str(error)) from error
+        raise UnavailableError(str(error), code="engine_failed") from error
 
 
 def load_engine(model: str, settings: dict[str, Any]) -> Engine:
-    log.info("Loading %s.", settings.get("weights") or model)
-    started = time.monotonic()
-    with engine_errors():
+    """Start an engine, and return once the model is loaded. `settings` are the keywords of `Engine`."""
+    log.info("The worker is loading %s.", settings.get("weights") or model)
+    started_at = time.monotonic()
+    with translate_engine_errors():
         engine = Engine(model, **settings)
-    info = engine.info
+    _log_loaded_model(engine.info, time.monotonic() - started_at)
+    return engine
+
+
+def _log_loaded_model(info: ModelInfo, load_s: float) -> None:
+    log.info("The model loaded in %.1f s, of which %.1f s were the warm-up.", load_s, info.warm_up_s)
+    kernels = f"{info.kernels} kernels"
+    if info.graphs:
+        kernels += " and CUDA graphs"
+    log.info("The model runs on %s in %s, with %s.", info.device, info.precision, kernels)
     log.info(
-        f"Loaded in {time.monotonic() - started:.1f} s, {info.warm_up_s:.1f} s of it warm-up: {info.device},"
-        f" {info.precision}, {info.kernels} kernels{' in graphs' if info.graphs else ''},"
-        f" {info.cache_blocks} blocks of KV cache, a context of {info.context_tokens} tokens."
+        "The KV cache has %s, and a sequence can have up to %s.",
+        plural(info.cache_blocks, "block"),
+        plural(info.context_tokens, "token"),
     )
     if len(info.stage_weights) > 1:
-        log.info("Its stages hold %s parameters.", ", ".join(f"{count:,}" for count in info.stage_weights))
-    log.info("It runs on the %s path, because %s.", info.path, info.path_reason)
-    return engine
+        parameter_counts = " + ".join(f"{count:,}" for count in info.stage_weights)
+        log.info("The model's %d stages hold %s parameters.", len(info.stage_weights), parameter_counts)
+    log.info("The model uses %s, because %s.", _RUNNER_NAMES[info.path], info.path_reason)

@@ -1,4 +1,4 @@
-"""Keeps an engine running: it replaces one that dies or hangs, and gives up on one that never works."""
+"""Keeps a backend running: it replaces one that crashes or hangs, and gives up when replacements do not work."""
 
 import logging
 from collections.abc import Callable
@@ -13,60 +13,106 @@ from worker.backends.base import Backend
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
-_LEAST_STALL_S = 60
-_MOST_CRASHES_IN_A_ROW = 16  # Well above what it takes to isolate a poison job: see `poison_jobs`.
+"""How often `Supervisor.tick` must be called."""
+
+# Without --stall-timeout, the timeout is the longest of a minimum and these multiples of the model's own times.
+_MIN_STALL_TIMEOUT_S = 60
+_SLOWEST_STEP_MULTIPLE = 10
+_WARM_UP_MULTIPLE = 5
+
+_MAX_CRASHES_IN_A_ROW = 16
+"""This is well above the six crashes that it can take to isolate a poison job."""
+
+_TEST_PROMPT = (0,)
+_TEST_OPTIONS = Options(max_tokens=2, ignore_eos=True)
 
 
 class Supervisor:
-    def __init__(self, load: Callable[[], Backend], stall_s: float | None) -> None:
-        self._load, self._stall_s = load, stall_s
-        self.backend = load()
-        self.exit_reason: str | None = None
-        """Why this worker must withdraw."""
-        self._closing = False
-        self._crashes = self._steps = 0
-        self.quiet_s = self._longest_s = 0.0
+    """Holds the worker's current backend. Read `backend` each time that it is needed, since it may be replaced."""
+
+    def __init__(self, start_backend: Callable[[], Backend], stall_timeout_s: float | None) -> None:
+        self._start_backend = start_backend
+        self._given_stall_timeout_s = stall_timeout_s
+        self.backend = start_backend()
+        self.fatal_error: str | None = None
+        """Why the supervisor has given up. Once this is set, the worker must exit."""
+        self.stalled_s = 0.0
+        """How long the backend has had jobs without making a step."""
+        self._may_restart = True
+        self._crashes_in_a_row = 0
+        self._last_step_count = 0
+        self._slowest_step_s = 0.0
 
     def note_success(self) -> None:
-        self._crashes = 0
+        """Record that a job has succeeded, which shows that the backend can work."""
+        self._crashes_in_a_row = 0
 
-    def retire(self) -> None:
-        """The worker is stopping, so no engine is started any more."""
-        self._closing = True
+    def stop_restarting(self) -> None:
+        """Start no more backends, because the worker is stopping."""
+        self._may_restart = False
 
     def tick(self) -> None:
-        if self.backend.failure:
-            if not (self._closing or self.exit_reason):
-                self._replace()
+        """Replace the backend if it has failed, or close it if it hangs, so that the next tick replaces it."""
+        if not self.backend.failure:
+            self._check_for_stall()
+        elif self._may_restart and not self.fatal_error:
+            self._replace_backend()
+
+    def _check_for_stall(self) -> None:
+        step_count = self.backend.load.steps
+        if step_count != self._last_step_count or self.backend.idle:
+            self._last_step_count = step_count
+            self._slowest_step_s = max(self._slowest_step_s, self.stalled_s)
+            self.stalled_s = 0
             return
-        # Ticks are counted instead of the clock, so that a worker that was frozen does not take that for a hang.
-        if self.backend.load.steps != self._steps or self.backend.idle:
-            self._steps, self._longest_s, self.quiet_s = self.backend.load.steps, max(self._longest_s, self.quiet_s), 0
-        elif (quiet_s := self.quiet_s + TICK_S) < self._patience_s():
-            self.quiet_s = quiet_s
-        else:
-            self.quiet_s = 0
-            self.backend.close(f"The engine made no step for {quiet_s:.0f} s.")
+        # Ticks are counted instead of the clock, so that a worker that was frozen does not mistake that for a hang.
+        stalled_s = self.stalled_s + TICK_S
+        if stalled_s < self._stall_timeout_s():
+            self.stalled_s = stalled_s
+            return
+        self.stalled_s = 0
+        self.backend.close(
+            f"The engine made no step for {stalled_s:.0f} s, so the worker stopped it."
+            " If its steps really take that long, raise --stall-timeout."
+        )
 
-    def _patience_s(self) -> float:
-        return self._stall_s or max(_LEAST_STALL_S, 10 * self._longest_s, 5 * self.backend.info.warm_up_s)
+    def _stall_timeout_s(self) -> float:
+        if self._given_stall_timeout_s:
+            return self._given_stall_timeout_s
+        return max(
+            _MIN_STALL_TIMEOUT_S,
+            _SLOWEST_STEP_MULTIPLE * self._slowest_step_s,
+            _WARM_UP_MULTIPLE * self.backend.info.warm_up_s,
+        )
 
-    def _replace(self) -> None:
-        self._crashes += 1
-        log.error("%s Its jobs go back to the queue.", self.backend.failure)
+    def _replace_backend(self) -> None:
+        self._crashes_in_a_row += 1
+        log.error("The engine has failed, and its jobs go back to the queue. %s", self.backend.failure)
         self.backend.close()
-        if self._crashes >= _MOST_CRASHES_IN_A_ROW:
-            self.exit_reason = (
-                f"its engine failed {self._crashes} times without finishing a job. {self.backend.failure}"
-            )
+        if self._crashes_in_a_row >= _MAX_CRASHES_IN_A_ROW:
+            cause = f"its engine failed {self._crashes_in_a_row} times in a row without finishing a job"
+            self._give_up(cause, self.backend.failure)
             return
-        backend = None
+        replacement = None
         try:
-            backend = self._load()
-            start_trivial_job = partial(backend.start, (0,), Options(max_tokens=2, ignore_eos=True))
-            Handle(start_trivial_job, backend.cancel).result(self._patience_s())
-            self.backend = backend
+            replacement = self._start_backend()
+            self._run_test_job(replacement)
         except (TokenmillError, EngineError, TimeoutError) as error:
-            self.exit_reason = f"a new engine cannot do even a trivial job. {error}"
-            if backend:
-                backend.close()
+            self._give_up("its engine failed, and a new one could not run even a two-token test job", error)
+            if replacement:
+                replacement.close()
+        else:
+            self.backend = replacement
+
+    def _run_test_job(self, backend: Backend) -> None:
+        """Check a new backend before it gets real jobs, so that they are not taken for the cause of its crashes."""
+        start_job = partial(backend.start, _TEST_PROMPT, _TEST_OPTIONS)
+        Handle(start_job, backend.cancel).result(self._stall_timeout_s())
+
+    def _give_up(self, cause: str, error: Exception | None) -> None:
+        # A TimeoutError has no message.
+        detail = str(error) or "The engine did not answer in time."
+        self.fatal_error = (
+            f"This worker has given up, because {cause}. {detail}"
+            " Its jobs stay in the queue. Check the worker's log and its device, and then start it again."
+        )

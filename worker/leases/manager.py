@@ -1,4 +1,4 @@
-"""The chunks that this worker holds, and their writes to the store."""
+"""The lease manager: it claims chunks of jobs, renews their leases, stores their results and hands them back."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from fleet.errors import UnavailableError
-from fleet.protocol.jobs import CHUNK_JOBS
+from fleet.protocol.jobs import CHUNK_JOBS, Job
 from fleet.store import closing, leases
 from fleet.store.database import Database
 from fleet.store.runs import read_progress
@@ -16,54 +16,74 @@ from fleet.streams.publisher import Publisher
 from worker.backends.supervisor import Supervisor
 from worker.leases import poison_jobs
 from worker.leases.chunk import HeldChunk
-from worker.leases.sessions import Sessions
 from worker.monitoring.job_metrics import JobMetrics
 
 log = logging.getLogger(__name__)
 
-_RENEW_S = 0.4  # A renewal also tells the worker of cancellations and pauses.
-_AFTER_SHARING_S = 2.0
+_RENEWAL_INTERVAL_S = 0.4
+"""This is far shorter than a lease, because a renewal also tells the worker of cancellations and pauses."""
+_BACKOFF_AFTER_SHARING_S = 2.0
+"""For this long after it has handed jobs to other workers, a worker takes no ticket, or it would get them again."""
+_RUN_ALONE_POLL_S = 0.05
 
 
 class LeaseManager:
+    """Holds this worker's chunks, and decides when the worker takes another.
+
+    Each Celery task calls `run_chunk` on a thread of its own. One periodic thread calls `tick`, which writes for all
+    the chunks in one transaction. `on_chunk_end` gets a run's name and the jobs of each chunk that is released.
+    """
+
     def __init__(
         self,
         db: Database,
-        me: Worker,
+        worker: Worker,
         supervisor: Supervisor,
         publisher: Publisher,
         job_metrics: JobMetrics,
         grace_s: float,
+        on_chunk_end: Callable[[str, list[Job]], None],
     ) -> None:
-        self._db, self._me, self._supervisor, self._publisher, self._grace_s = db, me, supervisor, publisher, grace_s
-        self._job_metrics, self._lock = job_metrics, threading.Lock()
-        self._held: list[HeldChunk] = []  # oldest first
-        self._failing_runs: set[int] = set()
-        self._next_renewal = self._closed_until = 0.0
-        self._give_up_at = math.inf
-        self._last_busy = self._last_tick = time.monotonic()
-        self.sessions = Sessions(db, supervisor)
+        self._db = db
+        self._worker = worker
+        self._supervisor = supervisor
+        self._publisher = publisher
+        self._job_metrics = job_metrics
+        self._grace_s = grace_s
+        self._on_chunk_end = on_chunk_end
         self.tickets_taken = 0
-        self.is_open = False
-        """It is shut until the weights are known to be the fleet's, and while they change."""
-        self.urgent = False
-        """A dead worker's chunks or a session's steps are waiting, for which even a full worker makes room."""
+        self.is_paused = True
+        """Leasing is paused until the backend's weights are known to be the fleet's, and while they are swapped."""
+        self.urgent_ticket_waiting = False
+        """The feeder sets this when a ticket waits for which even a full worker makes room, such as a dead worker's."""
+        self._lock = threading.Lock()
+        self._chunks: list[HeldChunk] = []  # The oldest is first.
+        self._runs_with_early_failures: set[int] = set()
+        self._next_renewal_at = 0.0
+        self._backoff_until = 0.0
+        self._drain_deadline = math.inf
+        self._last_tick_at = time.monotonic()
+        self._last_busy_at = self._last_tick_at
 
     @property
     def draining(self) -> bool:
-        return self._give_up_at < math.inf
+        """Whether the worker is shutting down."""
+        return self._drain_deadline < math.inf
 
     @property
     def idle_s(self) -> float:
-        return time.monotonic() - self._last_busy
+        """How long it has been since the worker held a chunk, or was restarting or reloading its backend."""
+        return time.monotonic() - self._last_busy_at
 
     @property
-    def hungry(self) -> bool:
+    def is_hungry(self) -> bool:
+        """Whether the batch is at most half full, with nothing to add. Busy workers share jobs with hungry ones."""
         backend = self._supervisor.backend
-        return self.wants_more() and not backend.backlog and backend.load.running <= backend.info.max_sequences // 2
+        is_half_empty = backend.load.running <= backend.info.max_sequences // 2
+        return self.wants_more() and not backend.backlog and is_half_empty
 
     @property
-    def has_waiting(self) -> bool:
+    def has_waiting_sequences(self) -> bool:
         return self._supervisor.backend.load.waiting > 0
 
     @property
@@ -71,127 +91,171 @@ class LeaseManager:
         return not self._supervisor.backend.wants_more
 
     def wants_more(self) -> bool:
-        backend, last = self._supervisor.backend, self._held[-1:]
-        if self.draining or not self.is_open or backend.failure or time.monotonic() < self._closed_until:
+        """Whether Celery should take another ticket from Redis."""
+        backend = self._supervisor.backend
+        if self.draining or self.is_paused or backend.failure or time.monotonic() < self._backoff_until:
             return False
-        if last and poison_jobs.must_run_alone(last[0].lease.crashes):
+        newest = self._chunks[-1:]  # A slice cannot fail if another thread empties the list.
+        if any(poison_jobs.must_run_alone(chunk.lease.crashes) for chunk in newest):
             return False
-        return backend.wants_more or (self.urgent and backend.backlog <= backend.info.max_sequences + CHUNK_JOBS)
+        if backend.wants_more:
+            return True
+        return self.urgent_ticket_waiting and backend.backlog <= backend.info.max_sequences + CHUNK_JOBS
 
-    def run(self, chunk: int, epoch: int, on_submitted: Callable[[], None]) -> str:
-        """Serve one ticket, and return when its jobs are stored or handed back."""
-        self.urgent = False
+    def run_chunk(self, chunk_id: int, epoch: int, on_submitted: Callable[[], None]) -> str:
+        """Claim a ticket's chunk and run it. Return a summary for Flower once its jobs are stored or handed back."""
+        self.urgent_ticket_waiting = False
         try:
-            claimed = leases.claim(self._db, self._me.name, self._me.model, chunk, epoch)
+            claimed = leases.claim(self._db, self._worker.name, self._worker.model, chunk_id, epoch)
         except UnavailableError:
-            self._closed_until = time.monotonic() + _RENEW_S
-            return "not claimed, because Postgres is away"
+            self._backoff_until = time.monotonic() + _RENEWAL_INTERVAL_S
+            return "The chunk was not claimed, because Postgres cannot be reached. It will be queued again."
         self.tickets_taken += 1
         if claimed is None:
-            return "an outdated ticket"
+            return "The ticket was outdated, so nothing was run."
+
         lease, jobs, control = claimed
-        held = HeldChunk(lease, jobs, self._supervisor.backend, self._publisher, self._job_metrics)
-        held.apply_control(control)
+        chunk = HeldChunk(lease, jobs, self._supervisor.backend, self._publisher, self._job_metrics)
+        chunk.apply_control(control)
         with self._lock:
-            self._held.append(held)
-            if self.draining or not self.is_open:
-                held.stop("suspend")
-        while poison_jobs.must_run_alone(lease.crashes) and len(self._held) > 1 and not held.stopping:
-            time.sleep(0.05)
-        held.submit()
+            self._chunks.append(chunk)
+            if self.draining or self.is_paused:
+                chunk.stop("suspended")
+        if poison_jobs.must_run_alone(lease.crashes):
+            self._wait_until_alone(chunk)
+        chunk.submit()
         on_submitted()
-        held.released.wait()
-        self.sessions.note(lease.run, jobs)
-        log.debug("Chunk %d has ended: %s.", chunk, held.summary(), extra={"run": lease.run})
-        return held.summary()
+        chunk.released.wait()
 
-    def terminate(self, chunk: int) -> None:
-        for held in list(self._held):
-            if held.lease.chunk == chunk:
-                held.stop("cancelled")
+        self._on_chunk_end(lease.run, jobs)
+        summary = chunk.summary()
+        log.debug("Chunk %d has ended: %s.", chunk_id, summary, extra={"run": lease.run})
+        return summary
 
-    def share(self, peers: int) -> None:
-        """Hand back the part of the unstarted jobs that falls to `peers` other workers."""
+    def cancel_chunk(self, chunk_id: int) -> None:
+        """Cancel a chunk's jobs, because its Celery task was terminated."""
+        for chunk in list(self._chunks):
+            if chunk.lease.chunk == chunk_id:
+                chunk.stop("cancelled")
+
+    def share_unstarted_jobs(self, peer_count: int) -> None:
+        """Hand back enough of the newest unstarted jobs that this worker and its peers get equal parts."""
         backend = self._supervisor.backend
-        unstarted = [job_id for held in list(self._held) if held.backend is backend for job_id in held.unstarted()]
-        if count := math.ceil(min(len(unstarted), backend.load.waiting) * peers / (peers + 1)):
-            self._closed_until = time.monotonic() + _AFTER_SHARING_S  # Or this worker would take them again.
-            for job_id in unstarted[-count:]:
-                backend.suspend(job_id, only_unstarted=True)
+        unstarted: list[int] = []
+        for chunk in list(self._chunks):
+            if chunk.backend is backend:
+                unstarted += chunk.unstarted_job_ids()
+        waiting_count = min(len(unstarted), backend.load.waiting)
+        shared_count = math.ceil(waiting_count * peer_count / (peer_count + 1))
+        if not shared_count:
+            return
+        self._backoff_until = time.monotonic() + _BACKOFF_AFTER_SHARING_S
+        for job_id in unstarted[-shared_count:]:
+            backend.suspend(job_id, only_unstarted=True)
 
-    def reopen(self) -> None:
-        self.is_open = True
+    def resume_leasing(self) -> None:
+        self.is_paused = False
 
-    def wind_down(self) -> None:
-        """Take no more work, and hand back the jobs that have not begun."""
+    def pause_leasing(self) -> None:
+        """Take no more chunks, and hand back the jobs that have not started. The running jobs finish."""
         with self._lock:
-            self.is_open = False
-            for held in self._held:
-                for job_id in held.unstarted():
-                    held.backend.suspend(job_id, only_unstarted=True)
+            self.is_paused = True
+            for chunk in self._chunks:
+                for job_id in chunk.unstarted_job_ids():
+                    chunk.backend.suspend(job_id, only_unstarted=True)
 
     def drain(self) -> None:
-        """Save every unfinished job and hand it back."""
-        self._supervisor.retire()
+        """Begin to shut down: hand back every unfinished job with its tokens, within the grace period."""
+        self._supervisor.stop_restarting()
         with self._lock:
-            self._give_up_at = min(self._give_up_at, time.monotonic() + self._grace_s)
-            for held in self._held:
-                held.stop("suspend")
+            self._drain_deadline = min(self._drain_deadline, time.monotonic() + self._grace_s)
+            for chunk in self._chunks:
+                chunk.stop("suspended")
 
     def tick(self) -> None:
-        """Store what has ended, and now and then renew every lease. After a failure, the next tick repeats it."""
-        now, chunks = time.monotonic(), list(self._held)
-        if chunks or self._supervisor.backend.failure or self._supervisor.backend.reloading:
-            self._last_busy = now
-        elapsed_s, self._last_tick = now - self._last_tick, now
-        jobs = max(1, sum(held.unstored for held in chunks))
-        for held in chunks:
-            held.charge(elapsed_s * held.unstored / jobs)
-        if now >= self._give_up_at:
-            for held in chunks:
-                self._release(held)
+        """Store the chunks that have ended, and renew every lease when that is due. The next tick repeats a failure."""
+        now = time.monotonic()
+        chunks = list(self._chunks)
+        self._account_for_time(chunks, now)
+        if now >= self._drain_deadline:
+            # The grace period is over. What is not stored goes to another worker when its lease expires.
+            for chunk in chunks:
+                self._release(chunk)
             return
-        for held in chunks:
-            if held.backend.failure:
-                held.abandon()
-        renewing = now >= self._next_renewal
-        released = self._settle([held for held in chunks if renewing or held.is_due])
-        if self._failing_runs:
-            closing.halt_failing(self._db, list(self._failing_runs))
-            self._failing_runs.clear()
-        if released:
-            self.close_runs()
-        if renewing:
-            self._next_renewal = now + _RENEW_S
+        for chunk in chunks:
+            if chunk.backend.failure:
+                chunk.handle_backend_failure()
 
-    def close_runs(self) -> None:
-        for run in closing.close_runs(self._db, self._me.model):
+        is_renewal_due = now >= self._next_renewal_at
+        to_write = [chunk for chunk in chunks if is_renewal_due or chunk.needs_write_now]
+        self._write(to_write)
+        if self._runs_with_early_failures:
+            closing.halt_failing(self._db, list(self._runs_with_early_failures))
+            self._runs_with_early_failures.clear()
+        if any(chunk.released.is_set() for chunk in to_write):
+            self.close_finished_runs()
+        if is_renewal_due:
+            self._next_renewal_at = now + _RENEWAL_INTERVAL_S
+
+    def close_finished_runs(self) -> None:
+        """Mark the model's runs that have no work left as finished, and announce that on their streams."""
+        for run in closing.close_runs(self._db, self._worker.model):
             self._publisher.add_run_end(read_progress(self._db, run))
 
-    def _settle(self, chunks: list[HeldChunk]) -> bool:
-        """Return whether a chunk was released."""
-        entries = [held.entry() for held in chunks]
-        standing = leases.settle(self._db, self._me.name, entries) if entries else {}
-        for held, entry in zip(chunks, entries, strict=True):
-            if control := standing.get(held.lease):
-                held.stored(entry)
-                held.apply_control(control)
-                self._note(entry)
-            else:
-                log.warning("Lost the lease on chunk %d.", held.lease.chunk, extra={"run": held.lease.run})
-            if not (control and entry.kept):
-                self._release(held)
-        return any(held.released.is_set() for held in chunks)
+    def _wait_until_alone(self, chunk: HeldChunk) -> None:
+        """Wait for the other chunks to end, so that the next crash can only be this one's doing."""
+        while len(self._chunks) > 1 and not chunk.is_stopping:
+            time.sleep(_RUN_ALONE_POLL_S)
 
-    def _note(self, entry: leases.LeaseUpdate) -> None:
-        for number, outcome in entry.outcomes.items():
-            if outcome.status == "succeeded":
+    def _account_for_time(self, chunks: list[HeldChunk], now: float) -> None:
+        """Note whether the worker is busy, and divide the time since the last tick among the chunks by their jobs."""
+        backend = self._supervisor.backend
+        if chunks or backend.failure or backend.reloading:
+            self._last_busy_at = now
+        elapsed_s = now - self._last_tick_at
+        self._last_tick_at = now
+        job_count = max(1, sum(chunk.unstored_job_count for chunk in chunks))
+        for chunk in chunks:
+            chunk.add_worker_time(elapsed_s * chunk.unstored_job_count / job_count)
+
+    def _write(self, chunks: list[HeldChunk]) -> None:
+        """Store the chunks' updates, which renews their leases. Release those that are done, or whose lease is lost."""
+        if not chunks:
+            return
+        updates = [chunk.pending_update() for chunk in chunks]
+        control_by_lease = leases.settle(self._db, self._worker.name, updates)
+        for chunk, update in zip(chunks, updates, strict=True):
+            control = control_by_lease.get(chunk.lease)
+            if control is None:
+                _log_lost_lease(chunk.lease)
+                self._release(chunk)
+                continue
+            chunk.mark_stored(update)
+            chunk.apply_control(control)
+            self._note_results(update)
+            if not update.kept:
+                self._release(chunk)
+
+    def _note_results(self, update: leases.LeaseUpdate) -> None:
+        """Tell the supervisor of successes. Note failures among a run's first jobs, too many of which halt the run."""
+        for number, result in update.outcomes.items():
+            if result.status == "succeeded":
                 self._supervisor.note_success()
-            elif outcome.status == "failed" and number <= closing.WATCHED_JOBS:
-                self._failing_runs.add(entry.lease.run_id)
+            elif result.status == "failed" and number <= closing.WATCHED_JOBS:
+                self._runs_with_early_failures.add(update.lease.run_id)
 
-    def _release(self, held: HeldChunk) -> None:
+    def _release(self, chunk: HeldChunk) -> None:
+        """Let the chunk's Celery task return, and take any of its jobs that are left out of the backend."""
         with self._lock:
-            self._held.remove(held)
-        held.released.set()
-        held.stop("suspend")
+            self._chunks.remove(chunk)
+        chunk.released.set()
+        chunk.stop("suspended")
+
+
+def _log_lost_lease(lease: leases.Lease) -> None:
+    log.warning(
+        "This worker lost its lease on chunk %d, because the lease expired or the run was deleted."
+        " It drops the chunk's unfinished jobs. If the run still needs them, they are queued again.",
+        lease.chunk,
+        extra={"run": lease.run},
+    )

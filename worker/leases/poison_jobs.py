@@ -1,23 +1,40 @@
-"""Finding the job that kills engines, without failing one that only ran beside it.
+"""Poison-job isolation: finding the job that crashes engines, without failing the jobs that only ran beside it.
 
-A chunk that was in two crashes runs with the engine to itself. If that crashes it is split, down to
-single jobs, and a job that then crashes the engine twice has failed. That takes at most six crashes.
+Each chunk carries a count of the crashes that it was in. After two, it runs with the engine to itself. If it crashes
+the engine then, it is split, and each part runs alone too, down to single jobs. A single job that crashes the engine
+twice while it runs alone is the poison job, and fails. For a full chunk, all this takes at most six crashes.
 """
 
-_ISOLATED_AT, _POISON_AT = 2, 4
-_PARTS = 8
+from typing import NamedTuple
+
+_CRASHES_TO_RUN_ALONE = 2
+_CRASHES_TO_FAIL = 4
+_MAX_PARTS = 8
+
+
+class Requeue(NamedTuple):
+    """How a chunk's unfinished jobs go back to the queue."""
+
+    chunks: list[list[int]]
+    """The job numbers of each new chunk."""
+    crashes: int
+    """The count of crashes that each of those chunks starts with."""
 
 
 def must_run_alone(crashes: int) -> bool:
-    return crashes >= _ISOLATED_AT
+    """Whether a chunk that was in so many crashes must have the engine to itself."""
+    return crashes >= _CRASHES_TO_RUN_ALONE
 
 
-def is_poison(earlier_crashes: int, jobs: int) -> bool:
-    return jobs == 1 and earlier_crashes + 1 >= _POISON_AT
+def is_poison(earlier_crashes: int, job_count: int) -> bool:
+    """Whether a chunk that has just been in one more crash is a single job that must fail."""
+    return job_count == 1 and earlier_crashes + 1 >= _CRASHES_TO_FAIL
 
 
-def after_crash(earlier_crashes: int, numbers: list[int]) -> tuple[list[list[int]], int]:
-    """The chunks in which the unfinished jobs go back, and their count of crashes."""
-    if not must_run_alone(earlier_crashes) or len(numbers) <= 1:
-        return [numbers], earlier_crashes + 1
-    return [numbers[part::_PARTS] for part in range(min(_PARTS, len(numbers)))], _ISOLATED_AT
+def requeue_after_crash(earlier_crashes: int, job_numbers: list[int]) -> Requeue:
+    """Count the crash against the chunk, or split the chunk if it had the engine to itself."""
+    if not must_run_alone(earlier_crashes) or len(job_numbers) <= 1:
+        return Requeue([job_numbers], earlier_crashes + 1)
+    part_count = min(_MAX_PARTS, len(job_numbers))
+    parts = [job_numbers[first::_MAX_PARTS] for first in range(part_count)]
+    return Requeue(parts, _CRASHES_TO_RUN_ALONE)

@@ -1,1 +1,1 @@
-"""What a worker tells its operator: logs, metrics and health."""
+"""What a worker tells its operator: its log, its Prometheus metrics and its health."""

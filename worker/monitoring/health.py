@@ -1,89 +1,131 @@
-"""How a worker is doing, for its heartbeat, Flower, Prometheus and the health route alike."""
+"""A worker's state and throughput, as its heartbeat, Flower, Prometheus and /health all report them."""
 
 import time
 from collections import deque
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleet.store.database import Database
 from fleet.store.workers import LEASE_S, State, Worker, beat
+from worker.backends.base import Backend
 from worker.backends.supervisor import Supervisor
 from worker.leases.manager import LeaseManager
 from worker.reloader import Reloader
 
-_WINDOW = 6  # heartbeats, over which the speeds are taken
-_STUCK_S = 30
+_THROUGHPUT_SAMPLES = 6
+"""The throughput is measured over this many heartbeats."""
+_STUCK_AFTER_S = 30
 
 
 @dataclass(frozen=True, slots=True)
 class ServingParts:
+    """The parts of a worker that exist only once its model is loaded."""
+
     supervisor: Supervisor
     lease_manager: LeaseManager
-    weights: Reloader
+    reloader: Reloader
+
+
+class Throughput(NamedTuple):
+    tokens_per_second: float
+    flops_per_second: float
+
+
+class _Sample(NamedTuple):
+    """The backend's totals at one heartbeat."""
+
+    taken_at: float
+    output_tokens: int
+    flops: int
 
 
 class WorkerHealth:
-    def __init__(self, db: Database, me: Worker) -> None:
-        self._db, self.me = db, me
-        self.parts: ServingParts | None = None
-        """None until the model is loaded."""
-        self._samples: deque[tuple[float, int, int]] = deque(maxlen=_WINDOW)  # time, tokens out, FLOPs
-        self._last_beat = time.monotonic()
+    """Works out the worker's state from its parts, and writes it to Postgres as the heartbeat."""
 
-    def beat(self) -> None:
+    def __init__(self, db: Database, worker: Worker) -> None:
+        self._db = db
+        self.worker = worker
+        """The fields that never change, such as the name. `describe` fills in the rest."""
+        self.parts: ServingParts | None = None
+        """This is None until the model is loaded."""
+        self._samples: deque[_Sample] = deque(maxlen=_THROUGHPUT_SAMPLES)
+        self._last_heartbeat_at = time.monotonic()
+
+    def send_heartbeat(self) -> None:
         if self.parts:
-            load, info = self.parts.supervisor.backend.load, self.parts.supervisor.backend.info
-            flops = load.computed_tokens * info.token_flops + load.output_tokens * info.logit_flops
-            if self._samples and flops < self._samples[-1][2]:  # A new engine counts from zero.
-                self._samples.clear()
-            self._samples.append((time.monotonic(), load.output_tokens, flops))
+            self._take_sample(self.parts.supervisor.backend)
         beat(self._db, self.describe())
-        self._last_beat = time.monotonic()
+        self._last_heartbeat_at = time.monotonic()
 
     def describe(self) -> Worker:
-        if not (parts := self.parts):
-            return self.me
-        load, info = parts.supervisor.backend.load, parts.supervisor.backend.info
-        state, trouble = self._state(parts)
+        """The worker as it is at this moment."""
+        parts = self.parts
+        if not parts:
+            return self.worker
+        backend = parts.supervisor.backend
+        stats = backend.load
+        info = backend.info
+        state, trouble = self._state_and_trouble(parts)
         return replace(
-            self.me,
+            self.worker,
             device=info.device,
             ready=state == "ready",
-            hungry=parts.lease_manager.hungry,
+            hungry=parts.lease_manager.is_hungry,
             state=state,
             trouble=trouble,
             revision=info.revision,
-            tried=parts.weights.tried,
-            running=load.running,
-            waiting=load.waiting,
+            tried=parts.reloader.last_tried_number,
+            running=stats.running,
+            waiting=stats.waiting,
             max_sequences=info.max_sequences,
-            kv_use=round(load.used_blocks / info.cache_blocks, 3),
-            prefix_hit_rate=round(load.cached_tokens / max(1, load.prompt_tokens), 3),
-            tokens_per_second=round(self.speeds()[0], 1),
+            kv_use=round(stats.used_blocks / info.cache_blocks, 3),
+            prefix_hit_rate=round(stats.cached_tokens / max(1, stats.prompt_tokens), 3),
+            tokens_per_second=round(self.throughput().tokens_per_second, 1),
         )
 
-    def figures(self) -> dict[str, Any]:
-        """For Flower, with the engine's totals."""
-        totals = asdict(self.parts.supervisor.backend.load) if self.parts else {}
-        shown = {name: value for name, value in asdict(self.describe()).items() if name not in ("name", "pid")}
-        return shown | totals
+    def flower_stats(self) -> dict[str, Any]:
+        """What Flower shows on the worker's page: the worker's state and the backend's counters."""
+        stats = asdict(self.describe())
+        del stats["name"]
+        del stats["pid"]
+        if self.parts:
+            stats |= asdict(self.parts.supervisor.backend.load)
+        return stats
 
-    def _state(self, parts: ServingParts) -> tuple[State, str | None]:
+    def throughput(self) -> Throughput:
+        """The backend's speed over the last few heartbeats."""
+        samples = list(self._samples)
+        if len(samples) < 2:
+            return Throughput(0, 0)
+        first = samples[0]
+        last = samples[-1]
+        elapsed_s = last.taken_at - first.taken_at
+        return Throughput(
+            tokens_per_second=(last.output_tokens - first.output_tokens) / elapsed_s,
+            flops_per_second=(last.flops - first.flops) / elapsed_s,
+        )
+
+    def _take_sample(self, backend: Backend) -> None:
+        stats = backend.load
+        flops = stats.computed_tokens * backend.info.token_flops + stats.output_tokens * backend.info.logit_flops
+        if self._samples and flops < self._samples[-1].flops:  # A new backend counts from zero.
+            self._samples.clear()
+        self._samples.append(_Sample(time.monotonic(), stats.output_tokens, flops))
+
+    def _state_and_trouble(self, parts: ServingParts) -> tuple[State, str | None]:
+        """The worker's state, and a message that says what is wrong, if anything is."""
         if parts.lease_manager.draining:
             return "draining", None
-        if failure := parts.supervisor.backend.failure:
+        failure = parts.supervisor.backend.failure
+        if failure:
             return "restarting", str(failure)
-        if parts.supervisor.quiet_s >= _STUCK_S:
-            return "stuck", f"Its engine has made no step for {parts.supervisor.quiet_s:.0f} s."
-        if time.monotonic() - self._last_beat > LEASE_S:
-            return "stuck", "It cannot reach Postgres."
-        if trouble := parts.weights.trouble:
-            return "unfit", trouble
-        return "ready" if parts.lease_manager.is_open else "reloading", None
-
-    def speeds(self) -> tuple[float, float]:
-        """Tokens and FLOPs."""
-        if len(samples := list(self._samples)) < 2:
-            return 0, 0
-        seconds, tokens, flops = (last - first for first, last in zip(samples[0], samples[-1], strict=True))
-        return tokens / seconds, flops / seconds
+        if parts.supervisor.stalled_s >= _STUCK_AFTER_S:
+            return "stuck", f"Its engine has jobs, but has made no step for {parts.supervisor.stalled_s:.0f} s."
+        if time.monotonic() - self._last_heartbeat_at > LEASE_S:
+            return "stuck", "It cannot reach Postgres. Check that Postgres is running."
+        reload_error = parts.reloader.error
+        if reload_error:
+            return "unfit", reload_error
+        if parts.lease_manager.is_paused:
+            return "reloading", None
+        return "ready", None

@@ -1,4 +1,4 @@
-"""A worker's log lines. They name runs and jobs, and hold no user's text and no password."""
+"""Formats a worker's log as text or as JSON. A line may name a run and a job, but holds no user's text or password."""
 
 import json
 import logging
@@ -9,28 +9,54 @@ from datetime import UTC, datetime
 from fleet.command_line.terminal import visible
 from fleet.settings import masked
 
-
-class _Formatter(logging.Formatter):
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
-
-    def format(self, record: logging.LogRecord) -> str:
-        message = re.sub(r"[\w+]+://\S+", lambda url: masked(url[0]), record.getMessage())
-        if record.exc_info and (error := record.exc_info[1]):  # Without its own message, which may quote a prompt.
-            message += f"\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}"
-        names = {key: vars(record)[key] for key in ("run", "job") if key in vars(record)}
-        moment = datetime.fromtimestamp(record.created, UTC)
-        if self._as_json:
-            head = {"time": moment.isoformat(), "level": record.levelname, "logger": record.name, "message": message}
-            return json.dumps(head | names)
-        tail = "".join(f" {key}={json.dumps(value, ensure_ascii=False)}" for key, value in names.items())
-        return visible(f"{moment.astimezone():%Y-%m-%d %H:%M:%S} {record.levelname} {message}{tail}")
+_URL = re.compile(r"[\w+]+://\S+")
+_CONTEXT_FIELDS = ("run", "job")
+"""A log call can give these through `extra`."""
 
 
 def set_up_logs(as_json: bool = False, verbose: bool = False) -> None:
+    """Send all logging, and Python's warnings, to stderr in the worker's format."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(as_json))
+    handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
-    logging.getLogger("worker").setLevel(logging.DEBUG if verbose else logging.INFO)
+    level = logging.DEBUG if verbose else logging.INFO
+    logging.getLogger("worker").setLevel(level)
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        local_time = datetime.fromtimestamp(record.created, UTC).astimezone()
+        line = f"{local_time:%Y-%m-%d %H:%M:%S} {record.levelname} {_safe_message(record)}"
+        for name, value in _context(record).items():
+            line += f" {name}={json.dumps(value, ensure_ascii=False)}"
+        return visible(line)
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": _safe_message(record),
+        }
+        return json.dumps(fields | _context(record))
+
+
+def _safe_message(record: logging.LogRecord) -> str:
+    """The message with the passwords in its URLs masked, and then any exception's traceback and type.
+
+    The exception's own message is left out, because it may quote a prompt.
+    """
+    message = _URL.sub(lambda url: masked(url.group()), record.getMessage())
+    if record.exc_info:
+        _, error, _ = record.exc_info
+        if error:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            message += f"\n{frames}{type(error).__name__}"
+    return message
+
+
+def _context(record: logging.LogRecord) -> dict[str, object]:
+    return {name: getattr(record, name) for name in _CONTEXT_FIELDS if hasattr(record, name)}

@@ -1,10 +1,14 @@
-"""All that rests on Celery's and kombu's internals. tests/worker/test_celery_internals.py guards it."""
+"""Runs the Celery worker, and reads its queues in Redis. Only this module may use Celery's and kombu's internals.
+
+tests/worker/queue/test_celery_internals.py fails if those change.
+"""
 
 import json
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 from celery import Celery, bootsteps, signals
@@ -21,132 +25,188 @@ from fleet.queue.celery_queue import TASK_NAME
 from fleet.settings import masked
 from fleet.store.tickets import LANES
 
+_URGENT_LANE = 0
 _GATE_POLL_S = 0.1
+_WAKE_UP_READ_BYTES = 4096
 
 
 class ChunkRunner(Protocol):
-    def wants_more(self) -> bool: ...
+    """What Celery needs of the lease manager."""
 
-    def run(self, chunk: int, epoch: int, on_submitted: Callable[[], None]) -> str: ...
+    def wants_more(self) -> bool:
+        """Whether to take another ticket from Redis."""
 
-    def terminate(self, chunk: int) -> None: ...
+    def run_chunk(self, chunk_id: int, epoch: int, on_submitted: Callable[[], None]) -> str:
+        """Run a ticket's chunk to its end. Call `on_submitted` as soon as `wants_more` takes its jobs into account."""
 
-    def drain(self) -> None: ...
+    def cancel_chunk(self, chunk_id: int) -> None:
+        """Cancel the jobs of a chunk whose task was terminated."""
+
+    def drain(self) -> None:
+        """Make every call of `run_chunk` return soon, because the worker is stopping."""
 
 
-def _lists(queue: str) -> list[str]:
-    """Each lane is a list of JSON messages."""
-    return [f"{queue}{Channel.sep}{lane}" if lane else queue for lane in range(LANES)]
-
-
-def lane_lengths(redis: Redis, queue: str) -> list[int]:
+def count_tickets(redis: Redis, queue: str) -> int:
+    """How many tickets wait in a queue."""
     with redis.pipeline(transaction=False) as pipeline:
-        for name in _lists(queue):
-            pipeline.llen(name)
-        return list(pipeline.execute())
+        for lane in range(LANES):
+            pipeline.llen(_lane_key(queue, lane))
+        return sum(pipeline.execute())
 
 
-def has_urgent_tickets(redis: Redis, queues: tuple[str, ...]) -> bool:
-    return bool(redis.exists(*(_lists(queue)[0] for queue in queues)))
+def has_urgent_tickets(redis: Redis, queues: Sequence[str]) -> bool:
+    """Whether a ticket waits at the highest priority in any of the queues."""
+    keys = [_lane_key(queue, _URGENT_LANE) for queue in queues]
+    return bool(redis.exists(*keys))
 
 
 def waiting_tickets(redis: Redis, queue: str) -> list[tuple[int, int]]:
-    """The (chunk, epoch) of each ticket in the queue."""
-    messages = [message for name in _lists(queue) for message in redis.lrange(name, 0, -1)]
-    ids = [json.loads(message)["headers"]["id"].split("-") for message in messages]
-    return [(int(chunk), int(epoch)) for _, chunk, epoch in ids]
+    """The chunk id and the epoch of each ticket in a queue."""
+    tickets = []
+    for lane in range(LANES):
+        for message in redis.lrange(_lane_key(queue, lane), 0, -1):
+            task_id = json.loads(message)["headers"]["id"]
+            _, chunk_id, epoch = task_id.split("-")
+            tickets.append((int(chunk_id), int(epoch)))
+    return tickets
+
+
+def _lane_key(queue: str, lane: int) -> str:
+    """kombu keeps each lane, or priority, of a queue as a Redis list of JSON messages. This is that list's key."""
+    if lane == 0:
+        return queue
+    return f"{queue}{Channel.sep}{lane}"
 
 
 def request_stop() -> None:
-    """Begin a warm shutdown. Safe from any thread and from a signal handler."""
+    """Begin Celery's warm shutdown. This is safe from any thread and from a signal handler."""
     state.should_stop = EX_OK  # type: ignore[assignment]
 
 
 def consume(
-    app: Celery, name: str, queues: list[str], threads: int, runner: ChunkRunner, figures: Callable[[], dict[str, Any]]
+    app: Celery,
+    worker_name: str,
+    queues: list[str],
+    thread_count: int,
+    runner: ChunkRunner,
+    flower_stats: Callable[[], dict[str, Any]],
 ) -> None:
     """Run a Celery worker until it is asked to stop. Each task holds a thread until its chunk ends.
 
-    Flower shows `figures` on the worker's page.
+    Flower shows what `flower_stats` returns on the worker's page.
     """
-    submitted: set[str] = set()
-    terminated: set[str] = set()
-    lock = threading.Lock()
-    bell, ringer = socket.socketpair()
+    tasks = _ChunkTasks(runner)
 
     @app.task(name=TASK_NAME, bind=True, shared=False)
-    def run_chunk(task: Any, chunk: int, epoch: int) -> str:
-        task_id = task.request.id
+    def run_chunk(task: Any, chunk_id: int, epoch: int) -> str:
+        return tasks.run(task.request.id, chunk_id, epoch)
 
-        def on_submitted() -> None:
-            with lock:
-                submitted.add(task_id)
-            with suppress(BlockingIOError):
-                ringer.send(b"!", socket.MSG_DONTWAIT)
+    # kombu need not put back the tickets that a stopping worker had taken. They come back through their leases.
+    virtual.QoS.restore_at_shutdown = False
+    signals.task_revoked.connect(tasks.on_revoked)
+    app.steps["consumer"].add(_demand_gate_class(tasks))
+    setup_worker_optimizations(app, worker_name)  # Without this, the pool's threads look for the task in another app.
+    controller = _Controller(
+        app,
+        hostname=worker_name,
+        pool_cls=_pool_class(runner, flower_stats),
+        concurrency=thread_count,
+        queues=queues,
+        without_gossip=True,
+        without_mingle=True,
+    )
+    controller.start()
 
+
+class _ChunkTasks:
+    """Runs the Celery tasks, and tracks which have submitted their jobs and which were terminated."""
+
+    def __init__(self, runner: ChunkRunner) -> None:
+        self._runner = runner
+        self._lock = threading.Lock()
+        self._submitted_task_ids: set[str] = set()
+        self._terminated_task_ids: set[str] = set()
+        # A byte through this pair of sockets wakes Celery's event loop.
+        self.wake_up_reader, self._wake_up_writer = socket.socketpair()
+
+    def run(self, task_id: str, chunk_id: int, epoch: int) -> str:
         try:
-            summary = runner.run(chunk, epoch, on_submitted)
-            if task_id in terminated:
-                raise Ignore  # Or Flower would turn the revoked task into a success.
+            summary = self._runner.run_chunk(chunk_id, epoch, partial(self._on_submitted, task_id))
+            if task_id in self._terminated_task_ids:
+                raise Ignore  # Otherwise Flower would turn the revoked task into a success.
             return summary
         finally:
-            with lock:
-                submitted.discard(task_id)
-                terminated.discard(task_id)
+            with self._lock:
+                self._submitted_task_ids.discard(task_id)
+                self._terminated_task_ids.discard(task_id)
 
-    def on_revoked(request: Any, **details: Any) -> None:
+    def on_revoked(self, request: Any, **details: Any) -> None:
+        """Receives Celery's `task_revoked` signal, which Flower's Terminate button causes."""
         if details["terminated"]:
-            terminated.add(request.id)
-            runner.terminate(request.args[0])
+            self._terminated_task_ids.add(request.id)
+            chunk_id, _epoch = request.args
+            self._runner.cancel_chunk(chunk_id)
 
-    def gate_is_open() -> bool:
-        """A ticket that was received counts as demand met, although the engine has not seen its jobs yet."""
-        with lock:
-            return all(request.id in submitted for request in tuple(state.reserved_requests)) and runner.wants_more()
+    def wants_ticket(self) -> bool:
+        """Whether to take another ticket. The runner is asked only once it has seen the jobs of all earlier ones."""
+        with self._lock:
+            received = tuple(state.reserved_requests)
+            all_submitted = all(request.id in self._submitted_task_ids for request in received)
+            return all_submitted and self._runner.wants_more()
 
-    class Gate(bootsteps.StartStopStep):
-        """Takes a ticket from Redis only when the engine wants more. It is set anew on each connection."""
+    def _on_submitted(self, task_id: str) -> None:
+        with self._lock:
+            self._submitted_task_ids.add(task_id)
+        with suppress(BlockingIOError):
+            self._wake_up_writer.send(b"!", socket.MSG_DONTWAIT)
+
+
+def _demand_gate_class(tasks: _ChunkTasks) -> type[bootsteps.StartStopStep]:
+    class DemandGate(bootsteps.StartStopStep):
+        """Lets Celery take a ticket only when the backend wants more jobs. It starts anew on each connection."""
 
         requires = ("celery.worker.consumer.tasks:Tasks",)
+        _timer: Any = None
 
         def start(self, consumer: Any) -> None:
             qos = consumer.task_consumer.channel.qos
-            has_a_thread = qos.can_consume
-            qos.can_consume = lambda: has_a_thread() and gate_is_open()
-            # The event loop asks the gate only when something wakes it.
-            consumer.hub.add_reader(bell, bell.recv, 4096)
+            has_free_thread = qos.can_consume
+            qos.can_consume = lambda: has_free_thread() and tasks.wants_ticket()
+            # The event loop calls `can_consume` only when something wakes it: a submitted chunk, or else this timer.
+            consumer.hub.add_reader(tasks.wake_up_reader, tasks.wake_up_reader.recv, _WAKE_UP_READ_BYTES)
             self._timer = consumer.timer.call_repeatedly(_GATE_POLL_S, lambda: None)
 
         def stop(self, consumer: Any) -> None:
-            if timer := getattr(self, "_timer", None):
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
 
+    return DemandGate
+
+
+def _pool_class(runner: ChunkRunner, flower_stats: Callable[[], dict[str, Any]]) -> type[TaskPool]:
     class Pool(TaskPool):
+        """Celery's thread pool, which also drains the runner and reports the worker's stats."""
+
         def on_close(self) -> None:
-            """Every warm shutdown passes here, Flower's too."""
+            """Every warm shutdown passes here, including one that Flower asks for."""
             runner.drain()
 
         def terminate_job(self, pid: int, signal: Any = None) -> None:
-            """A thread cannot be killed. `on_revoked` cancels the jobs instead."""
+            """A thread cannot be killed, so `_ChunkTasks.on_revoked` cancels the task's jobs instead."""
 
         def _get_info(self) -> Any:
-            return {**figures(), **super()._get_info()}  # type: ignore[misc]
+            return {**flower_stats(), **super()._get_info()}  # type: ignore[misc]
 
-    class Controller(WorkController):
-        """Unlike `app.Worker`, it leaves signals and logging alone."""
+    return Pool
 
-        def stats(self) -> Any:
-            """kombu takes a socket's whole URL for its host, and Flower would show the password."""
-            stats = super().stats()
-            if broker := stats.get("broker"):
-                broker["hostname"] = masked(broker["hostname"])
-            return stats
 
-    # Tickets that a stopping worker had taken come back through their leases.
-    virtual.QoS.restore_at_shutdown = False
-    signals.task_revoked.connect(on_revoked)
-    app.steps["consumer"].add(Gate)
-    setup_worker_optimizations(app, name)  # Without this, the pool's threads look for the task in another app.
-    Controller(
-        app, hostname=name, pool_cls=Pool, concurrency=threads, queues=queues, without_gossip=True, without_mingle=True
-    ).start()
+class _Controller(WorkController):
+    """A Celery worker that, unlike `app.Worker`, leaves signals and logging alone."""
+
+    def stats(self) -> Any:
+        """Mask the broker's password. kombu takes a socket's whole URL for its host name, which Flower would show."""
+        stats = super().stats()
+        broker = stats.get("broker")
+        if broker:
+            broker["hostname"] = masked(broker["hostname"])
+        return stats

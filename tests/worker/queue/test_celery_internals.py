@@ -1,4 +1,4 @@
-"""These fail if the internals of Celery or kombu that the worker rests on move."""
+"""These tests fail if the internals of Celery or kombu that the worker depends on change."""
 
 import threading
 
@@ -10,16 +10,20 @@ from worker.queue.celery_internals import consume, request_stop, waiting_tickets
 
 
 class Runner:
+    """A `ChunkRunner` that wants `demand` chunks, and holds each until it is drained."""
+
     def __init__(self):
-        self.demand, self.asked, self.chunks = 0, 0, []
+        self.demand = 0
+        self.asked = 0
+        self.chunks = []
         self.drained = threading.Event()
 
     def wants_more(self):
         self.asked += 1
         return len(self.chunks) < self.demand
 
-    def run(self, chunk, epoch, on_submitted):
-        self.chunks.append((chunk, epoch))
+    def run_chunk(self, chunk_id, epoch, on_submitted):
+        self.chunks.append((chunk_id, epoch))
         on_submitted()
         self.drained.wait()
         return "done"
@@ -35,7 +39,8 @@ class Runner:
 def test_tickets_are_taken_only_on_demand_and_a_stop_drains(fleet, idle, monkeypatch):
     monkeypatch.setattr(state, "should_stop", None)
     idle.enqueue([{"prompt": "a", "n": 1000}] * 5, "-m", "m")
-    queue, runner = Queue(fleet.db, fleet.redis_url, "m"), Runner()
+    queue = Queue(fleet.db, fleet.redis_url, "m")
+    runner = Runner()
     tickets = sorted(waiting_tickets(idle.redis(), queue.name))
     assert tickets == idle.sql("SELECT id, epoch FROM chunks ORDER BY id")
     worker = threading.Thread(

@@ -1,4 +1,4 @@
-"""Jobs that kill engines."""
+"""Isolating the jobs that crash engines."""
 
 import pytest
 
@@ -27,11 +27,14 @@ def sabotaged(idle, monkeypatch):
 
 @pytest.mark.parametrize("jobs", [1, 2, 9, 64])
 def test_a_job_is_found_poisonous_within_six_crashes_and_only_alone(jobs):
-    numbers, crashes, tries = list(range(jobs)), 0, 1
+    numbers = list(range(jobs))
+    crashes = 0
+    tries = 1
     while not poison_jobs.is_poison(crashes, len(numbers)):
-        parts, crashes = poison_jobs.after_crash(crashes, numbers)
+        parts, crashes = poison_jobs.requeue_after_crash(crashes, numbers)
         assert sorted(number for part in parts for number in part) == numbers
-        numbers, tries = next(part for part in parts if jobs - 1 in part), tries + 1
+        numbers = next(part for part in parts if jobs - 1 in part)
+        tries += 1
     assert numbers == [jobs - 1]
     assert poison_jobs.must_run_alone(crashes)
     assert 4 <= tries <= 6
@@ -47,8 +50,8 @@ def test_a_job_that_kills_every_engine_fails_alone(sabotaged, tiny):
     assert worker.poll() is None
 
 
-def test_a_worker_whose_engine_fails_on_every_job_withdraws_and_fails_none(sabotaged, tiny, monkeypatch):
+def test_a_worker_whose_engine_fails_on_every_job_gives_up_and_fails_none(sabotaged, tiny, monkeypatch):
     monkeypatch.setitem(sabotaged.env, "BROKEN", "1")
     run = sabotaged.enqueue([{"prompt": [5], "max_tokens": 50}], "-m", tiny)
-    assert "withdraws" in sabotaged.run("worker", "start", "-m", tiny, expect=3).stderr
+    assert "This worker has given up" in sabotaged.run("worker", "start", "-m", tiny, expect=3).stderr
     assert sabotaged.status(run)["counts"]["queued"] == 1
