@@ -1,0 +1,125 @@
+"""The supervisor alone. It counts ticks instead of reading the clock, so minutes pass at once."""
+
+import pytest
+
+from engine.options import Options
+from fleet.errors import UnavailableError
+from tests.worker.scripted import ScriptedBackend
+from worker.backends.supervisor import TICK_S, Supervisor
+
+
+class WorkingBackend(ScriptedBackend):
+    """It finishes the supervisor's test job at once. That is the only job whose prompt is token ids."""
+
+    def start(self, prompt, options, listener):
+        job_id = super().start(prompt, options, listener)
+        if isinstance(prompt, tuple):
+            self.finish(job_id)
+        return job_id
+
+
+def supervise(*backends, stall_timeout_s=None):
+    """A supervisor that gets these backends in turn. An error among them is raised instead."""
+    remaining = list(backends)
+
+    def start_backend():
+        backend = remaining.pop(0)
+        if isinstance(backend, Exception):
+            raise backend
+        return backend
+
+    return Supervisor(start_backend, stall_timeout_s)
+
+
+def busy(**settings):
+    backend = ScriptedBackend(**settings)
+    backend.start("a", Options(), lambda event: None)
+    return backend
+
+
+def tick_for(supervisor, seconds):
+    for _ in range(round(seconds / TICK_S)):
+        supervisor.tick()
+
+
+def crash_repeatedly(supervisor, times):
+    for _ in range(times):
+        supervisor.backend.crash("Out of luck.")
+        supervisor.tick()
+
+
+def test_a_crashed_backend_is_closed_and_replaced():
+    first = ScriptedBackend()
+    second = WorkingBackend()
+    supervisor = supervise(first, second)
+    crash_repeatedly(supervisor, 1)
+    assert first.is_closed
+    assert supervisor.backend is second
+    assert supervisor.fatal_error is None
+
+
+def test_a_backend_that_is_idle_or_makes_steps_is_left_alone():
+    supervisor = supervise(ScriptedBackend(), stall_timeout_s=2)
+    tick_for(supervisor, 10)
+    supervisor.backend.start("a", Options(), lambda event: None)
+    for _ in range(10):
+        tick_for(supervisor, 1.5)
+        supervisor.backend.load.steps += 1
+    assert not supervisor.backend.is_closed
+
+
+@pytest.mark.parametrize(
+    ("given_s", "warm_up_s", "slowest_step_s", "expected_s"),
+    [(8, 100, 5, 8), (None, 1, 1, 60), (None, 20, 1, 100), (None, 1, 30, 300)],
+    ids=["given", "minimum", "five warm-ups", "ten slow steps"],
+)
+def test_a_backend_is_closed_when_it_stalls_for_the_timeout(given_s, warm_up_s, slowest_step_s, expected_s):
+    backend = busy(warm_up_s=warm_up_s)
+    supervisor = supervise(backend, stall_timeout_s=given_s)
+    tick_for(supervisor, slowest_step_s)
+    backend.load.steps += 1
+    supervisor.tick()
+
+    tick_for(supervisor, expected_s - TICK_S)
+    assert not backend.is_closed
+    assert supervisor.stalled_s == expected_s - TICK_S
+    supervisor.tick()
+    assert backend.is_closed
+    assert f"made no step for {expected_s} s" in str(backend.failure)
+
+
+def test_it_gives_up_after_sixteen_crashes_with_no_success_between_them():
+    supervisor = supervise(*(WorkingBackend() for _ in range(40)))
+    crash_repeatedly(supervisor, 15)
+    supervisor.note_success()
+    crash_repeatedly(supervisor, 15)
+    assert supervisor.fatal_error is None
+    crash_repeatedly(supervisor, 1)
+    assert "failed 16 times in a row without finishing a job. Out of luck." in supervisor.fatal_error
+
+
+def test_it_gives_up_for_good_if_no_replacement_starts():
+    first = ScriptedBackend()
+    supervisor = supervise(first, UnavailableError("The GPU is gone."), WorkingBackend())
+    crash_repeatedly(supervisor, 2)
+    assert "The GPU is gone." in supervisor.fatal_error
+    assert supervisor.backend is first
+
+
+def test_a_replacement_that_hangs_on_the_test_job_is_closed_and_never_used():
+    first = ScriptedBackend()
+    hanging = ScriptedBackend()
+    supervisor = supervise(first, hanging, stall_timeout_s=0.01)
+    crash_repeatedly(supervisor, 1)
+    assert "test job. The engine did not answer in time." in supervisor.fatal_error
+    assert hanging.is_closed
+    assert supervisor.backend is first
+
+
+def test_a_stopping_worker_starts_no_replacement():
+    first = ScriptedBackend()
+    supervisor = supervise(first, WorkingBackend())
+    supervisor.stop_restarting()
+    crash_repeatedly(supervisor, 1)
+    assert supervisor.backend is first
+    assert supervisor.fatal_error is None
