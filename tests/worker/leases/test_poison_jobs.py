@@ -1,5 +1,7 @@
 """Isolating the jobs that crash engines."""
 
+import os
+
 import pytest
 
 from worker.leases import poison_jobs
@@ -21,7 +23,8 @@ Scheduler.submit = submit
 @pytest.fixture
 def sabotaged(idle, monkeypatch):
     (idle.folder / "sitecustomize.py").write_text(SABOTAGE)
-    monkeypatch.setitem(idle.env, "PYTHONPATH", str(idle.folder))
+    paths = [str(idle.folder), idle.env.get("PYTHONPATH")]
+    monkeypatch.setitem(idle.env, "PYTHONPATH", os.pathsep.join(filter(None, paths)))
     return idle
 
 
