@@ -1,4 +1,8 @@
-"""Generation on one device. Importing this package does not import torch; using `Engine` does."""
+"""The inference engine, which generates text with one model. Start reading at `Engine`, in api.py.
+
+A job passes from the text front end (`text`) to the step loop and its scheduler (`core`). An executor (`executor`) runs
+each step on the model (`model`), which calls the kernels (`kernels`). Importing this package does not import torch.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +16,7 @@ __all__ = ["Choice", "Delta", "Engine", "EngineError", "ModelError", "RequestErr
 
 
 def __getattr__(name: str) -> Any:
+    """Import `Engine` on first use, so that the producer can use the result types without it."""
     if name == "Engine":
         from engine.api import Engine
 

@@ -1,4 +1,4 @@
-"""The engine's front: takes prompts, and turns the step loop's tokens into events."""
+"""`Engine`, the public interface: it sends jobs to the step loop, and routes the loop's tokens back to each job."""
 
 import itertools
 import logging
@@ -9,42 +9,60 @@ from functools import partial
 from typing import Any, Self
 
 from engine.config import EngineConfig, ModelInfo
-from engine.core.messages import Abort, Refusal, Release, ReloadWeights, Report, SchedulerStats, Submit
+from engine.core.messages import (
+    Abort,
+    Ended,
+    ReleaseSession,
+    ReloadRefused,
+    ReloadWeights,
+    Report,
+    SchedulerStats,
+    Submit,
+)
 from engine.errors import EngineError, ModelError
 from engine.handle import Handle
-from engine.link import LoopLink
 from engine.options import Options, parse_options
-from engine.prompts import Chat, Prompt, Turns, parse_prompt
+from engine.prompts import Chat, Prompt, parse_prompt
 from engine.results import Snapshot
-from engine.text.dialogue import Dialogue
+from engine.step_loop_client import StepLoopClient
 from engine.text.generation import Generation, Listener
-from engine.text.request import resolve
+from engine.text.input_processor import InputProcessor
 from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_SLOTS_PER_WAITING_SEQUENCE = 8
+"""The engine wants more jobs until one sequence waits for every so many slots in the batch."""
+
 
 class Engine:
-    """Generates with one model on one device. Any thread may call it.
+    """Generates text with one model. Any thread may call it.
 
-    `settings` are the fields of `EngineConfig`. The step loop has its own process, or with `in_process` a thread.
+    `settings` are the fields of `EngineConfig`. The step loop runs in a process of its own or, with `in_process`, in
+    a thread. Tokenising happens in the caller's thread, and detokenising in the engine's reader thread.
     """
+
+    info: ModelInfo
+    """Describes the loaded model. A reload replaces it."""
+    load: SchedulerStats
+    """The scheduler's statistics, as of its last report."""
 
     def __init__(self, model: str, *, in_process: bool = False, **settings: Any) -> None:
         self.config = EngineConfig(str(model), **settings)
-        self._link = LoopLink(self.config, in_process)
+        self._step_loop = StepLoopClient(self.config, in_process)
         try:
-            self._adopt(self._load(in_process))
+            self._use_model(self._load_tokenizer_and_model(in_process))
         except BaseException:
-            self._link.close()
+            self._step_loop.close()
             raise
         self.failure: EngineError | None = None
+        """Why the engine can generate no more, once it has failed or been closed."""
+        self.reloading = False
+        self._reload_answer: ModelInfo | ReloadRefused | None = None
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
-        self._lock = threading.Condition()
-        self.reloading = False
-        self._answer: ModelInfo | Refusal | None = None
-        self._reader = threading.Thread(target=self._read_forever, name="engine-reader", daemon=True)
+        self._condition = threading.Condition()
+        self._reader = threading.Thread(target=self._read_until_failure, name="engine-reader", daemon=True)
         self._reader.start()
 
     def __enter__(self) -> Self:
@@ -55,27 +73,30 @@ class Engine:
 
     @property
     def pid(self) -> int:
-        """The process of the step loop."""
-        return self._link.pid
+        """The id of the process that runs the step loop."""
+        return self._step_loop.pid
 
     @property
     def idle(self) -> bool:
+        """Whether every job has ended."""
         return not self._jobs
 
     @property
     def backlog(self) -> int:
-        """Sequences that were submitted and are not in the batch."""
-        load = self.load
-        return load.waiting + self._submitted - load.accepted
+        """How many sequences have been submitted and are not in the batch."""
+        stats = self.load
+        in_transit = self._submitted_sequences - stats.accepted
+        return stats.waiting + in_transit
 
     @property
     def wants_more(self) -> bool:
-        """Whether so few sequences wait that the batch could run short."""
-        return self.backlog <= self.info.max_sequences // 8
+        """Whether so few sequences are waiting that the batch could run short."""
+        return self.backlog <= self.info.max_sequences // _SLOTS_PER_WAITING_SEQUENCE
 
     def submit(self, prompt: str | list[int] | list[dict[str, Any]] | tuple[int, ...] | Chat, **options: Any) -> Handle:
         """Start a job from text, token ids or chat messages. Raises RequestError if it cannot be served."""
-        return Handle(partial(self.start, parse_prompt(prompt), parse_options(options)), self.cancel)
+        start = partial(self.start, parse_prompt(prompt), parse_options(options))
+        return Handle(start, self.cancel)
 
     def start(
         self,
@@ -86,150 +107,177 @@ class Engine:
         urgent: bool = False,
         choices: tuple[int, ...] | None = None,
     ) -> int:
-        """Start a job that reports to `listener`, and return its id. Other weights' snapshots are ignored.
+        """Start a job that sends its events to `listener`, and return its id.
 
-        With `choices` it generates only those, as they would be among all `n`.
+        `resume` continues a suspended job, and is ignored if other weights made it. An `urgent` job goes ahead of
+        those that wait. With `choices`, only the choices with those indexes are generated, exactly as they would be
+        among all `n`.
         """
-        info = self.info
-        resolved = partial(resolve, next(self._job_ids), given=options, tokenizer=self._tokenizer, model=info)
-        if resume and resume.revision != info.revision:
-            resume = None
-        job: Generation
-        if isinstance(prompt, Turns):
-            job = Dialogue(prompt, resolved, self._tokenizer, listener, resume)
-        else:
-            request = resolved(prompt)
-            if choices:
-                request = replace(request, spec=replace(request.spec, choices=tuple((index, ()) for index in choices)))
-            job = Generation(request, self._tokenizer, listener, resume)
-        with self._lock:
-            self._await(lambda: not self.reloading)
-            if self.info is info:
-                self._jobs[job.spec.job_id] = job
-                self._send(replace(job.spec, urgent=True) if urgent else job.spec)
-                return job.spec.job_id
-        return self.start(prompt, options, listener, resume, urgent, choices)
+        while True:
+            info = self.info
+            input_processor = InputProcessor(self._tokenizer, info)
+            job_id = next(self._job_ids)
+            job = input_processor.create_generation(job_id, prompt, options, listener, resume, choices)
+            with self._condition:
+                self._wait_for(lambda: not self.reloading)
+                if self.info is not info:
+                    continue  # Other weights were loaded meanwhile, so the job must be checked against those.
+                self._jobs[job_id] = job
+                spec = replace(job.spec, urgent=True) if urgent else job.spec
+                self._send_job(spec)
+                return job_id
 
     def reload(self, weights: str) -> None:
-        """Let the jobs end, then take a checkpoint of the same shape. New jobs wait meanwhile.
+        """Wait for the jobs to end, and then load a checkpoint of the same shape. New jobs wait meanwhile.
 
         After a ModelError the old weights go on serving, unless `failure` is set.
         """
-        with self._lock:
-            self._await(lambda: not self.reloading)
-            self.reloading, self._answer = True, None
+        with self._condition:
+            self._wait_for(lambda: not self.reloading)
+            self.reloading = True
+            self._reload_answer = None
             try:
-                self._await(lambda: not self._jobs)
-                self._link.send(ReloadWeights(str(weights)))
-                self._await(lambda: self._answer is not None)
+                self._wait_for(lambda: not self._jobs)
+                self._step_loop.send(ReloadWeights(str(weights)))
+                self._wait_for(lambda: self._reload_answer is not None)
             finally:
                 self.reloading = False
-                self._lock.notify_all()
-            if isinstance(answer := self._answer, Refusal):
-                raise ModelError(answer.cause)
+                self._condition.notify_all()
+            if isinstance(self._reload_answer, ReloadRefused):
+                raise ModelError(self._reload_answer.cause)
 
     def cancel(self, job_id: int) -> None:
-        if job := self._jobs.get(job_id):
-            job.suspending, job.aborting = False, True
-            self._link.send(Abort(job_id))
+        """End the job with a cancelled result that keeps its text so far, unless it finishes first."""
+        job = self._jobs.get(job_id)
+        if job is None:
+            return
+        job.suspending = False
+        job.aborting = True
+        self._step_loop.send(Abort(job_id))
 
     def suspend(self, job_id: int, only_unstarted: bool = False) -> None:
-        """End the job with a `Suspended` from which it can be resumed, unless it finishes first."""
-        if job := self._jobs.get(job_id):
-            job.suspending, job.aborting = True, job.aborting or not only_unstarted
-            self._link.send(Abort(job_id, only_unstarted=only_unstarted))
+        """End the job with a `Suspended` from which it can be resumed, unless it finishes first.
+
+        With `only_unstarted`, a job that has been admitted to the batch is left to run.
+        """
+        job = self._jobs.get(job_id)
+        if job is None:
+            return
+        job.suspending = True
+        if not only_unstarted:
+            job.aborting = True
+        self._step_loop.send(Abort(job_id, only_unstarted=only_unstarted))
 
     def release(self, session: str) -> None:
-        """Free the blocks that a session's last step left."""
-        self._link.send(Release(session))
+        """Free the KV cache blocks that are pinned for a session."""
+        self._step_loop.send(ReleaseSession(session))
 
     def completion_tokens(self, job_id: int) -> int:
-        """The tokens so far of a job that has not ended; otherwise 0."""
+        """How many tokens a job has generated so far, or 0 if it has ended."""
         job = self._jobs.get(job_id)
         return job.completion_tokens if job else 0
 
     def has_begun(self, job_id: int) -> bool:
         """Whether a job that has not ended has had a token from this engine."""
         job = self._jobs.get(job_id)
-        return bool(job and job.completion_tokens > job.resumed_tokens)
+        return job is not None and job.completion_tokens > job.resumed_tokens
 
     def close(self, reason: str = "The engine is closed.") -> None:
-        """End the step loop. Jobs that have not ended raise EngineError."""
-        with self._lock:
-            self.failure = self.failure or EngineError(reason)
-            self._lock.notify_all()
-        self._link.close()
+        """Stop the step loop. Jobs that have not ended fail with an EngineError that gives `reason`."""
+        self._record_failure(EngineError(reason))
+        self._step_loop.close()
         self._reader.join()
 
-    def _load(self, in_process: bool) -> ModelInfo:
+    def _load_tokenizer_and_model(self, in_process: bool) -> ModelInfo:
         """Load the tokenizer, and wait for the step loop to load the model."""
         if in_process:
             # One after the other, because two threads that import a checkpoint's modules at once can break each other.
-            info = self._link.wait_until_loaded()
+            info = self._step_loop.wait_until_loaded()
             self._tokenizer = Tokenizer(self.config)
             return info
         try:
             self._tokenizer = Tokenizer(self.config)
         except EngineError:
-            self._link.wait_until_loaded()  # If the model is at fault, the loop knows more.
+            self._step_loop.wait_until_loaded()  # If the model is at fault, this raises a more helpful error.
             raise
-        return self._link.wait_until_loaded()
+        return self._step_loop.wait_until_loaded()
 
-    def _await(self, condition: Callable[[], bool]) -> None:
-        self._lock.wait_for(lambda: self.failure or condition())
-        if self.failure:
-            raise self.failure
-
-    def _read_forever(self) -> None:
-        try:
-            while True:
-                if isinstance(message := self._link.receive(), Report):
-                    self._dispatch(message)
-                else:
-                    self._take_answer(message)
-                if self.reloading:
-                    with self._lock:
-                        self._lock.notify_all()
-        except EngineError as error:
-            failure = error
-        except Exception as error:
-            log.exception("Cannot handle the step loop's report")
-            failure = EngineError(f"The engine failed with {type(error).__name__}.")
-        with self._lock:
-            self.failure = self.failure or failure
-            self._lock.notify_all()
-        while self._jobs:
-            self._jobs.popitem()[1].listener(self.failure)
-
-    def _adopt(self, info: ModelInfo) -> None:
-        self.info: ModelInfo = replace(info, template=self._tokenizer.template_digest)
-        self.load, self._submitted = SchedulerStats(), 0
+    def _use_model(self, info: ModelInfo) -> None:
+        """Take on weights that the step loop has just loaded. Its statistics begin again from zero."""
+        self.info = replace(info, template=self._tokenizer.template_digest)
+        self.load = SchedulerStats()
+        self._submitted_sequences = 0
         for warning in info.warnings:
             log.warning(warning)
 
-    def _take_answer(self, answer: ModelInfo | Refusal) -> None:
-        if isinstance(answer, ModelInfo):
-            self._adopt(answer)
-        self._answer = answer
+    def _send_job(self, spec: Submit) -> None:
+        """The caller must hold `_condition`."""
+        self._submitted_sequences += len(spec.choices)
+        self._step_loop.send(spec)
 
-    def _dispatch(self, report: Report) -> None:
+    def _wait_for(self, is_ready: Callable[[], bool]) -> None:
+        """Wait until `is_ready()`, or raise the engine's failure. The caller must hold `_condition`."""
+        self._condition.wait_for(lambda: self.failure is not None or is_ready())
+        if self.failure:
+            raise self.failure
+
+    def _record_failure(self, error: EngineError) -> EngineError:
+        """Wake all who wait on the engine. The first failure is the one that is kept, and returned."""
+        with self._condition:
+            if self.failure is None:
+                self.failure = error
+            self._condition.notify_all()
+            return self.failure
+
+    # The methods below run on the reader thread.
+
+    def _read_until_failure(self) -> None:
+        """Handle the step loop's messages until it ends, and then fail the jobs that are left."""
+        try:
+            while True:
+                self._handle_message(self._step_loop.receive())
+        except EngineError as error:
+            failure = self._record_failure(error)
+        except Exception as error:
+            log.exception("The engine could not handle a report from its step loop.")
+            message = f"The engine failed with {type(error).__name__}. Its log has the traceback."
+            failure = self._record_failure(EngineError(message))
+        while self._jobs:
+            _, job = self._jobs.popitem()
+            job.listener(failure)
+
+    def _handle_message(self, message: Report | ModelInfo | ReloadRefused) -> None:
+        if isinstance(message, Report):
+            self._handle_report(message)
+        else:
+            if isinstance(message, ModelInfo):
+                self._use_model(message)
+            self._reload_answer = message
+        if self.reloading:
+            with self._condition:
+                self._condition.notify_all()
+
+    def _handle_report(self, report: Report) -> None:
         self.load = report.load
         for note in report.notes:
-            if self._jobs[note.job_id].note(note):
-                self._link.send(Abort(note.job_id))
+            has_failed = self._jobs[note.job_id].add_note(note)
+            if has_failed:
+                self._step_loop.send(Abort(note.job_id))
         for job_id, index, token in report.tokens:
-            if self._jobs[job_id].add(index, token):
-                self._link.send(Abort(job_id, index))
+            reached_stop_string = self._jobs[job_id].add(index, token)
+            if reached_stop_string:
+                self._step_loop.send(Abort(job_id, index))
         for ended in report.ended:
-            job = self._jobs[ended.job_id]
-            if not (next_turn := job.end(ended, self.info.revision)):
-                del self._jobs[ended.job_id]
-                continue
-            with self._lock:
-                self._send(next_turn)
-            if job.aborting:  # The loop may have had the order between two turns, when it knew no such job.
-                self._link.send(Abort(ended.job_id))
+            self._handle_end(ended)
 
-    def _send(self, spec: Submit) -> None:
-        self._submitted += len(spec.choices)
-        self._link.send(spec)
+    def _handle_end(self, ended: Ended) -> None:
+        job = self._jobs[ended.job_id]
+        next_turn = job.end(ended, self.info.revision)
+        if next_turn is None:
+            del self._jobs[ended.job_id]
+            return
+        with self._condition:
+            self._send_job(next_turn)
+        if job.aborting:
+            # The step loop may have received the abort between two turns, when it knew no such job.
+            self._step_loop.send(Abort(ended.job_id))

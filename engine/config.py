@@ -1,4 +1,4 @@
-"""The operator's settings for an engine, and what a started engine says of itself."""
+"""`EngineConfig`, the operator's settings for an engine, and `ModelInfo`, which describes the model once it is loaded."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,13 +7,21 @@ from engine.errors import ModelError
 from engine.options import Options
 
 BLOCK_TOKENS = 16
-"""Tokens in one block of the KV cache."""
-_COUNTS = ("kv_cache_bytes", "max_sequences", "step_tokens", "steps_in_flight", "threads", "max_model_len", "stages")
+"""How many tokens one block of the KV cache holds."""
+_POSITIVE_SETTINGS = (
+    "kv_cache_bytes",
+    "max_sequences",
+    "step_tokens",
+    "steps_in_flight",
+    "threads",
+    "max_model_len",
+    "stages",
+)
 
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
-    """None leaves a setting to the device. docs/engine.md describes each."""
+    """An engine's settings. None lets the engine choose what suits the device. The manual describes each setting."""
 
     model: str
     device: str | None = None
@@ -35,34 +43,30 @@ class EngineConfig:
     quantize: Literal["int8", "fp8"] | None = None
     speculate: bool | None = None
     strict: bool = False
-    """Whether a fall to a slower path is an error instead of a warning."""
+    """Whether falling back to a slower path is an error instead of a warning."""
     weights: str | None = None
+    """A checkpoint whose weights replace those of `model`."""
     stages: int = 1
     stage: int = 0
-    """Which of them this process is. The pipeline sets it."""
-
-    @property
-    def depth(self) -> int:
-        """Steps in flight. Each stage needs one."""
-        return max(self.steps_in_flight, self.stages)
+    """Which of the `stages` this process loads. The executor sets it."""
 
     def __post_init__(self) -> None:
-        for name in _COUNTS:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ModelError(f"{name} must be 1 or more; got {value}.")
+        for name in _POSITIVE_SETTINGS:
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise ModelError(f"{name} must be 1 or more, but it is {value}.")
         if not 0 < self.gpu_memory_fraction <= 1:
-            raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1; got {self.gpu_memory_fraction}.")
+            fraction = self.gpu_memory_fraction
+            raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1, but it is {fraction}.")
         if self.kernels not in ("tuned", "triton", "reference"):
-            raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference'; got {self.kernels!r}.")
-        if self.stages > 1 and self.speculate:
-            raise ModelError("speculate cannot go with stages: it waits for each step, which would idle all but one.")
+            raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference', but it is {self.kernels!r}.")
         if self.quantize not in (None, "int8", "fp8"):
-            raise ModelError(f"quantize must be 'int8', for a CPU, or 'fp8', for a GPU; got {self.quantize!r}.")
+            raise ModelError(f"quantize must be 'int8' for a CPU or 'fp8' for a GPU, but it is {self.quantize!r}.")
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
-    """The first fields need no weights."""
+    """A model, and how the engine runs it. The fields that have no default are known without loading the weights."""
 
     revision: str
     vocab_size: int
@@ -70,9 +74,11 @@ class ModelInfo:
     """The longest sequence that both the model and the KV cache can hold."""
     eos_token_ids: frozenset[int]
     defaults: Options
+    """The checkpoint's own generation options, which apply where a job sets none."""
     device: str = ""
     dtype: str = ""
     path: Literal["paged", "general"] = "paged"
+    """Which runner the model has: the paged runner, or the fallback runner, whose name here is "general"."""
     path_reason: str = ""
     kernels: str = ""
     graphs: bool = False
@@ -80,19 +86,23 @@ class ModelInfo:
     step_tokens: int = 0
     cache_blocks: int = 0
     warm_up_s: float = 0.0
-    """Compiling, checking and recording: all of the start but reading the weights."""
+    """The time spent on compiling kernels, checking logits and recording graphs: all but reading the weights."""
     warnings: tuple[str, ...] = ()
     template: str = ""
     """A digest of the chat template."""
     quantize: str | None = None
     token_flops: int = 0
-    """Of the matrix products, for a token's pass through the layers. The next is for its logits."""
+    """The floating-point operations of the matrix products that take one token through the layers."""
     logit_flops: int = 0
+    """The floating-point operations that compute one token's logits."""
     stage_weights: tuple[int, ...] = ()
     """How many of the model's parameters each stage holds."""
     free_rows: int = 0
-    """With speculation, the rows that take a step as long as reading the weights does. Otherwise 0."""
+    """How many rows a step computes in the time that reading the weights takes. It is 0 if speculation is off."""
 
     @property
     def precision(self) -> str:
-        return f"{self.dtype}+{self.quantize}" if self.quantize else self.dtype
+        """The dtype and any quantisation, such as "float32+int8"."""
+        if self.quantize:
+            return f"{self.dtype}+{self.quantize}"
+        return self.dtype

@@ -1,21 +1,28 @@
-"""Constraints on output: their spellings, and the llguidance grammar that each means. This needs no model."""
+"""Validates constraints on output, such as JSON schemas, and turns them into llguidance grammars. No model is needed.
+
+A constraint has one of the forms of vLLM's `structured_outputs`, such as `{"regex": "a+"}`.
+"""
 
 import json
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from engine.errors import RequestError
 
-MOST_CHARACTERS = 256 << 10
-_MOST_PATTERN_CHARACTERS = 4096  # A mask's time can grow with the square of this, and every job waits for it.
-_MOST_SCHEMA_DEPTH = 1000  # llguidance follows references by recursion, and would overflow its stack.
+_MAX_CHARACTERS = 256 * 1024
+_MAX_PATTERN_CHARACTERS = 4096  # The time for a token mask can grow with the square of this, and every job waits.
+_MAX_SCHEMA_DEPTH = 1000  # llguidance follows references by recursion, and would overflow its stack.
+_MAX_CAUSE_CHARACTERS = 300
 
 _KINDS = ("json", "regex", "choice", "grammar")
-CONSTRAINT_SPELLINGS = ("structured_outputs", "response_format", "regex", "choice", *(f"guided_{k}" for k in _KINDS))
+_GUIDED_SPELLINGS = tuple(f"guided_{kind}" for kind in _KINDS)
+CONSTRAINT_SPELLINGS = ("structured_outputs", "response_format", "regex", "choice", *_GUIDED_SPELLINGS)
+"""The names of the options that set a constraint."""
 
-# A model that favours newlines could otherwise write them until max_tokens. A schema cannot loosen these.
+# These bound the whitespace, which a model that favours newlines could otherwise write until max_tokens.
+# A schema cannot loosen them.
 _JSON_RULES: Any = {
     "whitespace_flexible": False,
     "whitespace_pattern": None,
@@ -26,100 +33,147 @@ _JSON_RULES: Any = {
 }
 
 
+class _Constraint(NamedTuple):
+    kind: str
+    definition: Any
+
+
 def parse_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
-    """One of `_KINDS` with its definition, as in vLLM's `structured_outputs`; or None for free text."""
-    kind = spelling.removeprefix("guided_")
-    if spelling in ("response_format", "structured_outputs"):
-        if not isinstance(value, dict):
-            raise RequestError(f"{spelling} must be an object; got {value!r:.60}")
-        found = _response_format(value) if spelling == "response_format" else _structured_outputs(value)
-        if found is None:
-            return None
-        kind, value = found
+    """Validate the option called `spelling`. Returns the constraint, or None if the option asks for free text."""
+    constraint = _read_option(spelling, value)
+    if constraint is None:
+        return None
+    kind, definition = constraint
     try:
-        if kind == "json" and isinstance(value, str):
-            value = from_json(value)
-        _check_type(kind, value)
-        _check_grammar(kind, json.dumps(value))
+        if kind == "json" and isinstance(definition, str):
+            definition = from_json(definition)
+        _check_type(kind, definition)
+        _check_grammar(kind, json.dumps(definition))
     except (ValueError, TypeError) as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_CHARACTERS]
         raise RequestError(f"{spelling} is invalid: {cause}", "invalid_constraint") from None
-    return {kind: value}
+    return {kind: definition}
 
 
 def grammar_of(constraint: dict[str, Any]) -> str:
-    ((kind, value),) = constraint.items()
-    return _grammar(kind, json.dumps(value))
+    """The llguidance grammar for a constraint that `parse_constraint` returned."""
+    (kind,) = constraint
+    return _build_grammar(kind, json.dumps(constraint[kind]))
 
 
-def _response_format(value: dict[str, Any]) -> tuple[str, Any] | None:
+def _read_option(spelling: str, value: Any) -> _Constraint | None:
+    if spelling not in ("response_format", "structured_outputs"):
+        return _Constraint(spelling.removeprefix("guided_"), value)
+    if not isinstance(value, dict):
+        raise RequestError(f"{spelling} must be an object, but it is {value!r:.60}")
+    if spelling == "response_format":
+        return _read_response_format(value)
+    return _read_structured_outputs(value)
+
+
+def _read_response_format(value: dict[str, Any]) -> _Constraint | None:
+    """Read OpenAI's spelling."""
     match value:
         case {"type": "text"}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": schema}} | {"schema": schema}:
-            return "json", schema
+            return _Constraint("json", schema)
         case {"type": "json_object"}:
-            return "json", {"type": "object"}
+            return _Constraint("json", {"type": "object"})
     raise RequestError(
-        'response_format must be {"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": ...}};'
-        f" got {value!r:.60}"
+        'response_format must be {"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": ...}},'
+        f" but it is {value!r:.60}"
     )
 
 
-def _structured_outputs(value: dict[str, Any]) -> tuple[str, Any] | None:
-    # Whitespace is bounded already.
-    given = {k: v for k, v in value.items() if v is not None and v is not False and k != "disable_any_whitespace"}
+def _read_structured_outputs(value: dict[str, Any]) -> _Constraint | None:
+    """Read vLLM's spelling."""
+    given = {key: item for key, item in value.items() if item is not None and item is not False}
+    given.pop("disable_any_whitespace", None)  # Whitespace is always bounded.
+    if not given:
+        return None
     if given == {"json_object": True}:
-        return "json", {"type": "object"}
-    if len(given) > 1 or not given.keys() <= set(_KINDS):
-        raise RequestError(f"structured_outputs takes one of json_object, {', '.join(_KINDS)}; got {list(given)!r:.80}")
-    return next(iter(given.items()), None)
+        return _Constraint("json", {"type": "object"})
+    kind = next(iter(given))
+    if len(given) > 1 or kind not in _KINDS:
+        raise RequestError(
+            f"structured_outputs takes exactly one of the keys json_object, {', '.join(_KINDS)},"
+            f" but it has {list(given)!r:.80}"
+        )
+    return _Constraint(kind, given[kind])
 
 
-def _check_type(kind: str, value: object) -> None:
-    if kind == "json" and not isinstance(value, dict):
-        raise ValueError(f"a schema is an object; got {value!r:.60}")
-    if kind == "choice" and not (isinstance(value, list | tuple) and value and all(type(v) is str for v in value)):
-        raise ValueError(f"it must be a list of strings; got {value!r:.60}")
-    if kind in ("regex", "grammar") and not isinstance(value, str):
-        raise ValueError(f"it must be text; got {value!r:.60}")
+def _check_type(kind: str, definition: object) -> None:
+    if kind == "json" and not isinstance(definition, dict):
+        raise ValueError(f"a JSON schema must be an object, but it is {definition!r:.60}")
+    if kind == "choice" and not _is_list_of_strings(definition):
+        raise ValueError(f"it must be a list of strings, with at least one, but it is {definition!r:.60}")
+    if kind in ("regex", "grammar") and not isinstance(definition, str):
+        raise ValueError(f"it must be text, but it is {definition!r:.60}")
+
+
+def _is_list_of_strings(value: object) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(type(item) is str for item in value)
+
+
+# The two cached functions take the definition as JSON text, because a cache needs hashable arguments.
 
 
 @lru_cache(maxsize=64)
-def _check_grammar(kind: str, definition: str) -> None:
+def _check_grammar(kind: str, definition_json: str) -> None:
+    """Raise ValueError if llguidance cannot use the definition, or would be too slow with it."""
     from llguidance import LLMatcher
 
-    if len(definition) > MOST_CHARACTERS:
-        raise ValueError(f"it is longer than {MOST_CHARACTERS:,} characters")
-    value = json.loads(definition)
-    if kind in ("json", "regex"):
-        _check_size({"pattern": value} if kind == "regex" else value)
-    if problem := LLMatcher.validate_grammar(_grammar(kind, definition)):
+    if len(definition_json) > _MAX_CHARACTERS:
+        raise ValueError(f"it is longer than {_MAX_CHARACTERS:,} characters; shorten it")
+    definition = json.loads(definition_json)
+    if kind == "regex":
+        _check_pattern_length(definition)
+    elif kind == "json":
+        _check_schema_size(definition)
+    problem = LLMatcher.validate_grammar(_build_grammar(kind, definition_json))
+    if problem:
         raise ValueError(problem)
 
 
-def _check_size(schema: dict[str, Any]) -> None:
-    references, depth, level = set(), 0, list[Any]([schema])
-    while level:
-        for node in level:
-            match node:
-                case {"pattern": str(pattern)} if len(pattern) > _MOST_PATTERN_CHARACTERS:
-                    raise ValueError(f"a regular expression is longer than {_MOST_PATTERN_CHARACTERS:,} characters")
-                case {"$ref": str(reference)}:
-                    references.add(reference)
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
-    if (1 + len(references)) * depth > _MOST_SCHEMA_DEPTH:
-        raise ValueError(f"it may be too deep: {len(references)} references, each nested up to {depth} levels")
-
-
 @lru_cache(maxsize=64)
-def _grammar(kind: Any, definition: str) -> str:
+def _build_grammar(kind: Any, definition_json: str) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(definition, overrides=_JSON_RULES)
-    value = json.loads(definition)
+        return LLMatcher.grammar_from_json_schema(definition_json, overrides=_JSON_RULES)
+    definition = json.loads(definition_json)
     if kind == "choice":
-        return LLMatcher.grammar_from_lark(f"start: {' | '.join(json.dumps(v, ensure_ascii=False) for v in value)}")
-    return grammar_from(kind, value)
+        alternatives = " | ".join(json.dumps(text, ensure_ascii=False) for text in definition)
+        return LLMatcher.grammar_from_lark(f"start: {alternatives}")
+    return grammar_from(kind, definition)
+
+
+def _check_pattern_length(pattern: str) -> None:
+    if len(pattern) > _MAX_PATTERN_CHARACTERS:
+        raise ValueError(f"a regular expression is longer than {_MAX_PATTERN_CHARACTERS:,} characters; shorten it")
+
+
+def _check_schema_size(schema: dict[str, Any]) -> None:
+    """Walk the schema level by level. At worst, every reference leads through its whole depth once more."""
+    references = set()
+    depth = 0
+    level: list[Any] = [schema]
+    while level:
+        next_level = []
+        for node in level:
+            children = node
+            if isinstance(node, dict):
+                children = node.values()
+                if isinstance(node.get("pattern"), str):
+                    _check_pattern_length(node["pattern"])
+                if isinstance(node.get("$ref"), str):
+                    references.add(node["$ref"])
+            next_level += [child for child in children if isinstance(child, dict | list)]
+        level = next_level
+        depth += 1
+    if (1 + len(references)) * depth > _MAX_SCHEMA_DEPTH:
+        counted = "1 reference" if len(references) == 1 else f"{len(references)} references"
+        raise ValueError(f"the schema may be too deep, with {counted} and up to {depth} levels; simplify it")

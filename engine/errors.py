@@ -12,7 +12,7 @@ class ModelError(EngineError):
 
 
 class SlowerPathError(ModelError):
-    """With `strict`, the model would have fallen to a slower path. The arguments are its name and the cause."""
+    """With `strict`, the model would have fallen back to a slower path. The arguments are its name and the cause."""
 
     def __str__(self) -> str:
         model, cause = self.args
@@ -21,7 +21,10 @@ class SlowerPathError(ModelError):
 
 @dataclass(init=False, unsafe_hash=True)
 class RequestError(ValueError):
-    """One job cannot be served. It is raised at submission, or is the `error` of the job's result."""
+    """One job cannot be served. It is raised at submission, or is the `error` of the job's result.
+
+    The message has no capital and no full stop, because callers put it after words such as "line 3: ".
+    """
 
     code: str
     message: str

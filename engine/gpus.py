@@ -11,16 +11,18 @@ _NVIDIA_DRIVER_FILES = ("dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1")
 _AMD_DRIVER_FILE = "dev/kfd"
 _NVIDIA_PCI_VENDOR = "0x10de"
 _PCI_DISPLAY_CLASS = "0x03"
-_OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+_OLDEST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 _TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
 
 
 @dataclass(frozen=True, slots=True)
 class Gpus:
+    """The GPUs of this machine, as torch sees them."""
+
     usable: list[str] = field(default_factory=list)
     """Device names, such as cuda:0."""
     problems: list[str] = field(default_factory=list)
-    """For whatever cannot be used, the cause and the cure."""
+    """For each GPU that cannot be used, a message that says why and what to do."""
 
 
 def gpu_maker(root: Path = Path("/")) -> str | None:
@@ -37,7 +39,7 @@ def gpu_maker(root: Path = Path("/")) -> str | None:
 
 
 def find_gpus() -> Gpus:
-    """This takes no memory on any card."""
+    """List the usable GPUs, and explain the others. This takes no memory on any GPU."""
     import torch
 
     try:
@@ -54,43 +56,61 @@ def find_gpus() -> Gpus:
     gpus = Gpus()
     for index in range(torch.cuda.device_count()):
         major, minor = torch.cuda.get_device_capability(index)
-        if torch.version.hip or _has_code_for(10 * major + minor, torch.cuda.get_arch_list()):
+        if torch.version.hip or _has_code_for(major, minor, torch.cuda.get_arch_list()):
             gpus.usable.append(f"cuda:{index}")
         else:
             gpus.problems.append(
                 f"torch cannot use the GPU cuda:{index}, {torch.cuda.get_device_name(index)}, because torch"
                 f" {torch.__version__} has no code for compute capability {major}.{minor}."
-                f" Install a build of torch that has, from {_TORCH_BUILDS}."
+                f" Install a build of torch that supports it, from {_TORCH_BUILDS}."
             )
     return gpus
 
 
 def _why_cuda_fails(maker: str, error: Exception) -> str:
+    """The cause, in words that can follow "because", and then a sentence that says what to do."""
     import torch
 
-    platform = "CUDA" if maker == "NVIDIA" else "ROCm"
-    built_for = torch.version.cuda if maker == "NVIDIA" else torch.version.hip
-    if not built_for:
-        return (
-            f"torch {torch.__version__} is built without {platform}. Install a {platform} build from {_TORCH_BUILDS}."
-        )
     if maker == "NVIDIA":
-        needed = int(built_for.split(".")[0])
-        driver = f"driver {_OLDEST_DRIVER[needed]} or later" if needed in _OLDEST_DRIVER else "latest driver"
-        supported = _driver_cuda_major()
-        if supported is None:
-            return f"its driver is missing. Install NVIDIA's {driver}, or start the container with --gpus all."
-        if supported < needed:
-            return (
-                f"torch {torch.__version__} needs CUDA {needed} and the driver supports only CUDA {supported}."
-                f" Install NVIDIA's {driver}, or a build of torch for CUDA {supported} from {_TORCH_BUILDS}."
-            )
-    reason = str(error).strip().splitlines()[0]
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        cure = f"Check that CUDA_VISIBLE_DEVICES, which is {os.environ['CUDA_VISIBLE_DEVICES']!r}, names a card"
+        platform = "CUDA"
+        built_for = torch.version.cuda
+        status_tool = "nvidia-smi"
     else:
-        cure = f"Check that {'nvidia-smi' if maker == 'NVIDIA' else 'rocm-smi'} works for this user"
-    return f"{platform} does not start ({reason}). {cure}."
+        platform = "ROCm"
+        built_for = torch.version.hip
+        status_tool = "rocm-smi"
+    if not built_for:
+        remedy = f"Install a {platform} build from {_TORCH_BUILDS}."
+        return f"torch {torch.__version__} is built without {platform}. {remedy}"
+    if maker == "NVIDIA":
+        driver_problem = _nvidia_driver_problem(torch.__version__, cuda_version=built_for)
+        if driver_problem:
+            return driver_problem
+
+    reason = str(error).strip().splitlines()[0]
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_devices is None:
+        remedy = f"Check that {status_tool} works for this user."
+    else:
+        remedy = f"Check that CUDA_VISIBLE_DEVICES, which is {visible_devices!r}, names a GPU."
+    return f"{platform} does not start ({reason}). {remedy}"
+
+
+def _nvidia_driver_problem(torch_version: str, cuda_version: str) -> str | None:
+    """Explain a driver that is missing, or too old for the version of CUDA that torch was built for."""
+    needed = int(cuda_version.split(".")[0])
+    driver = "latest driver"
+    if needed in _OLDEST_DRIVER_FOR_CUDA:
+        driver = f"driver {_OLDEST_DRIVER_FOR_CUDA[needed]} or later"
+    supported = _driver_cuda_major()
+    if supported is None:
+        return f"its driver is missing. Install NVIDIA's {driver}, or start the container with --gpus all."
+    if supported < needed:
+        return (
+            f"torch {torch_version} needs CUDA {needed} and the driver supports only CUDA {supported}."
+            f" Install NVIDIA's {driver}, or a build of torch for CUDA {supported} from {_TORCH_BUILDS}."
+        )
+    return None
 
 
 def _driver_cuda_major() -> int | None:
@@ -101,12 +121,18 @@ def _driver_cuda_major() -> int | None:
         return None
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000 or None
+    major = version.value // 1000  # The driver writes CUDA 12.4 as 12040.
+    return major or None
 
 
-def _has_code_for(capability: int, architectures: list[str]) -> bool:
-    """Machine code (sm_80) runs on later cards of its own generation. PTX (compute_80) runs on every later card."""
+def _has_code_for(major: int, minor: int, architectures: list[str]) -> bool:
+    """Whether a build of torch for these architectures runs on a GPU with this compute capability.
+
+    Machine code (sm_80) runs on later GPUs of its own generation. PTX (compute_80) runs on every later GPU.
+    """
     for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures)):
-        if int(number) <= capability and (kind == "compute" or int(number) // 10 == capability // 10):
+        built_major, built_minor = divmod(int(number), 10)
+        is_new_enough = (major, minor) >= (built_major, built_minor)
+        if is_new_enough and (kind == "compute" or major == built_major):
             return True
     return False

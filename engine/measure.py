@@ -1,32 +1,46 @@
-"""What an engine would make of prompts, found without loading weights."""
+"""Counts the tokens of prompts exactly as an engine would, without loading the model's weights."""
+
+from typing import NamedTuple
 
 from engine.config import EngineConfig, ModelInfo
 from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.support import context_tokens
 from engine.options import Options
 from engine.prompts import Prompt, Turns
-from engine.text.request import resolve
+from engine.text.input_processor import InputProcessor
 from engine.text.tokenizer import Tokenizer
 
 
+class TokenCounts(NamedTuple):
+    """The size of one job."""
+
+    prompt_tokens: int
+    max_completion_tokens: int
+    """The most that the job could generate, over all its choices or turns."""
+
+
 class Measure:
+    """Counts tokens with a model's tokenizer and configuration."""
+
     def __init__(self, config: EngineConfig) -> None:
         checkpoint = Checkpoint(config)
-        self._tokenizer = Tokenizer(config)
+        tokenizer = Tokenizer(config)
         self.context_tokens = context_tokens(config.model, checkpoint.config, config.max_model_len)
-        self._model = ModelInfo(
+        model = ModelInfo(
             revision=checkpoint.revision,
             vocab_size=checkpoint.vocab_size,
             context_tokens=self.context_tokens,
             eos_token_ids=checkpoint.eos_token_ids(),
             defaults=checkpoint.defaults(),
         )
+        self._input_processor = InputProcessor(tokenizer, model)
 
-    def tokens(self, prompt: Prompt, options: Options) -> tuple[int, int]:
-        """The prompt's, and the most that the job could generate. Raises RequestError as an engine would."""
+    def tokens(self, prompt: Prompt, options: Options) -> TokenCounts:
+        """Count one job's tokens. Raises RequestError if an engine would refuse the job."""
         answers = options.n
-        if isinstance(prompt, Turns):  # The answers are not known yet, so they count as empty.
+        if isinstance(prompt, Turns):
             answers = len(prompt.questions)
-            prompt = prompt.chat([""] * (answers - 1))
-        spec = resolve(0, prompt, options, self._tokenizer, self._model).spec
-        return len(spec.prompt), spec.max_tokens * answers
+            earlier_answers = [""] * (answers - 1)  # They are not known yet, so they count as empty.
+            prompt = prompt.chat(earlier_answers)
+        spec = self._input_processor.resolve(job_id=0, prompt=prompt, given=options).spec
+        return TokenCounts(len(spec.prompt), spec.max_tokens * answers)

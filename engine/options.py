@@ -1,4 +1,4 @@
-"""The generation options, defined once for the engine and the fleet."""
+"""A job's generation options, and their validation in the spellings of OpenAI, vLLM and transformers."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from engine.constraints import CONSTRAINT_SPELLINGS, parse_constraint
 from engine.errors import RequestError
 
-_MOST_BEAMS = 256
+_MAX_BEAMS = 256
 
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -16,10 +16,11 @@ TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[tuple[TokenId, ...], Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=256)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class Options(BaseModel):
-    """How to generate for one prompt. None means unset: the model's default applies. docs/jobs.md describes each."""
+    """How to generate for one prompt. None means that the model's default applies. The manual describes each option."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -34,11 +35,9 @@ class Options(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] = 1
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=2**16)] | None = (
-        None
-    )
+    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=2**16)] | None = None
     structured_outputs: dict[str, Any] | None = None
-    num_beams: Annotated[int, Field(ge=1, le=_MOST_BEAMS)] = 1
+    num_beams: Annotated[int, Field(ge=1, le=_MAX_BEAMS)] = 1
     use_beam_search: bool = False
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
     early_stopping: bool | Literal["never"] = False
@@ -70,12 +69,17 @@ class Options(BaseModel):
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.top_logprobs > 0 if self.logprobs is None else self.logprobs
+        """Whether the result has the log-probabilities of the output."""
+        if self.logprobs is None:
+            return self.top_logprobs > 0
+        return self.logprobs
 
     @property
     def beam_width(self) -> int:
-        """vLLM's beams are as many as its choices."""
-        return self.n if self.use_beam_search and self.num_beams == 1 else self.num_beams
+        """How many beams the job searches with, which is 1 without a beam search."""
+        if self.use_beam_search and self.num_beams == 1:
+            return self.n  # In vLLM's spelling there are as many beams as choices.
+        return self.num_beams
 
     def given(self) -> dict[str, Any]:
         """The options that were set explicitly."""
@@ -86,11 +90,13 @@ class Options(BaseModel):
         if not defaults.model_fields_set:
             return self
         inherited = defaults.given()
+        # Leave out a default that would override what these options ask for under another name.
         if self.max_length:
             inherited.pop("max_tokens", None)
         if self.do_sample and defaults.do_sample is False:
             inherited.pop("temperature", None)
-        return Options.model_construct(**inherited | self.given())
+        merged = inherited | self.given()
+        return Options.model_construct(**merged)
 
 
 ALIASES = {
@@ -102,9 +108,10 @@ ALIASES = {
     "include_reasoning": "split_reasoning",
     "separate_reasoning": "split_reasoning",
 }
+"""Other libraries' names for the fields of `Options`."""
 
 # Options of OpenAI, vLLM and transformers that this engine lacks, each with the values that switch it off.
-# Any other value is an error, because ignoring it would silently make another dataset than was asked for.
+# Any other value is an error, because ignoring it would silently make a different dataset from the one that was asked for.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -127,29 +134,72 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 USABLE_NAMES = (*Options.model_fields, *ALIASES, *CONSTRAINT_SPELLINGS)
+"""Every name under which an option takes effect."""
 OPTION_NAMES = frozenset({*USABLE_NAMES, *UNSUPPORTED})
-_SWITCHES = {name for name, field in Options.model_fields.items() if "bool" in str(field.annotation)}
-_CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tools", "continue_final_message")
+"""Every name that is recognised as an option, even if only to be refused."""
+_BOOLEAN_OPTIONS = {name for name, field in Options.model_fields.items() if "bool" in str(field.annotation)}
+_CHAT_ONLY_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "tools", "continue_final_message")
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:
-    """Validate options in any of their spellings. A None is an unset option."""
+    """Validate options in any of their spellings, or raise RequestError. A value of None leaves an option unset."""
     given: dict[str, Any] = {}
     for spelling, written in values.items():
-        for name, value in _translate(spelling, written).items() if written is not None else ():
-            if given.setdefault(name, value) != value:
-                raise RequestError(f"{name} is given under two names with different values; keep one")
+        if written is None:
+            continue
+        for name, value in _translate(spelling, written).items():
+            first_value = given.setdefault(name, value)
+            if first_value != value:
+                raise RequestError(f"{name} is given under two names with different values; keep only one of them")
     try:
         options = Options.model_validate(given)
     except ValidationError as error:
-        problem = error.errors()[0]
-        cause = problem["msg"].lower().replace("tuple", "list").replace("dictionary", "object")
-        raise RequestError(f"{problem['loc'][0]}: {cause}; got {problem['input']!r:.60}") from None
-    return options.model_copy(update={"temperature": 0.0}) if options.do_sample is False else options
+        raise RequestError(_describe_first_problem(error)) from None
+    if options.do_sample is False:
+        return options.model_copy(update={"temperature": 0.0})
+    return options
+
+
+def check_together(options: Options, is_chat: bool) -> None:
+    """Raise RequestError for options that are each valid, but do not suit each other or the kind of prompt.
+
+    Call this once the run's defaults have been applied.
+    """
+    if options.beam_width > 1:
+        _check_beam_search(options)
+    if options.max_tokens and options.min_tokens > options.max_tokens:
+        raise RequestError(
+            f"min_tokens is {options.min_tokens}, which is above the max_tokens of {options.max_tokens};"
+            " lower min_tokens, or raise max_tokens"
+        )
+    if options.continue_final_message and options.add_generation_prompt:
+        raise RequestError("continue_final_message cannot be combined with add_generation_prompt; remove one of them")
+    if is_chat:
+        return
+    for name in _CHAT_ONLY_OPTIONS:
+        if getattr(options, name):
+            raise RequestError(f"{name} is for the chat template; give messages instead of a prompt, or pass --chat")
+
+
+def _check_beam_search(options: Options) -> None:
+    if not options.n <= options.beam_width <= _MAX_BEAMS:
+        raise RequestError(
+            f"num_beams must be from n to {_MAX_BEAMS}, but n is {options.n} and the search has"
+            f" {options.beam_width} beams"
+        )
+    conflicting = {
+        "do_sample": options.do_sample,
+        "stop": options.stop,
+        "structured_outputs": options.structured_outputs,
+        "logprobs": options.wants_logprobs,
+    }
+    for name, value in conflicting.items():
+        if value:
+            raise RequestError(f"num_beams cannot be combined with {name}; remove one of them")
 
 
 def _translate(spelling: str, value: Any) -> dict[str, Any]:
-    """The fields of `Options` that one written option sets."""
+    """The fields of `Options` that one written option sets, with their values."""
     name = ALIASES.get(spelling, spelling)
     if name in UNSUPPORTED:
         if value not in UNSUPPORTED[name]:
@@ -157,30 +207,26 @@ def _translate(spelling: str, value: Any) -> dict[str, Any]:
         return {}
     if name in CONSTRAINT_SPELLINGS:
         return {"structured_outputs": parse_constraint(name, value)}
-    if name == "logprobs" and type(value) in (int, float):  # as for completions
+    if name == "logprobs" and type(value) in (int, float):  # OpenAI's completions API takes a number here.
         return {"logprobs": True, "top_logprobs": value}
     if name == "prompt_logprobs" and isinstance(value, bool):
-        return {name: 0 if value else None}
+        alternatives = 0 if value else None
+        return {name: alternatives}
     if name not in Options.model_fields:
-        raise RequestError(f"there is no option called {spelling!r}")
-    if isinstance(value, bool) and name not in _SWITCHES:
-        raise RequestError(f"{spelling} cannot be true or false")
-    alone = isinstance(value, str) if name == "stop" else name == "eos_token_id" and isinstance(value, int | float)
-    return {name: [value] if alone else value}
+        raise RequestError(f"there is no option called {spelling!r}; check its spelling")
+    if isinstance(value, bool) and name not in _BOOLEAN_OPTIONS:
+        raise RequestError(f"{spelling} cannot be true or false, because it is not a switch")
+    # These two options are lists, but may be written as a single item.
+    if name == "stop" and isinstance(value, str):
+        return {name: [value]}
+    if name == "eos_token_id" and isinstance(value, int | float):
+        return {name: [value]}
+    return {name: value}
 
 
-def check_together(options: Options, is_chat: bool) -> None:
-    """Refuse options that are valid one by one. Call it once the defaults are applied."""
-    if options.beam_width > 1:
-        if not options.n <= options.beam_width <= _MOST_BEAMS:
-            raise RequestError(f"n is {options.n}, but num_beams must be from n to {_MOST_BEAMS}")
-        for name in ("do_sample", "stop", "structured_outputs", "wants_logprobs"):
-            if getattr(options, name):
-                raise RequestError(f"num_beams cannot be combined with {name.removeprefix('wants_')}; remove one")
-    if options.max_tokens and options.min_tokens > options.max_tokens:
-        raise RequestError(f"min_tokens, {options.min_tokens}, is above max_tokens, {options.max_tokens}")
-    if options.continue_final_message and options.add_generation_prompt:
-        raise RequestError("continue_final_message and add_generation_prompt exclude each other; remove one")
-    for name in () if is_chat else _CHAT_ONLY:
-        if getattr(options, name):
-            raise RequestError(f"{name} is for the chat template; give messages instead of a prompt, or pass --chat")
+def _describe_first_problem(error: ValidationError) -> str:
+    """Put pydantic's complaint in the terms of JSON, which is what users write."""
+    problem = error.errors()[0]
+    name = problem["loc"][0]
+    cause = problem["msg"].lower().replace("tuple", "list").replace("dictionary", "object")
+    return f"{name} has the invalid value {problem['input']!r:.60}: {cause}"

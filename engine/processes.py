@@ -1,24 +1,26 @@
-"""Starting the processes that hold a model."""
+"""Starts the subprocesses that hold a model, with environment variables that tune their memory allocators."""
 
 import os
 import subprocess
 import sys
 from typing import Any
 
-_PROCESS_DEFAULTS = {
+_MIB = 1024 * 1024
+_ENVIRONMENT_DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # Huge pages for the weights, and activations that are reused instead of mapped anew at every layer.
+    # Use huge pages for the weights, and reuse the memory of activations instead of mapping it anew at every layer.
     "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * _MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * _MIB),
 }
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def allocator_defaults() -> dict[str, str]:
-    """Expandable segments let torch return the gaps between tensors, which the KV cache then gets.
+    """The environment variables that turn on torch's expandable segments, unless the operator has set its allocator.
 
-    torch reads only one of its variables for this, so the operator's choice under any name stands alone.
+    Expandable segments let torch return the gaps between tensors, which the KV cache then gets. torch reads only one
+    of its variables for the allocator, so a default under one name could hide the operator's choice under another.
     """
     if any(name in os.environ for name in _ALLOCATOR_VARIABLES):
         return {}
@@ -26,6 +28,12 @@ def allocator_defaults() -> dict[str, str]:
 
 
 def start_module(name: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
-    """The child finds its modules where this process does, and not in the working folder (-P)."""
-    environment = {**_PROCESS_DEFAULTS, **allocator_defaults(), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.Popen([sys.executable, "-P", "-m", name, *map(str, arguments)], env=environment, **options)
+    """Run `python -m name`. `options` go to `subprocess.Popen`.
+
+    The child finds its modules where this process does, and not in the working folder.
+    """
+    environment = {**_ENVIRONMENT_DEFAULTS, **allocator_defaults(), **os.environ}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-P", "-m", name]
+    command += [str(argument) for argument in arguments]
+    return subprocess.Popen(command, env=environment, **options)

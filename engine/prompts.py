@@ -1,4 +1,4 @@
-"""The kinds of prompt, and their validation."""
+"""The kinds of prompt that a job can have, and the validation of prompts that users write."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,36 +18,42 @@ class Chat:
 
 @dataclass(frozen=True, slots=True)
 class Turns:
-    """A user's messages, which are answered one after another."""
+    """A conversation in which the model answers several user messages, one after another."""
 
     opening: tuple[dict[str, Any], ...]
+    """The messages before the first question, such as a system message."""
     questions: tuple[str, ...]
 
     def chat(self, answers: Sequence[str]) -> Chat:
-        """Up to the first question without an answer."""
-        messages = [*self.opening, {"role": "user", "content": self.questions[0]}]
-        for answer, question in zip(answers, self.questions[1:], strict=False):
-            messages += {"role": "assistant", "content": answer}, {"role": "user", "content": question}
+        """The conversation with these answers, up to and including the first question that has no answer."""
+        first_question, *later_questions = self.questions
+        messages = [*self.opening, {"role": "user", "content": first_question}]
+        for answer, question in zip(answers, later_questions, strict=False):
+            messages.append({"role": "assistant", "content": answer})
+            messages.append({"role": "user", "content": question})
         return Chat(tuple(messages))
 
 
 @dataclass(frozen=True, slots=True)
 class Continuation:
-    """A step of a session. The engine holds its blocks under the session's name, until `Engine.release`."""
+    """One step of a session. The engine pins the step's KV cache under the session's name, until `Engine.release`."""
 
     session: str
     history: tuple[int, ...]
+    """All the tokens of the session's earlier steps, both input and output."""
     addition: str | tuple[int, ...] | Chat | None
+    """What this step adds to the history before the model goes on, if anything."""
     output_from: int | None = None
     """Where the history's first output began. The presence and frequency penalties count from there."""
     max_length: int | None = None
+    """The most tokens that the whole session may have."""
 
 
 Prompt = str | tuple[int, ...] | Chat | Turns | Continuation
 
 
 def parse_prompt(value: object) -> str | tuple[int, ...] | Chat:
-    """Validate text, a list of token ids or a list of messages."""
+    """Validate text, a list of token ids or a list of messages. Raises RequestError."""
     if isinstance(value, str | Chat):
         return value
     if isinstance(value, (list, tuple)):
@@ -55,44 +61,66 @@ def parse_prompt(value: object) -> str | tuple[int, ...] | Chat:
             return tuple(value)
         if all(isinstance(item, Mapping) for item in value):
             return parse_chat(value)
-    raise RequestError(f"prompt must be text or a list of token ids; got {value!r:.60}")
+    raise RequestError(f"prompt must be text or a list of token ids, but it is {value!r:.60}")
 
 
 def parse_chat(value: object) -> Chat:
+    """Validate a list of messages, and give each the form that chat templates expect. Raises RequestError."""
     if not isinstance(value, (list, tuple)) or not value:
-        raise RequestError(f'messages must be a list of {{"role", "content"}} objects; got {value!r:.60}')
-    return Chat(tuple([_message(number, item) for number, item in enumerate(value, 1)]))
+        raise RequestError(f'messages must be a list of objects with a "role" and a "content", but it is {value!r:.60}')
+    messages = [_parse_message(number, message) for number, message in enumerate(value, start=1)]
+    return Chat(tuple(messages))
 
 
-def _message(number: int, message: object) -> dict[str, Any]:
-    if type(message) is dict and len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str:
+def _parse_message(number: int, message: object) -> dict[str, Any]:
+    # Nearly every message has just a role and a text. Intake is much faster for letting those straight through.
+    if (
+        type(message) is dict
+        and len(message) == 2
+        and type(message.get("role")) is str
+        and type(message.get("content")) is str
+    ):
         return message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f'message {number} must be an object with a "role" and a "content"')
+
+    # A table gives every message the keys that any message has, and a template would mistake a null for a value.
+    parsed = {key: value for key, value in message.items() if value is not None}
     content = message.get("content")
-    if isinstance(calls := message.get("tool_calls"), list):
-        message, content = {**message, "tool_calls": [_tool_call(number, call) for call in calls]}, content or ""
+    tool_calls = message.get("tool_calls")
+    if isinstance(tool_calls, list):
+        parsed["tool_calls"] = [_parse_tool_call(number, call) for call in tool_calls]
+        content = content or ""
     if isinstance(content, list):
         content = "\n".join(_text_of_part(number, part) for part in content)
     if not isinstance(content, str):
-        raise RequestError(f'the "content" of message {number} must be text; got {content!r:.60}')
-    # A table gives every message the keys that any has, and a template would take a null for a value.
-    return {key: value for key, value in message.items() if value is not None} | {"content": content}
+        raise RequestError(f'the "content" of message {number} must be text, but it is {content!r:.60}')
+    parsed["content"] = content
+    return parsed
 
 
-def _tool_call(number: int, call: object) -> object:
-    """OpenAI writes a call's arguments as JSON text, and templates take an object."""
+def _parse_tool_call(number: int, call: object) -> object:
+    """OpenAI writes a call's arguments as JSON text, but chat templates expect an object."""
     match call:
-        case {"function": {"arguments": str(text), **function}, **rest}:
+        case {"function": {"arguments": str(text), **function}, **other_fields}:
             try:
-                return {**rest, "function": {**function, "arguments": from_json(text or "{}", allow_inf_nan=False)}}
+                arguments = from_json(text or "{}", allow_inf_nan=False)
             except ValueError as error:
-                raise RequestError(f"the arguments of a tool call in message {number} are no JSON: {error}") from None
+                message = f"the arguments of a tool call in message {number} are not valid JSON: {error}"
+                raise RequestError(message) from None
+            return {**other_fields, "function": {**function, "arguments": arguments}}
     return call
 
 
 def _text_of_part(number: int, part: object) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if isinstance(part, Mapping) and kind == "text" and isinstance(text := part.get("text"), str):
-        return text
-    raise RequestError(f'message {number} has a part of type {kind!r:.40}; only {{"type", "text"}} is supported')
+    """The text of one part of a message whose content is a list."""
+    kind: object = type(part).__name__
+    if isinstance(part, Mapping):
+        kind = part.get("type")
+        text = part.get("text")
+        if kind == "text" and isinstance(text, str):
+            return text
+    raise RequestError(
+        f'message {number} has a part of type {kind!r:.40}, but only parts such as {{"type": "text", "text": "Hi"}}'
+        " are supported"
+    )

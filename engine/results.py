@@ -1,4 +1,4 @@
-"""What generation gives back."""
+"""What a job gives back: deltas while it runs, and then a result, or a snapshot if it was suspended."""
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -10,33 +10,37 @@ FinishReason = Literal["stop", "length", "timeout", "cancelled", "error"]
 Status = Literal["queued", "running", "succeeded", "failed", "timed_out", "cancelled", "expired"]
 """An engine gives only succeeded, failed, timed_out and cancelled. The others are states of a job in the fleet."""
 SavedScore = tuple[float, tuple[int, ...], tuple[float, ...]]
-"""A token's log-probability, and the ids and log-probabilities of the likeliest."""
+"""A token's log-probability, and the ids and log-probabilities of the likeliest tokens at its position."""
 
 
 class Delta(NamedTuple):
-    """New text of one choice. `offset` counts the choice's earlier code points."""
+    """New text of one choice. `offset` is how many code points of the choice's text came before it."""
 
-    # There is one for every token, and a tuple is made three times as fast as a frozen dataclass.
+    # This is a tuple because there is one for every token, and a frozen dataclass takes three times as long to make.
     index: int  # type: ignore[assignment]
     offset: int
     text: str
 
 
 class TokenDelta(Delta):
-    """The delta of a job with `return_token_ids`. `token_offset` counts the choice's earlier tokens."""
+    """The delta of a job with `return_token_ids`. `token_offset` is how many tokens came before `token_ids`."""
 
     token_offset: int
     token_ids: tuple[int, ...]
 
     @classmethod
     def of(cls, delta: Delta, token_offset: int, token_ids: tuple[int, ...]) -> Self:
-        self = cls(*delta)
-        self.token_offset, self.token_ids = token_offset, token_ids
-        return self
+        """The same delta, with its tokens."""
+        token_delta = cls(delta.index, delta.offset, delta.text)
+        token_delta.token_offset = token_offset
+        token_delta.token_ids = token_ids
+        return token_delta
 
 
 @dataclass(frozen=True, slots=True)
 class Alternative:
+    """A token that could stand at some position, and its log-probability there."""
+
     token: str
     token_id: int
     logprob: float
@@ -44,14 +48,17 @@ class Alternative:
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob(Alternative):
-    """By the model's own distribution: before temperature, penalties and constraints."""
+    """A token's log-probability, and the likeliest tokens at its position.
+
+    They come from the model's own distribution, before temperature, penalties and constraints.
+    """
 
     top_logprobs: tuple[Alternative, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """One output. `token_ids` ends with the EOS token, or the token that completed a stop string."""
+    """One of a job's outputs. `token_ids` includes the EOS token, or the token that completed a stop string."""
 
     index: int
     text: str
@@ -64,13 +71,14 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """A job's tokens. The prompt counts once, whatever `n` is. The time runs from admission to the batch."""
+    """How many tokens a job used. The prompt counts once, whatever `n` is."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     total_tokens: int = 0
     cached_tokens: int = 0
     time_to_first_token_s: float | None = None
+    """This is counted from the job's admission to the batch, so it leaves out the time in the queue."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +144,8 @@ def status_of(choices: Iterable[Choice], error: RequestError | None) -> Status:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """An answer that is complete, in a job with several turns."""
+
     text: str
     finish_reason: FinishReason
     usage: Usage
@@ -147,17 +157,20 @@ class Snapshot:
 
     revision: str
     token_ids: tuple[tuple[int, ...], ...]
+    """The output of each choice so far."""
     elapsed_s: float
     cached_tokens: int
     time_to_first_token_s: float | None
     scores: tuple[tuple[SavedScore, ...], ...] = ()
-    """For each choice and token, if the job asks for log-probabilities."""
+    """The score of each token of each choice, if the job asks for log-probabilities."""
     turns: tuple[Turn, ...] = ()
-    """Those that were answered before the one that the tokens belong to."""
+    """The turns that were answered before the one that `token_ids` belongs to."""
 
 
 @dataclass(frozen=True, slots=True)
 class Suspended:
+    """The last event of a job that was suspended before it could finish."""
+
     snapshot: Snapshot
     partial: Result
     """What the result would be if the job were cancelled now."""

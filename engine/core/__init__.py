@@ -1,1 +1,1 @@
-"""The step loop and its scheduler: plain Python over token ids, without tensors."""
+"""The step loop, the scheduler and the KV cache manager: plain Python over token ids, without tensors."""

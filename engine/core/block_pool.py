@@ -1,166 +1,155 @@
-"""Who owns each block of the KV cache, and which blocks can be shared."""
+"""The blocks of the KV cache: their reference counts, and the prefix cache that lets sequences share them."""
 
-from bisect import bisect_left
 from collections import OrderedDict
 from functools import partial
-from hashlib import blake2b
 from itertools import takewhile
 from operator import is_not
-from typing import cast
+from typing import NamedTuple, cast
 
 from engine.config import BLOCK_TOKENS
+from engine.core.block_hashes import block_hash, common_block_hashes, partial_block_hash
 from engine.core.sequence import Sequence
+
+_is_hit = partial(is_not, None)
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+    """How many blocks it takes to hold so many tokens."""
+    return (tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+
+
+class PartialHit(NamedTuple):
+    """A cached, partly filled block. It must be copied, because the sequence that finds it will write to it."""
+
+    block: int
+    cached_tokens: int
+    """How many of the sequence's tokens are cached, counting those in the full blocks before this one."""
 
 
 class BlockPool:
-    """A released block keeps its content until it is needed, least recently used first."""
+    """Allocates blocks, and finds cached ones by their hashes.
+
+    A released block stays in the prefix cache until its memory is needed. The least recently used is evicted first.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._owners = [0] * size
+        self._ref_counts = [0] * size
+        # A block that nothing refers to is either empty, or cached and evictable.
         self._empty = list(reversed(range(size)))
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._holds: dict[str, list[int]] = {}  # oldest first
-        self._names: dict[int, list[bytes]] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_of_hash: dict[bytes, int] = {}
+        self._hashes_of_block: dict[int, list[bytes]] = {}
         self._last_looked_up: Sequence | None = None
 
     @property
     def free(self) -> int:
-        return len(self._empty) + len(self._idle)
+        """How many blocks can be allocated."""
+        return len(self._empty) + len(self._evictable)
 
     def find_prefix(self, sequence: Sequence) -> list[int]:
-        """The blocks that hold the sequence's beginning."""
-        self._reuse_digests(sequence)
-        most = sequence.reusable // BLOCK_TOKENS
-        found = list(takewhile(partial(is_not, None), map(self._block_of.get, sequence.digests[:most])))
-        # Digests are computed only as far as the cache has blocks.
-        while len(found) < most and (block := self._block_of.get(_digest(sequence, len(found)))) is not None:
-            found.append(block)
-        return cast("list[int]", found)
+        """The cached full blocks with which the sequence begins."""
+        # Jobs that begin alike are queued together, so reusing the last one's hashes hashes a long prefix about once.
+        if self._last_looked_up and not sequence.block_hashes:
+            sequence.block_hashes = common_block_hashes(sequence, self._last_looked_up)
+        self._last_looked_up = sequence
 
-    def find_tail(self, sequence: Sequence, full_blocks: int) -> tuple[int, int] | None:
-        """A block to copy, which goes on after `full_blocks`, and the sequence's length with it."""
+        max_blocks = sequence.reusable_tokens // BLOCK_TOKENS
+        # A prefix can have hundreds of blocks, so the known hashes are looked up without a Python loop.
+        lookups = map(self._block_of_hash.get, sequence.block_hashes[:max_blocks])
+        found = cast("list[int]", list(takewhile(_is_hit, lookups)))
+        # Further hashes are computed only as far as the cache has blocks.
+        while len(found) < max_blocks:
+            block = self._block_of_hash.get(block_hash(sequence, len(found)))
+            if block is None:
+                break
+            found.append(block)
+        return found
+
+    def find_partial_block(self, sequence: Sequence, full_blocks: int) -> PartialHit | None:
+        """The cached block that has the most of the sequence's tokens after its first `full_blocks` blocks."""
         start = full_blocks * BLOCK_TOKENS
-        for length in range(min(sequence.reusable, start + BLOCK_TOKENS - 1), start, -1):
-            if (block := self._block_of.get(_tail_digest(sequence, length))) is not None:
-                return block, length
+        longest = min(sequence.reusable_tokens, start + BLOCK_TOKENS - 1)
+        for length in range(longest, start, -1):
+            block = self._block_of_hash.get(partial_block_hash(sequence, length))
+            if block is not None:
+                return PartialHit(block, length)
         return None
 
-    def cost(self, shared: list[int], tokens: int) -> int:
-        """The free blocks that `tokens` tokens take when they begin with the `shared` blocks."""
-        return blocks_for(tokens) - len(shared) + len(self._idle.keys() & shared)
-
-    def share(self, blocks: list[int]) -> None:
-        owners = self._owners
-        for block in blocks:
-            if not owners[block]:
-                del self._idle[block]
-            owners[block] += 1
+    def free_blocks_needed(self, shared: list[int], tokens: int) -> int:
+        """How many free blocks a sequence of `tokens` tokens uses up, if it begins with the `shared` blocks."""
+        new_blocks = blocks_for(tokens) - len(shared)
+        shared_but_free = len(self._evictable.keys() & shared)
+        return new_blocks + shared_but_free
 
     def allocate(self) -> int:
+        """Take a free block. A cached one is evicted only if no block is empty."""
         if self._empty:
             block = self._empty.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
-            self._forget(block)
-        self._owners[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            self._uncache(block)
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offer the sequence's full blocks for sharing.
-
-        This may precede the step that fills them: steps run in order, and each layer
-        writes all of a step's keys and values before it reads any.
-        """
-        full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
-        if full > sequence.published:
-            _digest(sequence, full - 1)  # This computes the earlier ones too.
-        for place in range(sequence.published, full):
-            self._name(sequence.blocks[place], sequence.digests[place])
-        sequence.published = full
-
-    def publish_tail(self, sequence: Sequence) -> None:
-        """Offer all that a sequence leaves. The next may go on from any of its last tokens, as after a stop string."""
-        self.publish(sequence)
-        end = min(sequence.computed, len(sequence.tokens))
-        for length in range(max(1, end - BLOCK_TOKENS), end + 1):
-            if length % BLOCK_TOKENS:
-                self._name(sequence.blocks[length // BLOCK_TOKENS], _tail_digest(sequence, length))
-
-    def hold(self, name: str, blocks: list[int]) -> None:
-        """Own blocks on a session's behalf, in place of its last. Holds take half the pool at most."""
-        self.share(blocks)
-        self.release(self._holds.pop(name, []))
-        self._holds[name] = list(blocks)
-        while sum(map(len, self._holds.values())) > self.size // 2:
-            self.drop_oldest_hold()
-
-    def drop_oldest_hold(self) -> bool:
-        if name := next(iter(self._holds), None):
-            self.release(self._holds.pop(name))
-        return name is not None
-
-    def end_hold(self, name: str) -> None:
-        """Nothing will go on from these blocks, so they are emptied instead of displacing useful ones."""
-        blocks = self._holds.pop(name, [])
+    def share(self, blocks: list[int]) -> None:
+        """Add a reference to each of these blocks, which are cached or in use."""
+        ref_counts = self._ref_counts
         for block in blocks:
-            if self._owners[block] == 1:
-                self._forget(block)
-        self.release(blocks)
+            if not ref_counts[block]:
+                del self._evictable[block]
+            ref_counts[block] += 1
 
     def release(self, blocks: list[int]) -> None:
-        owners = self._owners
-        # Backwards, so that a prefix outlives the blocks that continue it.
+        """Drop a reference to each of these blocks."""
+        ref_counts = self._ref_counts
+        # Go backwards, so that a prefix is evicted later than the blocks that continue it.
         for block in reversed(blocks):
-            owners[block] -= 1
-            if owners[block]:
+            ref_counts[block] -= 1
+            if ref_counts[block]:
                 continue
-            if block in self._names:
-                self._idle[block] = None
+            if block in self._hashes_of_block:
+                self._evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def _reuse_digests(self, sequence: Sequence) -> None:
-        """Take the digests of the blocks that the last sequence began with too. Comparing is far faster than hashing.
+    def discard(self, blocks: list[int]) -> None:
+        """Release blocks that will not be asked for again. They are emptied, so that they displace no useful ones."""
+        for block in blocks:
+            if self._ref_counts[block] == 1:
+                self._uncache(block)
+        self.release(blocks)
 
-        Jobs that begin alike are queued together, so a long prefix is hashed about once.
+    def cache_full_blocks(self, sequence: Sequence) -> None:
+        """Put the sequence's full blocks in the prefix cache.
+
+        This may be called before the step that fills them has run. Steps run in order, and each layer writes all of
+        a step's keys and values before it reads any.
         """
-        last = self._last_looked_up or sequence
-        self._last_looked_up = sequence
-        if sequence.digests:
-            return
-        tokens = sequence.tokens.tobytes()
+        full_blocks = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
+        if full_blocks > sequence.cached_blocks:
+            block_hash(sequence, full_blocks - 1)  # This computes the earlier hashes too.
+        for block_index in range(sequence.cached_blocks, full_blocks):
+            self._cache(sequence.blocks[block_index], sequence.block_hashes[block_index])
+        sequence.cached_blocks = full_blocks
 
-        def differ_within(blocks: int) -> bool:
-            return not tokens.startswith(memoryview(last.tokens)[: blocks * BLOCK_TOKENS])
+    def cache_all_blocks(self, sequence: Sequence) -> None:
+        """Put all the blocks of a sequence that has ended in the prefix cache, even the partly filled one.
 
-        sequence.digests = last.digests[: bisect_left(range(1, len(last.digests) + 1), True, key=differ_within)]
+        Each of its last positions gets a hash, because the next sequence may continue from any of them, as it does
+        after a stop string.
+        """
+        self.cache_full_blocks(sequence)
+        end = min(sequence.computed, len(sequence.tokens))
+        for length in range(max(1, end - BLOCK_TOKENS), end + 1):
+            if length % BLOCK_TOKENS:
+                self._cache(sequence.blocks[length // BLOCK_TOKENS], partial_block_hash(sequence, length))
 
-    def _forget(self, block: int) -> None:
-        for digest in self._names.pop(block, ()):
-            del self._block_of[digest]
+    def _cache(self, block: int, content_hash: bytes) -> None:
+        if content_hash not in self._block_of_hash:
+            self._block_of_hash[content_hash] = block
+            self._hashes_of_block.setdefault(block, []).append(content_hash)
 
-    def _name(self, block: int, digest: bytes) -> None:
-        if digest not in self._block_of:
-            self._block_of[digest] = block
-            self._names.setdefault(block, []).append(digest)
-
-
-def _tail_digest(sequence: Sequence, length: int) -> bytes:
-    full = length // BLOCK_TOKENS
-    tokens = sequence.tokens[full * BLOCK_TOKENS : length].tobytes()
-    return blake2b(tokens, key=_digest(sequence, full - 1) if full else b"", person=b"tail", digest_size=16).digest()
-
-
-def _digest(sequence: Sequence, place: int) -> bytes:
-    digests = sequence.digests
-    while len(digests) <= place:
-        start = len(digests) * BLOCK_TOKENS
-        tokens = sequence.tokens[start : start + BLOCK_TOKENS].tobytes()
-        digests.append(blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
-    return digests[place]
+    def _uncache(self, block: int) -> None:
+        for content_hash in self._hashes_of_block.pop(block, ()):
+            del self._block_of_hash[content_hash]

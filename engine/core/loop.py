@@ -1,53 +1,67 @@
-"""The step loop."""
+"""The step loop: take commands, plan a step, run it, apply its tokens and report them."""
 
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from engine.core.messages import Abort, Note, Release, ReloadWeights, Submit
+from engine.core.messages import Abort, Note, ReleaseSession, ReloadWeights, Submit
 from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
 Hidden = TypeVar("Hidden")
 Drawn = tuple[list[int], list[Note]]
+"""What a step yields: the sampled token ids, and any log-probabilities and faults."""
 
 
 class StepRunner(Protocol[Hidden]):
-    """Neither call waits for the device. What `sample` returns does, and gives the tokens."""
+    """Runs the model. Neither `forward` nor `sample` waits for the device."""
 
     @property
-    def graph_steps(self) -> int: ...
+    def graph_steps(self) -> int:
+        """How many steps have been replayed from recorded graphs."""
 
-    def forward(self, step: Step) -> Hidden: ...
+    def forward(self, step: Step) -> Hidden:
+        """Launch the step's forward pass."""
 
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]: ...
+    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
+        """Launch the step's sampling, and return a function that waits for the tokens."""
 
 
-def run_loop(scheduler: Scheduler, runner: StepRunner[Hidden], front: Connection, depth: int) -> ReloadWeights | None:
-    """Serve `front` until it sends None or a `ReloadWeights`, launching up to `depth` steps before it reads tokens."""
+def run_loop(
+    scheduler: Scheduler, runner: StepRunner[Hidden], front_end: Connection, max_in_flight: int
+) -> ReloadWeights | None:
+    """Run steps until the front end sends None or a `ReloadWeights`, and return what it sent.
+
+    Up to `max_in_flight` steps are launched before the oldest one's tokens are read, which keeps the device busy.
+    """
     in_flight: deque[Callable[[], Drawn]] = deque()
     reload: ReloadWeights | None = None
     while not (reload and scheduler.idle):
-        while front.poll(None if scheduler.idle else 0):
-            if (commands := front.recv()) is None:
+        while front_end.poll(timeout=None if scheduler.idle else 0):
+            commands = front_end.recv()
+            if commands is None:
                 return None
             for command in commands:
                 if isinstance(command, Submit):
                     scheduler.submit(command)
                 elif isinstance(command, Abort):
                     scheduler.abort(command)
-                elif isinstance(command, Release):
-                    scheduler.release(command.hold)
+                elif isinstance(command, ReleaseSession):
+                    scheduler.release_session(command.session)
                 else:
                     reload = command
             if scheduler.idle:
-                break
+                break  # Send a report before blocking on the next command.
 
-        if step := scheduler.plan():
-            in_flight.append(runner.sample(step, runner.forward(step)))
-        if in_flight and (step is None or len(in_flight) == depth):
-            scheduler.apply(*in_flight.popleft()())
+        step = scheduler.plan()
+        if step:
+            hidden = runner.forward(step)
+            in_flight.append(runner.sample(step, hidden))
+        if in_flight and (step is None or len(in_flight) == max_in_flight):
+            wait_for_tokens = in_flight.popleft()
+            token_ids, notes = wait_for_tokens()
+            scheduler.apply(token_ids, notes)
         scheduler.expire()
-        front.send(scheduler.report(runner.graph_steps))
+        front_end.send(scheduler.report(runner.graph_steps))
     return reload

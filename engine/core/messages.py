@@ -1,4 +1,4 @@
-"""What the engine's front and its step loop say to each other."""
+"""The messages between the front end and the step loop: commands go in, and reports come out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """A temperature of 0 is greedy, and a `top_k` of 0 is off."""
+    """A job's sampling parameters. A temperature of 0 is greedy, and a `top_k` of 0 turns top-k off."""
 
     temperature: float
     top_k: int
@@ -18,17 +18,20 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
+    """A grammar that a job's output must follow."""
+
     grammar: str
-    """In llguidance's format."""
+    """The grammar, in llguidance's format."""
     eos_token_ids: tuple[int, ...]
     thought_opening: int | None = None
+    """The token with which the model may begin to reason. None means that the prompt has begun the reasoning."""
     thought_closing: tuple[int, ...] = ()
-    """If there are any, the grammar waits for these tokens: after `thought_opening`, or without one from the start."""
+    """The tokens that end the reasoning. If there are any, the grammar does not apply until they have come."""
 
 
 @dataclass(frozen=True, slots=True)
 class LogitsOptions:
-    """The options that `engine.model.sampling.logits_processors` applies to a job's logits."""
+    """The options of a job that need a logits processor."""
 
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0
@@ -36,76 +39,90 @@ class LogitsOptions:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     output_from: int | None = None
-    """Where those two begin to count, if that is within the prompt."""
+    """The position from which the presence and frequency penalties count, if that lies within the prompt."""
     top_logprobs: int | None = None
     constraint: Constraint | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Beams:
+    """The settings of a beam search."""
+
     width: int
     candidates: int
-    """Continuations of each beam that are looked at: enough that `width` of them go on, however many end."""
+    """How many continuations of each beam are considered: enough that `width` of them go on, however many end."""
     length_penalty: float
     early_stopping: bool | Literal["never"]
 
 
 @dataclass(frozen=True, slots=True)
 class Submit:
+    """The command that starts a job. It holds all that the step loop knows of the job."""
+
     job_id: int
     prompt: tuple[int, ...]
     choices: tuple[tuple[int, tuple[int, ...]], ...]
-    """The index of each choice to generate, with the tokens that it has already."""
+    """The index of each choice to generate, with the output that it has already."""
     sampling: Sampling
     max_tokens: int
     eos_token_ids: frozenset[int]
     timeout_s: float | None = None
     elapsed_s: float = 0.0
+    """How much of the timeout the job has already used, in earlier turns or before it was suspended."""
     urgent: bool = False
-    """Whether it goes ahead of the jobs that wait."""
+    """Whether the job goes to the front of the waiting queue."""
     logits_options: LogitsOptions | None = None
     beams: Beams | None = None
     prompt_logprobs: int | None = None
-    keeps_tail: bool = False
-    """Whether its sequences look for a partly filled block to go on from, and leave theirs behind."""
-    hold: str | None = None
-    """A name under which the blocks that it leaves are kept from other jobs."""
+    caches_partial_block: bool = False
+    """Whether the job's sequences look for a partly filled last block in the prefix cache, and leave theirs there."""
+    session: str | None = None
+    """The session for which the job's blocks stay pinned after it ends."""
 
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """End one choice, or with no `index` the whole job."""
+    """The command that ends one choice or, with no `index`, the whole job."""
 
     job_id: int
     index: int | None = None
     only_unstarted: bool = False
+    """Whether to leave the job alone if it has been admitted to the batch."""
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
-    hold: str
+class ReleaseSession:
+    """The command that frees the blocks that are pinned for a session."""
+
+    session: str
 
 
 @dataclass(frozen=True, slots=True)
 class ReloadWeights:
-    """Sent only when the loop has no job. It answers with a `ModelInfo`, or with a `Refusal` and goes on as it was."""
+    """The command that loads other weights. It is sent only while the step loop has no job.
+
+    The step loop answers with a `ModelInfo`, or with a `ReloadRefused` and goes on with the old weights.
+    """
 
     weights: str
 
 
+Command = Submit | Abort | ReleaseSession | ReloadWeights
+
+
 @dataclass(frozen=True, slots=True)
-class Refusal:
+class ReloadRefused:
+    """The answer to a `ReloadWeights` whose weights cannot replace the present ones."""
+
     cause: str
 
 
-Command = Submit | Abort | Release | ReloadWeights
-
 PROMPT = -1
-"""In place of a choice's index."""
+"""Stands in place of a choice's index in the scores of a prompt's tokens."""
 
 
 class Scores(NamedTuple):
-    """The log-probability of the token at a position, and those of the likeliest there."""
+    """The log-probability of the token at a position, and those of the likeliest tokens there."""
 
     job_id: int
     choice: int
@@ -116,7 +133,7 @@ class Scores(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """A choice cannot go on."""
+    """Says why a choice cannot go on."""
 
     job_id: int
     choice: int
@@ -124,15 +141,17 @@ class Fault(NamedTuple):
 
 
 Note = Scores | Fault
-"""What a step yields beside its tokens."""
+"""What a step yields besides its tokens."""
+
+EndCause = Literal["finished", "timeout", "aborted"]
 
 
 @dataclass(frozen=True, slots=True)
 class Ended:
-    """The last word on a job. Every submitted job gets exactly one."""
+    """Says that a job has left the step loop. Every submitted job gets exactly one, and nothing follows it."""
 
     job_id: int
-    cause: Literal["finished", "timeout", "aborted"]
+    cause: EndCause
     elapsed_s: float
     cached_tokens: int
     time_to_first_token_s: float | None
@@ -140,33 +159,44 @@ class Ended:
 
 @dataclass(slots=True)
 class SchedulerStats:
-    """The scheduler's state, and from `accepted` on its totals, but for `used_blocks`."""
+    """`running`, `waiting` and `used_blocks` describe the present. The others are totals since the weights loaded."""
 
     running: int = 0
     waiting: int = 0
     accepted: int = 0
+    """Sequences that the scheduler has received."""
     used_blocks: int = 0
     preemptions: int = 0
     steps: int = 0
     graph_steps: int = 0
     guesses: int = 0
+    """Draft tokens that speculative decoding has proposed."""
     right_guesses: int = 0
+    """Draft tokens that were accepted."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     computed_tokens: int = 0
     output_tokens: int = 0
 
 
+NUMBERS_PER_TOKEN = 3
+"""How many numbers each token takes in `Report.flat_tokens`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
-    """What happened since the last report."""
+    """What has happened in the step loop since the last report."""
 
     flat_tokens: tuple[int, ...]
-    """Job id, choice index and token id, for each token in turn. Flat, because that is quick to pickle."""
+    """The job id, the choice's index and the token id of each token in turn. A flat tuple is quick to pickle."""
     ended: tuple[Ended, ...]
     load: SchedulerStats
     notes: tuple[Note, ...] = ()
 
     @property
     def tokens(self) -> Iterator[tuple[int, int, int]]:
-        return zip(self.flat_tokens[::3], self.flat_tokens[1::3], self.flat_tokens[2::3], strict=True)
+        """The job id, the choice's index and the token id of each token."""
+        job_ids = self.flat_tokens[0::NUMBERS_PER_TOKEN]
+        indexes = self.flat_tokens[1::NUMBERS_PER_TOKEN]
+        token_ids = self.flat_tokens[2::NUMBERS_PER_TOKEN]
+        return zip(job_ids, indexes, token_ids, strict=True)

@@ -1,81 +1,98 @@
-"""The scheduler's state for a job and for each of its choices."""
+"""The scheduler's state for a job, and for each of the job's sequences."""
 
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from engine.core.beams import BeamSearch
+from engine.core.beam_search import BeamSearch
 from engine.core.messages import Submit
 
+NO_SLOT = -1
+"""The slot of a sequence that is not in the batch."""
 
-def compact(numbers: Iterable[int]) -> "array[int]":
-    """Token ids or block numbers. CPython fills an array of unsigned integers several times as fast as a signed one."""
+
+def int_array(numbers: Iterable[int]) -> "array[int]":
+    """An array of token ids or block numbers. CPython fills an unsigned array several times as fast as a signed one."""
     return array("I", numbers)
 
 
 @dataclass(eq=False, slots=True)
 class ScheduledJob:
-    """A job's clock runs while at least one of its choices is in the batch."""
+    """A job in the scheduler. Its clock runs only while at least one of its sequences is in the batch."""
 
     spec: Submit
     unfinished: dict[int, "Sequence"] = field(default_factory=dict)
-    search: BeamSearch | None = None
-    unscored: int | None = None
-    """While the prompt is being scored, the first position whose logits are still needed."""
-    cached_tokens: int | None = None
+    """The sequences that are waiting or running, by their index."""
+    beam_search: BeamSearch | None = None
+    next_position_to_score: int | None = None
+    """While the prompt's log-probabilities are being computed, the first position whose logits are still needed."""
+    started: bool = False
+    """Whether one of its sequences has ever been admitted to the batch."""
+    cached_tokens: int = 0
+    """How much of the prompt was in the prefix cache when the job started."""
     time_to_first_token_s: float | None = None
-    _running: int = 0
-    _since: float = 0.0
-    _spent_s: float = 0.0
+    _running_sequences: int = 0
+    _running_since: float = 0.0
+    _earlier_running_s: float = 0.0
 
     def enter_batch(self, now: float) -> None:
-        if not self._running:
-            self._since = now
-        self._running += 1
+        """Record that one of the job's sequences has entered the batch."""
+        if not self._running_sequences:
+            self._running_since = now
+        self._running_sequences += 1
 
     def leave_batch(self, now: float) -> None:
-        self._running -= 1
-        if not self._running:
-            self._spent_s += now - self._since
+        """Record that one of the job's sequences has left the batch."""
+        self._running_sequences -= 1
+        if not self._running_sequences:
+            self._earlier_running_s += now - self._running_since
 
-    def note_token(self, now: float) -> None:
+    def record_first_token(self, now: float) -> None:
+        """Set the time to the first token, unless it is set already."""
         if self.time_to_first_token_s is None:
             self.time_to_first_token_s = self.elapsed_s(now)
 
     def elapsed_s(self, now: float) -> float:
-        return self.spec.elapsed_s + self._spent_s + (now - self._since if self._running else 0.0)
+        """The time that counts against the job's timeout."""
+        elapsed_s = self.spec.elapsed_s + self._earlier_running_s
+        if self._running_sequences:
+            elapsed_s += now - self._running_since
+        return elapsed_s
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """One choice. `computed` and `pending` count what is planned, and so run ahead of the device."""
+    """One choice or beam of a job. `computed` and `pending` count what is planned, so they run ahead of the device."""
 
     job: ScheduledJob
     index: int
     tokens: "array[int]"
-    """The prompt, and the output that has reached the host. Unlike a list, it costs the collector nothing."""
+    """The prompt, and the output that has reached the host. Unlike a list, it costs the garbage collector nothing."""
     max_length: int
-    # From the job, because they are read for every token.
+    # These two are copied from the job, because they are read for every token.
     job_id: int
     eos_token_ids: frozenset[int]
     computed: int = 0
-    """Tokens that have keys and values in `blocks`."""
+    """How many tokens have their keys and values in `blocks`."""
     pending: int = 0
-    """Tokens being sampled in steps that are in flight."""
-    slot: int = -1
+    """How many tokens are being sampled by steps in flight."""
+    slot: int = NO_SLOT
     blocks: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    """For each full block, a digest of every token up to its end."""
-    published: int = 0
-    """Leading blocks that were offered for sharing."""
-    answered: bool = False
+    block_hashes: list[bytes] = field(default_factory=list)
+    """The hashes of the leading full blocks, as far as they have been needed."""
+    cached_blocks: int = 0
+    """How many of the leading blocks have been put in the prefix cache."""
+    got_first_token: bool = False
     finished: bool = False
 
     @property
-    def reusable(self) -> int:
-        """How many tokens may come from the cache. The others must yield logits."""
-        return len(self.tokens) - 1 if self.job.unscored is None else self.job.unscored
+    def reusable_tokens(self) -> int:
+        """How many tokens may come from the prefix cache. The others must be computed, for their logits."""
+        if self.job.next_position_to_score is not None:
+            return self.job.next_position_to_score
+        return len(self.tokens) - 1
 
     @property
     def has_output(self) -> bool:
+        """Whether it has a token after the prompt, counting one that is still being sampled."""
         return len(self.tokens) + self.pending > len(self.job.spec.prompt)

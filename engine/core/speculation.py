@@ -1,93 +1,136 @@
-"""Guessing a sequence's next tokens from an earlier place where its last few stood.
+"""Speculative decoding by prompt lookup: draft tokens are what followed the sequence's last n-gram earlier on.
 
-A step computes the guesses as if they were known, and samples after each. A sample counts only if every guess
-before it was right. Sampling's noise depends on the position alone, so the output is what it would have been.
+A step computes the draft tokens as if they were known, and samples after each. A sample counts only if every draft
+token before it was accepted. The noise for sampling depends on the position alone, so the output does not change.
 """
 
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from engine.config import BLOCK_TOKENS
 from engine.core.sequence import Sequence
 
-_MATCH_LENGTHS = (8, 5, 3, 2)
-_MOST_GUESSES = 8
-_LOOK_BACK = 8192  # tokens
-_MEMORY = 0.97
+_NGRAM_LENGTHS = (8, 5, 3, 2)
+_LONGEST_NGRAM = max(_NGRAM_LENGTHS)
+_MAX_DRAFT_TOKENS = 8
+_LOOKUP_WINDOW_TOKENS = 8192
+_INITIAL_ACCEPTANCE_RATE = 0.5
+_ACCEPTANCE_RATE_DECAY = 0.97
+_MAX_SEQUENCES_PER_FREE_ROW = 4
+
+Sample = tuple[Sequence, int]
+"""A sequence, and a token that was sampled for it."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Guess:
-    matched: int
+class _Match(NamedTuple):
+    """An earlier occurrence of a sequence's last tokens."""
+
+    ngram_length: int
+    end: int
+    """The position of the token that followed it."""
+
+
+class _Proposal(NamedTuple):
+    ngram_length: int
     tokens: "array[int]"
+    """The draft tokens and one more, which is not computed but is still compared with its sample."""
 
 
-class Speculator:
-    """A step of n rows takes about n + `free_rows`, so a guess pays if its chance is above n / (n + `free_rows`).
+class NgramSpeculator:
+    """Proposes draft tokens while the batch is small, and verifies them against the samples.
 
-    The first token after a match is always compared with the outcome, computed or not, so the chances stay known.
+    A step of n rows takes a time proportional to n + `free_rows`. A draft token therefore pays if its chance of being
+    accepted is above n / (n + `free_rows`). The first token after a match is always compared with its sample, even if
+    it was not proposed, so the acceptance rates stay up to date while nothing is being proposed.
     """
 
     def __init__(self, free_rows: int) -> None:
         self._free_rows = free_rows
-        self._chances = [0.5] * (_MATCH_LENGTHS[0] + 1)  # by the length of the match
-        self._guesses: dict[Sequence, _Guess] = {}
-        self.tried = self.confirmed = 0
+        self._acceptance_rates = [_INITIAL_ACCEPTANCE_RATE] * (_LONGEST_NGRAM + 1)  # by the length of the match
+        self._proposals: dict[Sequence, _Proposal] = {}
+        self.proposed_tokens = 0
+        self.accepted_tokens = 0
 
-    def needs_tokens(self, sequences: int) -> bool:
-        """Whether the next step should wait until the last one's tokens have reached the host."""
-        return bool(self._guesses) or self._is_thin(sequences)
+    def needs_last_tokens(self, batch_size: int) -> bool:
+        """Whether the next step should wait until the last step's tokens have reached the host."""
+        return bool(self._proposals) or self._is_small_batch(batch_size)
 
-    def guess(self, sequence: Sequence, sequences: int, room: int) -> "array[int]":
-        """The tokens worth computing after the sequence's last. They stay within the blocks that it has."""
+    def propose(self, sequence: Sequence, batch_size: int, max_tokens: int) -> "array[int] | None":
+        """The draft tokens that are worth computing, if any. They fit in the blocks that the sequence already has."""
+        if not self._is_small_batch(batch_size) or sequence.job.spec.logits_options:
+            return None
         tokens = sequence.tokens
-        if not self._is_thin(sequences) or sequence.job.spec.logits_options or not (found := _find(tokens)):
-            return tokens[:0]
-        matched, start = found
-        end = min(sequence.max_length - 1, len(sequence.blocks) * BLOCK_TOKENS)
-        most, count, chance = min(_MOST_GUESSES, room, end - len(tokens), len(tokens) - start), 0, 1.0
-        while count < most:
-            chance *= self._chances[min(matched + count, _MATCH_LENGTHS[0])]
-            if chance <= sequences / (sequences + self._free_rows):
+        match = _find_longest_match(tokens)
+        if match is None:
+            return None
+        max_length = min(sequence.max_length - 1, len(sequence.blocks) * BLOCK_TOKENS)
+        max_count = min(_MAX_DRAFT_TOKENS, max_tokens, max_length - len(tokens), len(tokens) - match.end)
+        count = self._count_worth_proposing(match.ngram_length, batch_size, max_count)
+        self._proposals[sequence] = _Proposal(match.ngram_length, tokens[match.end : match.end + count + 1])
+        self.proposed_tokens += count
+        return tokens[match.end : match.end + count]
+
+    def verify(self, samples: Iterable[Sample]) -> Iterable[Sample]:
+        """A step's samples, without those that follow a rejected draft token."""
+        if not self._proposals:
+            return samples
+        proposals = self._proposals
+        self._proposals = {}
+        return self._valid_samples(samples, proposals)
+
+    def _count_worth_proposing(self, ngram_length: int, batch_size: int, max_count: int) -> int:
+        break_even_chance = batch_size / (batch_size + self._free_rows)
+        chance = 1.0
+        count = 0
+        while count < max_count:
+            chance *= self._acceptance_rates[min(ngram_length + count, _LONGEST_NGRAM)]
+            if chance <= break_even_chance:
                 break
             count += 1
-        self._guesses[sequence] = _Guess(matched, tokens[start : start + count + 1])
-        self.tried += count
-        return tokens[start : start + count]
+        return count
 
-    def confirm(self, drawn: Iterable[tuple[Sequence, int]]) -> Iterable[tuple[Sequence, int]]:
-        """Leave out the samples that follow a wrong guess."""
-        guesses, self._guesses = self._guesses, {}
-        return self._sift(drawn, guesses) if guesses else drawn
-
-    def _sift(
-        self, drawn: Iterable[tuple[Sequence, int]], guesses: dict[Sequence, _Guess]
-    ) -> Iterator[tuple[Sequence, int]]:
-        right: dict[Sequence, int | None] = {}  # its guesses so far, or None after a wrong one
-        for sequence, token in drawn:
-            if (place := right.get(sequence, 0)) is None or sequence.finished:
+    def _valid_samples(self, samples: Iterable[Sample], proposals: dict[Sequence, _Proposal]) -> Iterator[Sample]:
+        """This must be lazy, because the caller may finish a sequence between two of its samples."""
+        accepted_counts: dict[Sequence, int] = {}
+        rejected: set[Sequence] = set()
+        for sequence, token in samples:
+            if sequence in rejected or sequence.finished:
                 continue
-            if place:
+            accepted = accepted_counts.get(sequence, 0)
+            if accepted:
+                # This sample follows an accepted draft token, which the planner had not counted.
                 sequence.computed += 1
                 sequence.pending += 1
-                self.confirmed += 1
-            if (guess := guesses.get(sequence)) and place < len(guess.tokens):
-                length, hit = min(guess.matched + place, _MATCH_LENGTHS[0]), token == guess.tokens[place]
-                self._chances[length] += (1 - _MEMORY) * (hit - self._chances[length])
-                right[sequence] = place + 1 if hit else None
+                self.accepted_tokens += 1
+            proposal = proposals.get(sequence)
+            if proposal and accepted < len(proposal.tokens):
+                is_accepted = token == proposal.tokens[accepted]
+                self._update_acceptance_rate(proposal.ngram_length + accepted, is_accepted)
+                if is_accepted:
+                    accepted_counts[sequence] = accepted + 1
+                else:
+                    rejected.add(sequence)
             yield sequence, token
 
-    def _is_thin(self, sequences: int) -> bool:
-        return 0 < sequences <= 4 * self._free_rows
+    def _update_acceptance_rate(self, match_length: int, is_accepted: bool) -> None:
+        """Each rate is an exponential moving average."""
+        length = min(match_length, _LONGEST_NGRAM)
+        error = float(is_accepted) - self._acceptance_rates[length]
+        self._acceptance_rates[length] += (1 - _ACCEPTANCE_RATE_DECAY) * error
+
+    def _is_small_batch(self, batch_size: int) -> bool:
+        return 0 < batch_size <= _MAX_SEQUENCES_PER_FREE_ROW * self._free_rows
 
 
-def _find(tokens: "array[int]") -> tuple[int, int] | None:
-    """The length of the longest ending that stands earlier too, and where it goes on there."""
-    first, size = max(0, len(tokens) - _LOOK_BACK), tokens.itemsize
-    text = tokens[first:].tobytes()
-    for length in _MATCH_LENGTHS:
-        place = text.rfind(text[-length * size :], 0, len(text) - size)
-        if place >= 0 and not place % size:
-            return length, first + place // size + length
+def _find_longest_match(tokens: "array[int]") -> _Match | None:
+    """The latest earlier occurrence of the longest n-gram with which the tokens end."""
+    window_start = max(0, len(tokens) - _LOOKUP_WINDOW_TOKENS)
+    window = tokens[window_start:].tobytes()
+    token_bytes = tokens.itemsize
+    for ngram_length in _NGRAM_LENGTHS:
+        ngram = window[-ngram_length * token_bytes :]
+        offset = window.rfind(ngram, 0, len(window) - token_bytes)
+        if offset >= 0 and offset % token_bytes == 0:  # The bytes could also match across the tokens' boundaries.
+            return _Match(ngram_length, end=window_start + offset // token_bytes + ngram_length)
     return None

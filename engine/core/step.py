@@ -1,4 +1,4 @@
-"""The description of one forward pass, from the scheduler to the runner."""
+"""`Step`: the description of one forward pass, which the scheduler hands to the model runner."""
 
 from array import array
 from collections.abc import Sequence
@@ -10,67 +10,84 @@ from engine.core.messages import LogitsOptions, Sampling, Submit
 
 @dataclass(frozen=True, slots=True)
 class ProcessedSlot:
-    """A steered sequence as it takes a slot."""
+    """A sequence that needs logits processors, at the moment when it is given a slot."""
 
     slot: int
     spec: Submit
     logits_options: LogitsOptions
     choice: int
     tokens: tuple[int, ...]
-    """The prompt, and any output from before."""
+    """The prompt, and any output that the sequence has already."""
 
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    """Prompt tokens from `position` on, to be scored by the logit rows from `first_row` on."""
+    """Prompt tokens whose log-probabilities a step computes."""
 
     job_id: int
     first_row: int
+    """The row of the logits that scores the first token. The other tokens' rows follow it."""
     position: int
+    """The first token's position in the prompt."""
     tokens: tuple[int, ...]
     top: int
+    """How many of the likeliest tokens to report at each position."""
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A running sequence owns a slot: its row in each of the runner's tables. A step has only the changes."""
+    """One forward pass, and the sampling after it.
 
-    # Most sequences only compute the token that was last sampled for their slot, which the host has
-    # not seen yet, and sample the next. These are their slots, and the token's position.
+    Each running sequence has a slot, which is its row in each of the runner's tables. The runner keeps those tables
+    from step to step, so a step carries only what has changed.
+    """
+
     carried_slots: tuple[int, ...]
+    """Most sequences compute only the token that was last sampled for their slot, and then sample the next. The host
+    has not seen that token yet, so it is carried over on the device. These are the slots of those sequences."""
     carried_starts: tuple[int, ...]
-    # One entry for each other sequence in the pass.
+    """The position of each carried token."""
+
     slots: tuple[int, ...]
+    """The slot of each other sequence in the pass."""
     starts: tuple[int, ...]
+    """For each of `slots`, the position of its first token in this pass."""
     lengths: tuple[int, ...]
-    # The sequences' tokens, end to end.
+    """For each of `slots`, how many tokens it has in this pass."""
     token_ids: tuple[int, ...]
-    # The places in `token_ids` that need logits.
+    """Those sequences' tokens, end to end."""
+
     logit_rows: tuple[int, ...]
-    # One entry for each token that they sample, before the carried ones. Forked choices share a logit row.
+    """The indexes in `token_ids` of the tokens that need logits."""
     sample_rows: tuple[int, ...]
+    """For each sample, its index in `logit_rows`. Forked choices share one. The carried sequences sample last."""
     sample_slots: tuple[int, ...]
-    # (slot, sampling, choice index) for each slot with a new owner.
+    """For each of `sample_rows`, the slot that it samples for."""
+
     admitted: tuple[tuple[int, Sampling, int], ...]
+    """The slot, the sampling parameters and the choice's index of each sequence that has just been given a slot."""
     steered: tuple[ProcessedSlot, ...]
-    # The slots that have lost their owner since the last step. Some may have a new one.
+    """Those of the admitted sequences that need logits processors."""
     released: tuple[int, ...]
+    """The slots whose sequences have left the batch since the last step. Some may be in `admitted` again."""
     scored: tuple[Scored, ...]
-    # (slot, blocks) for each slot with a new owner.
+
     block_tables: tuple[tuple[int, "array[int]"], ...]
-    # Slot, place in its block table, and block, for each block in turn that a running sequence gains.
+    """The slot and the blocks of each admitted sequence."""
     new_blocks: tuple[int, ...]
-    # (source, target) blocks, copied before the pass, and after it.
+    """The slot, the index in its block table and the block, for each block in turn that a running sequence gains."""
     restores: tuple[tuple[int, int], ...]
+    """The source and the target of each block to copy before the pass."""
     copies: tuple[tuple[int, int], ...]
+    """The source and the target of each block to copy after the pass."""
 
 
-_step_columns = attrgetter(*(column.name for column in fields(Step)))
+_get_step_fields = attrgetter(*(step_field.name for step_field in fields(Step)))
 
 
 @dataclass(slots=True)
 class StepDraft:
-    """A step while it is being planned."""
+    """Builds a `Step`. It has the same fields, as lists."""
 
     carried_slots: list[int] = field(default_factory=list)
     carried_starts: list[int] = field(default_factory=list)
@@ -85,16 +102,18 @@ class StepDraft:
     steered: list[ProcessedSlot] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
-    restores: list[tuple[int, int]] = field(default_factory=list)
     block_tables: list[tuple[int, "array[int]"]] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
+    restores: list[tuple[int, int]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def size(self) -> int:
+        """How many tokens the step computes so far."""
         return len(self.token_ids) + len(self.carried_slots)
 
     def add_tokens(self, slot: int, start: int, token_ids: Sequence[int]) -> None:
+        """Compute these tokens for the sequence in `slot`. The first of them is at position `start`."""
         self.slots.append(slot)
         self.starts.append(start)
         self.lengths.append(len(token_ids))
@@ -104,24 +123,28 @@ class StepDraft:
         """Ask for the logits of the token that was added last."""
         self.logit_rows.append(len(self.token_ids) - 1)
 
-    def add_guessing(self, slot: int, start: int, token_ids: Sequence[int]) -> None:
-        """Add tokens, and sample after each."""
-        self.add_tokens(slot, start, token_ids)
-        for row in range(len(self.token_ids) - len(token_ids), len(self.token_ids)):
-            self.logit_rows.append(row)
-            self.add_sample(slot)
-
-    def add_scores(self, spec: Submit, first: int, end: int) -> None:
-        """Score the prompt's tokens that follow its positions from `first` on, among those that were added last."""
-        rows = range(len(self.token_ids) - (end - first), len(self.token_ids))
-        if tokens := spec.prompt[first + 1 : end + 1]:
-            self.scored.append(Scored(spec.job_id, len(self.logit_rows), first + 1, tokens, spec.prompt_logprobs or 0))
-            self.logit_rows += rows[: len(tokens)]
-
     def add_sample(self, slot: int) -> None:
         """Sample for `slot` from the logits that were asked for last."""
         self.sample_rows.append(len(self.logit_rows) - 1)
         self.sample_slots.append(slot)
 
+    def add_tokens_and_sample_each(self, slot: int, start: int, token_ids: Sequence[int]) -> None:
+        """Compute these tokens and sample after every one, as verifying draft tokens requires."""
+        first_row = len(self.token_ids)
+        self.add_tokens(slot, start, token_ids)
+        for row in range(first_row, len(self.token_ids)):
+            self.logit_rows.append(row)
+            self.add_sample(slot)
+
+    def add_prompt_scores(self, spec: Submit, start: int, end: int) -> None:
+        """Score the prompt token that follows each position from `start` up to `end`, which were added last."""
+        tokens = spec.prompt[start + 1 : end + 1]
+        if not tokens:
+            return
+        self.scored.append(Scored(spec.job_id, len(self.logit_rows), start + 1, tokens, spec.prompt_logprobs or 0))
+        first_row = len(self.token_ids) - (end - start)
+        self.logit_rows += range(first_row, first_row + len(tokens))
+
     def freeze(self) -> Step:
-        return Step(*map(tuple, _step_columns(self)))
+        """The finished step."""
+        return Step(*map(tuple, _get_step_fields(self)))

@@ -1,1 +1,1 @@
-"""Runs the scheduler's steps on one device or on several."""
+"""Executors, which run the scheduler's steps on one device or on several."""

@@ -1,4 +1,4 @@
-"""`Executor`: what stands between the scheduler and the devices. It hides how many processes run a step."""
+"""`Executor`: the interface between the scheduler and the devices. It hides how many processes run a step."""
 
 from typing import Any, Protocol
 
@@ -7,6 +7,10 @@ from engine.core.loop import StepRunner
 
 
 class Executor(Protocol):
+    """Loads the model onto its devices, and gives the step loop one runner for all of them."""
+
+    max_in_flight: int
+    """How many steps the step loop launches before it waits for the oldest one's tokens."""
     micro_batches: int
     """Into how many parts the scheduler divides the running sequences, so that every device has one to work on."""
 
@@ -14,4 +18,4 @@ class Executor(Protocol):
         """Load the weights that `config` names, in place of any earlier ones."""
 
     def check(self, config: EngineConfig) -> None:
-        """Raise ModelError if those weights cannot replace the present ones. This changes nothing."""
+        """Raise ModelError if the weights that `config` names cannot replace the present ones. Changes nothing."""

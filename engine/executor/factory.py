@@ -2,11 +2,14 @@
 
 from engine.config import EngineConfig
 from engine.executor.base import Executor
-from engine.executor.pipeline.driver import PipelineExecutor
+from engine.executor.parallel_config import ParallelConfig
+from engine.executor.pipeline.executor import PipelineExecutor
 from engine.executor.single_device import SingleDeviceExecutor
 
 
 def start_executor(config: EngineConfig) -> Executor:
-    if config.stages > 1:
-        return PipelineExecutor(config)
-    return SingleDeviceExecutor()
+    """Create the executor, and start any processes that it needs. No weights are loaded yet."""
+    parallel = ParallelConfig.from_engine_config(config)
+    if parallel.stages > 1:
+        return PipelineExecutor(config, parallel)
+    return SingleDeviceExecutor(parallel)

@@ -1,14 +1,19 @@
-"""The executor for a model that fits one device. It runs each step in the step loop's own process."""
+"""The executor for a model that fits one device."""
 
 from typing import Any
 
 from engine.config import EngineConfig, ModelInfo
 from engine.core.loop import StepRunner
+from engine.executor.parallel_config import ParallelConfig
 from engine.model.loading.loader import check_weights, load_runner
 
 
 class SingleDeviceExecutor:
-    micro_batches = 1
+    """Runs each step in the step loop's own process."""
+
+    def __init__(self, parallel: ParallelConfig) -> None:
+        self.max_in_flight = parallel.max_in_flight
+        self.micro_batches = 1
 
     def load(self, config: EngineConfig) -> tuple[StepRunner[Any], ModelInfo]:
         return load_runner(config)

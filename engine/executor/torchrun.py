@@ -1,6 +1,6 @@
 """Running under torchrun, which starts the same command once for each rank. Importing this does not import torch."""
 
-from engine.executor.pipeline.launch import Place, follow
+from engine.executor.pipeline.launch import Rendezvous, keep_stage_running
 
 
 def join_torchrun(stages: int) -> bool:
@@ -8,7 +8,9 @@ def join_torchrun(stages: int) -> bool:
 
     Only rank 0 goes on to make an engine. Any other rank serves its part of the model here, and never returns.
     """
-    place = Place.from_torchrun(stages)
-    if place and place.rank:
-        follow(place)
-    return place is not None
+    rendezvous = Rendezvous.from_torchrun(stages)
+    if rendezvous is None:
+        return False
+    if rendezvous.rank > 0:
+        keep_stage_running(rendezvous)
+    return True

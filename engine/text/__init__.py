@@ -1,1 +1,1 @@
-"""Text in and text out: all that happens around the step loop."""
+"""The text front end: it turns prompts into token ids for the step loop, and the loop's tokens into text."""

@@ -1,74 +1,102 @@
-"""A stream of token ids as a stream of whole characters."""
+"""Incremental detokenisation: turns a stream of token ids into a stream of whole characters."""
 
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = range(4, 12)
+"""What a decoder writes for the bytes of an incomplete character."""
+_PROMPT_CONTEXT_LENGTHS = range(4, 12)
 
 
 class Vocabulary(dict[int, str]):
-    """The text that a token adds after whole characters, or "" if that takes decoding to know.
+    """A cache of the text that each token adds after whole characters. It is "" if only decoding can tell.
 
-    `independent` says that the decoder's text for a token does not depend on which token it follows.
+    `context_free` says that the decoder's text for a token does not depend on which token it follows.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], independent: bool) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], context_free: bool) -> None:
         self.decode = decode
-        self._independent = independent
+        self._context_free = context_free
 
     def __missing__(self, token: int) -> str:
-        # As the first token, it might lose a leading space.
-        once = self.decode([token])
-        known = self._independent and _INCOMPLETE not in once
-        self[token] = self.decode([token, token])[len(once) :] if known else ""
-        return self[token]
+        alone = self.decode([token])
+        text = ""
+        if self._context_free and _INCOMPLETE not in alone:
+            # A decoder may strip the first token's leading space, so take the text of the second of two.
+            text = self.decode([token, token])[len(alone) :]
+        self[token] = text
+        return text
 
-    def spell(self, token: int) -> str:
-        """The token alone, with U+FFFD for a part of a character."""
+    def token_text(self, token: int) -> str:
+        """The text of one token by itself, with U+FFFD for a part of a character."""
         return self[token] or self.decode([token])
 
 
 class Detokenizer:
-    """Looks most tokens up, and decodes a short window for the rest.
+    """Looks up the text of most tokens, and decodes a short window of recent tokens for the rest.
 
-    tokenizers' own DecodeStream raises on invalid UTF-8 and can leak the prompt, so it is not used.
-    A character that the stream ends inside is never given out.
+    The DecodeStream of the tokenizers library is not used, because it raises on invalid UTF-8 and can leak the prompt.
+    If the stream ends inside a character, that character is never emitted.
     """
 
-    __slots__ = ("_after_whole", "_context", "_decode", "_given", "_looked_up", "_vocabulary", "_window")
+    __slots__ = (
+        "_at_character_boundary",
+        "_decode",
+        "_emitted_characters",
+        "_emitted_tokens",
+        "_last_looked_up",
+        "_vocabulary",
+        "_window",
+    )
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], goes_on: bool = False) -> None:
-        """With `goes_on`, the prompt is earlier output, so a character that it ends inside is still to be given."""
-        self._vocabulary, self._decode = vocabulary, vocabulary.decode
-        for length in _CONTEXT_TOKENS:
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], continues_output: bool = False) -> None:
+        """With `continues_output`, the prompt ends with earlier output. If that ends inside a character, the character
+        is emitted once it is complete."""
+        self._vocabulary = vocabulary
+        self._decode = vocabulary.decode
+        # Begin with the shortest ending of the prompt that does not start inside a character.
+        for length in _PROMPT_CONTEXT_LENGTHS:
             self._window = list(prompt[-length:])
             text = self._decode(self._window)
             if not text.startswith(_INCOMPLETE):
                 break
-        self._context = len(self._window)  # tokens of the window that are wholly given out
-        self._given = len(text.rstrip(_INCOMPLETE) if goes_on else text)  # characters of the window that are given out
-        self._after_whole = bool(text) and not text.endswith(_INCOMPLETE)
-        self._looked_up: int | None = None
+        emitted = text.rstrip(_INCOMPLETE) if continues_output else text
+        # These two say how much of the window has been emitted. A token counts only once all of it has.
+        self._emitted_tokens = len(self._window)
+        self._emitted_characters = len(emitted)
+        self._at_character_boundary = bool(text) and not text.endswith(_INCOMPLETE)
+        self._last_looked_up: int | None = None
 
     def add(self, token: int) -> str:
-        if self._after_whole and (piece := self._vocabulary[token]):
-            self._looked_up = token
-            return piece
-        if self._looked_up is not None:
-            self._start_window([self._looked_up])
-            self._looked_up = None
+        """Take the next token, and return the characters that it completes."""
+        if self._at_character_boundary:
+            text = self._vocabulary[token]
+            if text:
+                self._last_looked_up = token
+                return text
+        return self._decode_in_window(token)
+
+    def _decode_in_window(self, token: int) -> str:
+        if self._last_looked_up is not None:  # Tokens that were looked up have bypassed the window.
+            self._restart_window([self._last_looked_up])
+            self._last_looked_up = None
         self._window.append(token)
         text = self._decode(self._window)
-        whole = text.rstrip(_INCOMPLETE)
-        new = whole[self._given :]
-        self._after_whole = bool(text) and whole == text
-        if whole != text:
-            self._given += len(new)
-        elif not new and self._context == len(self._window) - 1 and not self._decode([token, token]):
-            self._window.pop()  # A skipped special token is no context: after it, a leading space would be dropped.
+        complete_text = text.rstrip(_INCOMPLETE)
+        new_text = complete_text[self._emitted_characters :]
+        self._at_character_boundary = bool(text) and complete_text == text
+        if complete_text != text:
+            self._emitted_characters += len(new_text)
+        elif not new_text and self._is_skipped_special_token(token):
+            self._window.pop()  # If it stayed as the context, the next token's leading space would be dropped.
         else:
-            self._start_window(self._window[self._context :])
-        return new
+            self._restart_window(self._window[self._emitted_tokens :])
+        return new_text
 
-    def _start_window(self, tokens: list[int]) -> None:
-        self._window, self._context, self._given = tokens, len(tokens), len(self._decode(tokens))
+    def _is_skipped_special_token(self, token: int) -> bool:
+        is_only_new_token = self._emitted_tokens == len(self._window) - 1
+        return is_only_new_token and not self._decode([token, token])
+
+    def _restart_window(self, emitted: list[int]) -> None:
+        self._window = emitted
+        self._emitted_tokens = len(emitted)
+        self._emitted_characters = len(self._decode(emitted))

@@ -1,111 +1,155 @@
-"""One job as its caller sees it: the loop's tokens in, events out."""
+"""The front end's state for one job: it takes the step loop's tokens, and sends the caller deltas and a result."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from engine.core.messages import Ended, Note, Scores, Submit
 from engine.errors import EngineError, RequestError
-from engine.results import Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
+from engine.results import Choice, Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
+from engine.text.choice_output import ChoiceOutput, ChoiceOutputWithTokens
 from engine.text.logprobs import LogprobsCollector
-from engine.text.output import Output, OutputWithTokens
 from engine.text.request import ResolvedRequest
 from engine.text.tokenizer import Tokenizer
 
 Event = Delta | Result | Suspended | EngineError
 Listener = Callable[[Event], None]
-"""Gets deltas, then one event of another kind. It runs on the engine's reader thread, and must not block."""
+"""Gets a job's deltas, and then one event of another kind. It runs on the engine's reader thread and must not block."""
 
 
 class Generation:
+    """One job that has not ended. With `resume`, it continues from the snapshot of a suspended job."""
+
+    spec: Submit
+    """The command that starts the job in the step loop."""
+
     def __init__(
         self, request: ResolvedRequest, tokenizer: Tokenizer, listener: Listener, resume: Snapshot | None
     ) -> None:
-        self.listener, self._tokenizer = listener, tokenizer
-        self.suspending = self.aborting = False
+        self.listener = listener
+        self._tokenizer = tokenizer
+        self.suspending = False
+        """Whether an abort ends the job with a `Suspended`, and not with a cancelled result."""
+        self.aborting = False
+        """Whether the caller has asked for the job to be aborted even if it has started."""
         self._begin(request, resume)
         self.resumed_tokens = self.completion_tokens
-
-    def _begin(self, request: ResolvedRequest, resume: Snapshot | None) -> None:
-        if resume and max(map(len, resume.token_ids)) > request.spec.max_tokens:  # This engine's context is shorter.
-            resume = None
-        self._request, self._resume, spec = request, resume, request.spec
-        self._error: RequestError | None = None
-        kind = OutputWithTokens if request.options.return_token_ids else Output
-        self._outputs = {index: kind(index, request, self._tokenizer) for index, _ in spec.choices}
-        saved = zip(self._outputs, resume.scores if resume else (), strict=False)
-        self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer.verbatim, saved)
-        if resume:
-            # The text of these tokens was given out before the job was suspended. A beam search starts over.
-            for output, tokens in zip(self._outputs.values(), resume.token_ids, strict=True):
-                for token in () if spec.beams else tokens:
-                    output.add(token)
-            choices = tuple((o.index, tuple(o.token_ids)) for o in self._unfinished())
-            spec = replace(spec, choices=choices, elapsed_s=resume.elapsed_s)
-        self.spec = spec
+        """How many tokens came from the snapshot."""
 
     @property
     def completion_tokens(self) -> int:
         return sum(len(output.token_ids) for output in self._outputs.values())
 
     def add(self, index: int, token: int) -> bool:
-        """Return whether the token completed a stop string, which the loop cannot see."""
+        """Take a choice's next token. Returns whether it completed a stop string, which the step loop cannot see."""
         output = self._outputs[index]
         if output.finish_reason:
-            return False
-        if delta := output.add(token):
+            return False  # The step loop runs past a stop string until it is told of it.
+        delta = output.add(token)
+        if delta:
             self.listener(delta)
-        return output.stops.stopped
+        return output.stop_filter.stopped
 
-    def note(self, note: Note) -> bool:
-        """Return whether the job has failed, and must be taken out of the loop."""
+    def add_note(self, note: Note) -> bool:
+        """Take log-probabilities or a fault. Returns whether the job has failed, and must be aborted."""
         if isinstance(note, Scores):
             self._logprobs.add(note)
         elif not self._outputs[note.choice].finish_reason:
             self._error = RequestError(note.message, "invalid_constraint")
-            self._finish("error")
+            self._finish_outputs("error")
         return self._error is not None
 
     def end(self, ended: Ended, revision: str) -> Submit | None:
-        """Return what the loop is to do next for this job, if anything."""
-        first = self._resume if self._resume and self._resume.time_to_first_token_s is not None else ended
-        suspended = self.suspending and ended.cause == "aborted" and self._unfinished()
-        if not suspended:
-            self._finish("timeout" if ended.cause == "timeout" else "cancelled")
-        result = self._result(revision, first.cached_tokens, first.time_to_first_token_s)
-        if not suspended:
-            self.listener(result)
-            return None
-        tokens = tuple(choice.token_ids or () for choice in result.choices)
-        scores = tuple(
-            self._logprobs.saved(c.index, len(c.token_ids or ())) for c in result.choices if c.logprobs is not None
-        )
-        snapshot = Snapshot(revision, tokens, ended.elapsed_s, first.cached_tokens, first.time_to_first_token_s, scores)
-        self.listener(Suspended(snapshot, result))
+        """Send the listener the job's last event. A job with several turns may return the next turn's command."""
+        if self.suspending and ended.cause == "aborted" and self._unfinished_outputs():
+            partial = self._result(ended, revision)
+            self.listener(Suspended(self._snapshot(partial.usage, ended, revision), partial))
+        else:
+            self._finish_outputs("timeout" if ended.cause == "timeout" else "cancelled")
+            self.listener(self._result(ended, revision))
         return None
 
-    def _unfinished(self) -> list[Output]:
+    def _begin(self, request: ResolvedRequest, resume: Snapshot | None) -> None:
+        """Set up the outputs and `spec` for a request."""
+        spec = request.spec
+        if resume and max(map(len, resume.token_ids)) > spec.max_tokens:
+            resume = None  # This engine's context is too short for the snapshot, so the job starts over.
+        self._request = request
+        self._resume = resume
+        self._error: RequestError | None = None
+        output_class = ChoiceOutputWithTokens if request.options.return_token_ids else ChoiceOutput
+        self._outputs = {index: output_class(index, request, self._tokenizer) for index, _ in spec.choices}
+        self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer.verbatim)
+        self.spec = self._restore(spec, resume) if resume else spec
+
+    def _restore(self, spec: Submit, snapshot: Snapshot) -> Submit:
+        """Replay a snapshot into the outputs, and return the command that continues from there."""
+        for index, scores in zip(self._outputs, snapshot.scores, strict=False):
+            self._logprobs.restore(index, scores)
+        for output, tokens in zip(self._outputs.values(), snapshot.token_ids, strict=True):
+            if spec.beams:
+                continue  # A beam search starts over.
+            for token in tokens:
+                output.add(token)  # The delta is dropped, because it was sent before the job was suspended.
+        choices = tuple((output.index, tuple(output.token_ids)) for output in self._unfinished_outputs())
+        return replace(spec, choices=choices, elapsed_s=snapshot.elapsed_s)
+
+    def _unfinished_outputs(self) -> list[ChoiceOutput]:
         return [output for output in self._outputs.values() if not output.finish_reason]
 
-    def _finish(self, reason: FinishReason) -> None:
-        for output in self._unfinished():
-            if delta := output.finish(reason):
+    def _finish_outputs(self, reason: FinishReason) -> None:
+        for output in self._unfinished_outputs():
+            delta = output.finish(reason)
+            if delta:
                 self.listener(delta)
 
-    def _result(self, revision: str, cached_tokens: int, time_to_first_token_s: float | None) -> Result:
-        options, prompt = self._request.options, self.spec.prompt
-        choices = tuple(
-            output.choice(self._logprobs.of_choice(output.index, output.token_ids) if options.wants_logprobs else None)
-            for output in self._outputs.values()
-        )
-        completion = sum(len(choice.token_ids or ()) for choice in choices)
+    def _result(self, ended: Ended, revision: str) -> Result:
+        options = self._request.options
+        choices = tuple(self._choice(output) for output in self._outputs.values())
+        prompt_token_ids = self.spec.prompt if options.return_token_ids else None
+        prompt_logprobs = None if options.prompt_logprobs is None else self._logprobs.of_prompt()
         return Result(
-            choices,
-            Usage(len(prompt), completion, len(prompt) + completion, cached_tokens, time_to_first_token_s),
-            self.spec.sampling.seed,
-            prompt_token_ids=prompt if options.return_token_ids else None,
-            prompt_logprobs=None if options.prompt_logprobs is None else self._logprobs.of_prompt(),
+            choices=choices,
+            usage=self._usage(ended),
+            seed=self.spec.sampling.seed,
+            prompt_token_ids=prompt_token_ids,
+            prompt_logprobs=prompt_logprobs,
             truncated_tokens=self._request.truncated_tokens,
             error=self._error,
             status=status_of(choices, self._error),
             revision=revision,
+        )
+
+    def _choice(self, output: ChoiceOutput) -> Choice:
+        logprobs = None
+        if self._request.options.wants_logprobs:
+            logprobs = self._logprobs.of_choice(output.index, output.token_ids)
+        return output.to_choice(logprobs)
+
+    def _usage(self, ended: Ended) -> Usage:
+        # The cached tokens and the time are those of the attempt that gave the first token.
+        first_attempt: Ended | Snapshot = ended
+        if self._resume and self._resume.time_to_first_token_s is not None:
+            first_attempt = self._resume
+        prompt_tokens = len(self.spec.prompt)
+        completion_tokens = sum(len(output.token_ids) for output in self._outputs.values())
+        return Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            total_tokens=prompt_tokens + completion_tokens,
+            cached_tokens=first_attempt.cached_tokens,
+            time_to_first_token_s=first_attempt.time_to_first_token_s,
+        )
+
+    def _snapshot(self, usage: Usage, ended: Ended, revision: str) -> Snapshot:
+        outputs = self._outputs.values()
+        scores = []
+        if self._request.options.wants_logprobs:
+            scores = [self._logprobs.scores(output.index, len(output.token_ids)) for output in outputs]
+        return Snapshot(
+            revision=revision,
+            token_ids=tuple(tuple(output.token_ids) for output in outputs),
+            elapsed_s=ended.elapsed_s,
+            cached_tokens=usage.cached_tokens,
+            time_to_first_token_s=usage.time_to_first_token_s,
+            scores=tuple(scores),
         )

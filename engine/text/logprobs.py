@@ -1,7 +1,7 @@
-"""A job's log-probabilities, from the step loop's notes to its result."""
+"""Collects the log-probabilities that the step loop reports for a job, and gives them the form that a result has."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from engine.core.messages import PROMPT, Scores
 from engine.results import Alternative, SavedScore, TokenLogprob
@@ -9,32 +9,42 @@ from engine.text.detokenizer import Vocabulary
 
 
 class LogprobsCollector:
-    def __init__(
-        self, prompt: Sequence[int], verbatim: Vocabulary, saved: Iterable[tuple[int, Sequence[SavedScore]]]
-    ) -> None:
-        self._prompt, self._spell = prompt, verbatim.spell
-        self._scores: dict[int, dict[int, SavedScore]] = defaultdict(dict)  # by choice and position
-        for choice, scores in saved:
-            self._scores[choice] = dict(enumerate(scores, len(prompt)))
+    """The log-probabilities of one job's prompt and choices."""
+
+    def __init__(self, prompt: Sequence[int], verbatim: Vocabulary) -> None:
+        self._prompt = prompt
+        self._token_text = verbatim.token_text
+        self._scores: dict[int, dict[int, SavedScore]] = defaultdict(dict)  # by choice, and then by position
 
     def add(self, note: Scores) -> None:
-        self._scores[note.choice][note.position] = note.logprob, note.top_ids, note.top_logprobs
+        self._scores[note.choice][note.position] = (note.logprob, note.top_ids, note.top_logprobs)
 
-    def saved(self, choice: int, count: int) -> tuple[SavedScore, ...]:
-        """Those of the choice's first tokens. The loop may have scored more."""
-        return tuple(self._scores[choice][len(self._prompt) + place] for place in range(count))
+    def restore(self, choice: int, scores: Sequence[SavedScore]) -> None:
+        """Take a choice's scores from the snapshot of a suspended job."""
+        self._scores[choice] = dict(enumerate(scores, start=len(self._prompt)))
+
+    def scores(self, choice: int, count: int) -> tuple[SavedScore, ...]:
+        """The scores of a choice's first `count` tokens. The step loop may have scored more, past a stop string."""
+        by_position = self._scores[choice]
+        start = len(self._prompt)
+        return tuple(by_position[position] for position in range(start, start + count))
 
     def of_choice(self, choice: int, tokens: Sequence[int]) -> tuple[TokenLogprob, ...]:
-        return tuple(map(self._entry, tokens, self.saved(choice, len(tokens))))
+        """An entry for each of a choice's tokens."""
+        return tuple(map(self._token_logprob, tokens, self.scores(choice, len(tokens))))
 
     def of_prompt(self) -> tuple[TokenLogprob | None, ...] | None:
-        """Nothing precedes the first token, so it has none. A job that ended too soon has none at all."""
-        scores = self._scores[PROMPT]
-        if len(scores) < len(self._prompt) - 1:
+        """An entry for each of the prompt's tokens, or None if the job ended before all of them were scored."""
+        by_position = self._scores[PROMPT]
+        if len(by_position) < len(self._prompt) - 1:
             return None
-        return None, *(self._entry(self._prompt[place], scores[place]) for place in range(1, len(self._prompt)))
+        entries: list[TokenLogprob | None] = [None]  # Nothing precedes the first token, so it has no probability.
+        for position in range(1, len(self._prompt)):
+            entries.append(self._token_logprob(self._prompt[position], by_position[position]))
+        return tuple(entries)
 
-    def _entry(self, token: int, score: SavedScore) -> TokenLogprob:
+    def _token_logprob(self, token: int, score: SavedScore) -> TokenLogprob:
         logprob, top_ids, top_logprobs = score
-        top = tuple(map(Alternative, map(self._spell, top_ids), top_ids, top_logprobs))
-        return TokenLogprob(self._spell(token), token, logprob, top)
+        top_texts = map(self._token_text, top_ids)
+        alternatives = tuple(map(Alternative, top_texts, top_ids, top_logprobs))
+        return TokenLogprob(self._token_text(token), token, logprob, alternatives)

@@ -1,4 +1,4 @@
-"""A request checked against the model, with every option given its value."""
+"""Checks a tokenised prompt and its options against the model, and builds the command for the step loop."""
 
 import secrets
 from dataclasses import dataclass
@@ -7,141 +7,199 @@ from engine.config import ModelInfo
 from engine.constraints import grammar_of
 from engine.core.messages import Beams, Constraint, LogitsOptions, Sampling, Submit
 from engine.errors import RequestError
-from engine.options import Options, check_together
-from engine.prompts import Chat, Continuation
+from engine.options import Options
+from engine.text.reasoning import reasoning_tokens
 from engine.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 1024
-MOST_LOGPROBS = 2_000_000  # in one job's result, where each takes some 60 bytes
-_MOST_LOGITS_AT_ONCE = 2**29  # The general path scores a whole prompt in one pass.
-_GREEDY_BELOW = 1e-5  # Dividing by a lower temperature could overflow float32.
-_UNSTEERED = LogitsOptions()
+_MAX_LOGPROBS = 2_000_000  # This is for one job's result, where each takes some 60 bytes.
+_MAX_LOGITS_AT_ONCE = 2**29  # The fallback runner scores a whole prompt in one pass.
+_MIN_TEMPERATURE = 1e-5  # A lower one is greedy, because dividing by it could overflow float32.
+_RANDOM_SEED_BITS = 53
+_FIT_THE_CONTEXT = -1  # This value of truncate_prompt_tokens means the same as truncate_prompt.
+_NO_LOGITS_OPTIONS = LogitsOptions()
 
 
 @dataclass(frozen=True, slots=True)
 class ResolvedRequest:
+    """A job that the model can serve, with a value for every option."""
+
     spec: Submit
-    """What the step loop does."""
+    """The command for the step loop."""
     options: Options
-    """With the model's defaults."""
+    """The job's options, with the model's defaults filled in."""
     truncated_tokens: int = 0
-    goes_on: bool = False
-    """Whether the prompt ends with a session's last output."""
+    """How many tokens were cut from the prompt's beginning."""
+    continues_output: bool = False
+    """Whether the prompt ends with earlier output of the model, which this job's text continues."""
 
 
-def resolve(
-    job_id: int,
-    written: str | tuple[int, ...] | Chat | Continuation,
-    given: Options,
-    tokenizer: Tokenizer,
-    model: ModelInfo,
+def resolve_tokens(
+    job_id: int, tokens: tuple[int, ...], given: Options, options: Options, tokenizer: Tokenizer, model: ModelInfo
 ) -> ResolvedRequest:
-    step = written if isinstance(written, Continuation) else None
-    check_together(given, isinstance(written, Chat | Continuation))
-    context = min(model.context_tokens, (step and step.max_length) or model.context_tokens)
-    options = given.over(model.defaults)
-    whole = tokenizer.encode(written, options)
-    prompt = whole[-_tokens_to_keep(len(whole), options, context) :]
-    max_tokens = _max_tokens(len(prompt), options, context)
-    eos = model.eos_token_ids if options.eos_token_id is None else frozenset(options.eos_token_id)
-    for token in (min(prompt), max(prompt), *eos, *options.stop_token_ids, *(options.logit_bias or ())):
-        if not 0 <= token < model.vocab_size:
-            raise RequestError(
-                f"token id {token} is outside the model's vocabulary of {model.vocab_size}", "invalid_token"
-            )
+    """The request for a tokenised prompt. Raises RequestError if the model cannot serve it.
+
+    `given` are the job's own options, and `options` are the same with the model's defaults filled in.
+    """
+    prompt = tokens[-_tokens_to_keep(len(tokens), options, model.context_tokens) :]
+    max_tokens = _max_tokens(len(prompt), options, model.context_tokens)
+    eos_token_ids = model.eos_token_ids if options.eos_token_id is None else frozenset(options.eos_token_id)
+    _check_token_ids(prompt, eos_token_ids, options, model.vocab_size)
     _check_logprobs(len(prompt), max_tokens, options, model)
-    constraint = _constraint(prompt, eos, options, tokenizer)
-    ends = frozenset((*options.stop_token_ids, *(() if options.ignore_eos and not constraint else eos)))
-    beams = None
-    if (width := options.beam_width) > 1:
-        beams = Beams(width, width + len(ends), options.length_penalty, options.early_stopping)
-    counts_output = options.presence_penalty or options.frequency_penalty
-    logits_options = LogitsOptions(
-        logit_bias=tuple((options.logit_bias or {}).items()),
-        min_tokens=options.min_tokens,
-        repetition_penalty=options.repetition_penalty,
-        presence_penalty=options.presence_penalty,
-        frequency_penalty=options.frequency_penalty,
-        output_from=step.output_from if step and counts_output and len(prompt) == len(whole) else None,
-        top_logprobs=options.top_logprobs if options.wants_logprobs else None,
-        constraint=constraint,
-    )
+    constraint = _constraint(prompt, eos_token_ids, options, tokenizer)
+
+    ending_token_ids = frozenset(options.stop_token_ids)
+    if constraint or not options.ignore_eos:  # A constrained answer must end once it is complete.
+        ending_token_ids |= eos_token_ids
     spec = Submit(
         job_id,
         prompt,
         choices=tuple((index, ()) for index in range(options.n)),
         sampling=_sampling(given, options),
         max_tokens=max_tokens,
-        eos_token_ids=ends,
+        eos_token_ids=ending_token_ids,
         timeout_s=options.timeout_s,
-        logits_options=logits_options if beams or logits_options != _UNSTEERED else None,
-        beams=beams,
+        logits_options=_logits_options(options, constraint),
+        beams=_beams(options, ending_token_ids),
         prompt_logprobs=options.prompt_logprobs,
-        keeps_tail=bool(beams or step),
-        hold=step.session if step and model.path == "paged" else None,
+        caches_partial_block=options.beam_width > 1,
     )
-    return ResolvedRequest(spec, options, len(whole) - len(prompt), goes_on=bool(step and not step.addition))
+    return ResolvedRequest(spec, options, truncated_tokens=len(tokens) - len(prompt))
 
 
-def _tokens_to_keep(length: int, options: Options, context: int) -> int:
-    most = options.truncate_prompt_tokens or length
-    length = length if most == -1 else min(length, most)
-    if (options.truncate_prompt or most == -1) and length + (options.max_tokens or 1) > context:
-        return min(length, max(context - (options.max_tokens or DEFAULT_MAX_TOKENS), context // 2))
-    return length
+def _tokens_to_keep(length: int, options: Options, context_tokens: int) -> int:
+    """How many of the prompt's last tokens are left after any truncation that the job asks for."""
+    must_fit = options.truncate_prompt
+    if options.truncate_prompt_tokens == _FIT_THE_CONTEXT:
+        must_fit = True
+    elif options.truncate_prompt_tokens:
+        length = min(length, options.truncate_prompt_tokens)
+    fits = length + (options.max_tokens or 1) <= context_tokens
+    if fits or not must_fit:
+        return length
+    room_for_prompt = context_tokens - (options.max_tokens or DEFAULT_MAX_TOKENS)
+    return min(length, max(room_for_prompt, context_tokens // 2))
 
 
-def _max_tokens(length: int, options: Options, context: int) -> int:
-    if length >= context:
+def _max_tokens(prompt_tokens: int, options: Options, context_tokens: int) -> int:
+    """How many tokens each choice may generate."""
+    room = context_tokens - prompt_tokens
+    if room <= 0:
         raise RequestError(
-            f"the prompt has {length} tokens, but the context holds {context}, output included;"
-            " shorten the prompt, or set truncate_prompt",
+            f"the prompt has {_count_tokens(prompt_tokens)}, but the context holds {context_tokens}, including the"
+            " output; shorten the prompt, or set truncate_prompt",
             "context_length_exceeded",
         )
-    if options.max_tokens or not options.max_length:
-        return min(options.max_tokens or max(DEFAULT_MAX_TOKENS, options.min_tokens), context - length)
-    if length >= options.max_length:
+    if options.max_tokens:
+        return min(options.max_tokens, room)
+    if not options.max_length:
+        return min(max(DEFAULT_MAX_TOKENS, options.min_tokens), room)
+    if prompt_tokens >= options.max_length:
         raise RequestError(
-            f"the prompt has {length} tokens, but max_length is {options.max_length}, prompt included; raise it",
+            f"the prompt has {_count_tokens(prompt_tokens)}, but max_length is {options.max_length}, including the"
+            " prompt; raise max_length, or set max_tokens instead",
             "context_length_exceeded",
         )
-    return min(options.max_length, context) - length
+    return min(options.max_length - prompt_tokens, room)
 
 
-def _check_logprobs(length: int, max_tokens: int, options: Options, model: ModelInfo) -> None:
-    most = _MOST_LOGITS_AT_ONCE // model.vocab_size
-    if options.prompt_logprobs is not None and model.path == "general" and length > most:
-        raise RequestError(f"this model gives prompt_logprobs for {most} tokens at most, and the prompt has {length}")
-    count = options.n * max_tokens * (1 + options.top_logprobs) * options.wants_logprobs
-    count += 0 if options.prompt_logprobs is None else length * (1 + options.prompt_logprobs)
-    if count > MOST_LOGPROBS:
+def _count_tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count} tokens"
+
+
+def _check_token_ids(prompt: tuple[int, ...], eos_token_ids: frozenset[int], options: Options, vocab_size: int) -> None:
+    biased_token_ids = options.logit_bias or ()
+    for token in (min(prompt), max(prompt), *eos_token_ids, *options.stop_token_ids, *biased_token_ids):
+        if not 0 <= token < vocab_size:
+            message = f"token id {token} is outside the model's vocabulary, whose ids run from 0 to {vocab_size - 1}"
+            raise RequestError(message, "invalid_token")
+
+
+def _check_logprobs(prompt_tokens: int, max_tokens: int, options: Options, model: ModelInfo) -> None:
+    """Refuse a job whose log-probabilities would take too much memory."""
+    count = 0
+    if options.wants_logprobs:
+        count += options.n * max_tokens * (1 + options.top_logprobs)
+    if options.prompt_logprobs is not None:
+        count += prompt_tokens * (1 + options.prompt_logprobs)
+        max_scored_tokens = _MAX_LOGITS_AT_ONCE // model.vocab_size
+        if model.path == "general" and prompt_tokens > max_scored_tokens:
+            raise RequestError(
+                f"this model gives prompt_logprobs for {max_scored_tokens} tokens at most, and the prompt has"
+                f" {prompt_tokens}; shorten the prompt, or remove prompt_logprobs"
+            )
+    if count > _MAX_LOGPROBS:
         raise RequestError(
-            f"the job could have {count:,} log-probabilities, and the limit is {MOST_LOGPROBS:,};"
-            " lower n, max_tokens or the number of alternatives"
+            f"the job could have {count:,} log-probabilities, and the limit is {_MAX_LOGPROBS:,};"
+            " lower n, max_tokens, top_logprobs or prompt_logprobs"
         )
 
 
 def _sampling(given: Options, options: Options) -> Sampling:
-    temperature = options.temperature
-    if temperature is None or (given.do_sample and given.temperature is None and temperature == 0):
-        temperature = 1.0
+    top_p = 1.0 if options.top_p is None else options.top_p
+    seed = secrets.randbits(_RANDOM_SEED_BITS) if options.seed is None else options.seed
     return Sampling(
-        temperature=temperature if temperature >= _GREEDY_BELOW and options.beam_width == 1 else 0.0,
+        temperature=_temperature(given, options),
         top_k=max(options.top_k or 0, 0),
-        top_p=1.0 if options.top_p is None else options.top_p,
-        seed=secrets.randbits(53) if options.seed is None else options.seed,
+        top_p=top_p,
+        seed=seed,
         min_p=options.min_p,
     )
 
 
+def _temperature(given: Options, options: Options) -> float:
+    if options.beam_width > 1:
+        return 0.0
+    if options.temperature is None:
+        return 1.0
+    is_greedy_by_default = given.temperature is None and options.temperature == 0
+    if is_greedy_by_default and given.do_sample:
+        return 1.0
+    if options.temperature < _MIN_TEMPERATURE:
+        return 0.0
+    return options.temperature
+
+
+def _logits_options(options: Options, constraint: Constraint | None) -> LogitsOptions | None:
+    """None if the job needs no logits processor."""
+    logit_bias = options.logit_bias or {}
+    top_logprobs = options.top_logprobs if options.wants_logprobs else None
+    logits_options = LogitsOptions(
+        logit_bias=tuple(logit_bias.items()),
+        min_tokens=options.min_tokens,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        top_logprobs=top_logprobs,
+        constraint=constraint,
+    )
+    # A beam search always needs one, because a logits processor finds its candidates.
+    if options.beam_width == 1 and logits_options == _NO_LOGITS_OPTIONS:
+        return None
+    return logits_options
+
+
+def _beams(options: Options, ending_token_ids: frozenset[int]) -> Beams | None:
+    width = options.beam_width
+    if width == 1:
+        return None
+    return Beams(width, width + len(ending_token_ids), options.length_penalty, options.early_stopping)
+
+
 def _constraint(
-    prompt: tuple[int, ...], eos: frozenset[int], options: Options, tokenizer: Tokenizer
+    prompt: tuple[int, ...], eos_token_ids: frozenset[int], options: Options, tokenizer: Tokenizer
 ) -> Constraint | None:
     if not options.structured_outputs:
         return None
-    if not (eos and tokenizer.suits_grammars):
+    if not eos_token_ids or not tokenizer.supports_grammars:
         raise RequestError(
-            "a constraint needs an EOS token, and a tokenizer that llguidance can read", "invalid_constraint"
+            "constrained output needs an EOS token and a tokenizer that llguidance can read, and this job lacks one of"
+            " them; set eos_token_id, use another model, or remove the constraint",
+            "invalid_constraint",
         )
-    thought = tokenizer.thought_markers(prompt) if options.split_reasoning else (None, ())
-    return Constraint(grammar_of(options.structured_outputs), tuple(sorted(eos)), *thought)
+    grammar = grammar_of(options.structured_outputs)
+    sorted_eos_token_ids = tuple(sorted(eos_token_ids))
+    if not options.split_reasoning:
+        return Constraint(grammar, sorted_eos_token_ids)
+    reasoning = reasoning_tokens(prompt, tokenizer)
+    return Constraint(grammar, sorted_eos_token_ids, reasoning.opening, reasoning.closing)

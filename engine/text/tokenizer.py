@@ -1,6 +1,5 @@
-"""Prompts to token ids, and token ids to text."""
+"""Wraps the model's tokenizer and chat template: prompts become token ids, and token ids become text."""
 
-import inspect
 from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any
@@ -8,16 +7,14 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
 from engine.options import Options
-from engine.prompts import Chat, Continuation
+from engine.prompts import Chat
+from engine.text import transformers_internals
 from engine.text.detokenizer import Vocabulary
-from engine.text.thinking import MARKERS, opened_by
-
-_INDEPENDENT_DECODERS = ("ByteLevel", "Metaspace", "Sequence")
-_EARLIER_ANSWER = "AnAnswerThatTheHistoryHolds"
 
 
 def load_tokenizer(config: EngineConfig) -> Any:
-    from transformers import AutoTokenizer  # Takes seconds, which the step loop spends on starting.
+    """Load the model's tokenizer from transformers, or raise ModelError."""
+    from transformers import AutoTokenizer  # The import takes seconds, during which the step loop can be starting.
 
     try:
         return AutoTokenizer.from_pretrained(
@@ -28,21 +25,29 @@ def load_tokenizer(config: EngineConfig) -> Any:
 
 
 class Tokenizer:
+    """The model's tokenizer, with the operator's chat template if there is one."""
+
     def __init__(self, config: EngineConfig) -> None:
-        self._tokenizer, self._model = load_tokenizer(config), config.model
+        self._tokenizer = load_tokenizer(config)
+        self._model_name = config.model
         if config.chat_template:
-            self._tokenizer.chat_template = _checked_template(config.chat_template)
+            _check_chat_template(config.chat_template)
+            self._tokenizer.chat_template = config.chat_template
         self.template_digest = blake2b(repr(self._tokenizer.chat_template).encode(), digest_size=4).hexdigest()
-        # The Rust tokenizer, where there is one, decodes several times as fast as its wrapper.
-        decoder: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
-        independent = type(getattr(decoder, "decoder", None)).__name__ in _INDEPENDENT_DECODERS
-        self.vocabulary = Vocabulary(partial(decoder.decode, skip_special_tokens=True), independent)
-        self.verbatim = Vocabulary(partial(decoder.decode, skip_special_tokens=False), independent)
-        # A job's variables must not reach transformers' own parameters, one of which is the template's code.
-        self._reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        # A job's template variables must not reach transformers' own parameters, one of which is the template's code.
+        self._reserved_variables = transformers_internals.reserved_template_variables(self._tokenizer)
+
+        # The Rust tokenizer, where there is one, decodes several times as fast as its Python wrapper.
+        backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        context_free = transformers_internals.has_context_free_decoder(backend)
+        self.vocabulary = Vocabulary(partial(backend.decode, skip_special_tokens=True), context_free)
+        """Decodes without the special tokens."""
+        self.verbatim = Vocabulary(partial(backend.decode, skip_special_tokens=False), context_free)
+        """Decodes with the special tokens."""
 
     @cached_property
-    def suits_grammars(self) -> bool:
+    def supports_grammars(self) -> bool:
+        """Whether llguidance can read this tokenizer, as constrained output requires."""
         from llguidance.hf import from_tokenizer
 
         try:
@@ -51,63 +56,43 @@ class Tokenizer:
             return False
         return True
 
-    def encode(self, prompt: str | tuple[int, ...] | Chat | Continuation, options: Options) -> tuple[int, ...]:
-        if isinstance(prompt, Continuation):
-            if prompt.history:
-                return prompt.history + self._encode_addition(prompt, options)
-            prompt = prompt.addition or ()
+    def is_added_token(self, token: int) -> bool:
+        """Whether the token was added to the trained vocabulary, as special tokens and markers are."""
+        return token in self._tokenizer.added_tokens_decoder
+
+    def encode(self, prompt: str | tuple[int, ...] | Chat, options: Options) -> tuple[int, ...]:
+        """The token ids of a whole prompt. An empty prompt becomes the BOS or EOS token."""
         if isinstance(prompt, Chat):
-            # The template writes its own BOS.
-            return self._encode(self._render(prompt, options), add_special_tokens=False) or self._start_token()
-        tokens = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
-        return tokens or self._start_token()
+            # The chat template writes its own BOS token.
+            tokens = self.encode_text(self.render_chat(prompt, options), add_special_tokens=False)
+        elif isinstance(prompt, str):
+            tokens = self.encode_text(prompt, add_special_tokens=True)
+        else:
+            tokens = prompt
+        return tokens or (self._start_token(),)
 
-    def thought_markers(self, prompt: tuple[int, ...]) -> tuple[int | None, tuple[int, ...]]:
-        """The token with which the model may begin to think, or None if it has; and those with which it stops."""
-        if opening := opened_by(prompt, self.verbatim):
-            return None, self._encode(MARKERS[opening], add_special_tokens=False)
-        for opening, closing in MARKERS.items():
-            first = self._encode(opening, add_special_tokens=False)[0]
-            if first in self._tokenizer.added_tokens_decoder and opening.startswith(self.verbatim.spell(first)):
-                return first, self._encode(closing, add_special_tokens=False)
-        return None, ()
-
-    def _encode_addition(self, step: Continuation, options: Options) -> tuple[int, ...]:
-        """The history's tokens stay as they are, even where the template would rewrite an earlier answer."""
-        if isinstance(step.addition, str):
-            return self._encode(step.addition, add_special_tokens=False)
-        if not isinstance(step.addition, Chat):
-            return step.addition or ()
-        earlier = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _EARLIER_ANSWER}
-        _, found, text = self._render(Chat(earlier + step.addition.messages), options).partition(_EARLIER_ANSWER)
-        if not found:
-            raise RequestError("the chat template leaves out earlier answers, so it cannot go on", "chat_template")
-        tokens, last = self._encode(text, add_special_tokens=False), step.history[-1]
-        is_closed = tokens[:1] == (last,) and last in self._tokenizer.added_tokens_decoder
-        return tokens[is_closed:]
-
-    def _encode(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
+    def encode_text(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise RequestError("the prompt holds a lone surrogate, which is not text") from None
+            raise RequestError("the prompt holds a lone surrogate, which is half of a character; remove it") from None
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _render(self, chat: Chat, options: Options) -> str:
+    def render_chat(self, chat: Chat, options: Options) -> str:
+        """The text that the chat template writes for these messages."""
         if not self._tokenizer.chat_template:
             raise RequestError(
-                f"{self._model} has no chat template; give it a text prompt, or the worker a --chat-template",
+                f"{self._model_name} has no chat template, so it cannot take messages; give it a text prompt, or start"
+                " the worker with --chat-template",
                 "no_chat_template",
             )
-        variables = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
-        variables |= options.chat_template_kwargs or {}
-        if reserved := variables.keys() & self._reserved:
-            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template")
+        variables = self._template_variables(options)
+        add_generation_prompt = options.add_generation_prompt is not False and not options.continue_final_message
         try:
             text = self._tokenizer.apply_chat_template(
                 list(chat.messages),
                 tools=list(options.tools) or None,
-                add_generation_prompt=options.add_generation_prompt is not False and not options.continue_final_message,
+                add_generation_prompt=add_generation_prompt,
                 continue_final_message=options.continue_final_message,
                 tokenize=False,
                 **variables,
@@ -116,19 +101,29 @@ class Tokenizer:
             raise RequestError(f"the chat template refused the messages: {error}", "chat_template") from error
         return str(text)
 
-    def _start_token(self) -> tuple[int]:
+    def _template_variables(self, options: Options) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if options.reasoning_effort:
+            variables["reasoning_effort"] = options.reasoning_effort
+        if options.chat_template_kwargs:
+            variables.update(options.chat_template_kwargs)
+        reserved = variables.keys() & self._reserved_variables
+        if reserved:
+            message = f"chat_template_kwargs cannot set {min(reserved)}, because transformers reserves that name"
+            raise RequestError(f"{message}; remove it", "chat_template")
+        return variables
+
+    def _start_token(self) -> int:
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
             if token is not None:
-                return (token,)
-        raise RequestError("the prompt is empty, and the model has no BOS or EOS token to start from")
+                return int(token)
+        raise RequestError("the prompt is empty, and the model has no BOS or EOS token to start from; give some text")
 
 
-def _checked_template(template: str) -> str:
+def _check_chat_template(template: str) -> None:
     from jinja2 import TemplateSyntaxError
-    from transformers.utils.chat_template_utils import render_jinja_template
 
     try:
-        render_jinja_template([], chat_template=template)
+        transformers_internals.compile_chat_template(template)
     except TemplateSyntaxError as error:
         raise ModelError(f"The chat template is invalid at line {error.lineno}: {error.message}") from None
-    return template

@@ -1,1 +1,1 @@
-"""One model as several processes, each with a run of its layers."""
+"""Pipeline parallelism: the model's layers are split into stages, and each stage runs in a process of its own."""

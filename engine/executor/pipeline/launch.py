@@ -1,4 +1,4 @@
-"""Where a pipeline's processes run, and starting those after the first."""
+"""Starts the processes of the later stages, and tells them where to find the first. This does not import torch."""
 
 import os
 import subprocess
@@ -8,13 +8,14 @@ from typing import Self
 from engine.errors import EngineError, ModelError
 from engine.processes import start_module
 
-UNANSWERED = 3
+EXIT_NO_FIRST_STAGE = 3
 """The exit status of a stage that found no first stage to join."""
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    """A stage's rank, and where the first listens."""
+class Rendezvous:
+    """What a stage needs to join its pipeline: its own rank, and the address at which the first stage listens."""
 
     rank: int
     stages: int
@@ -23,24 +24,38 @@ class Place:
 
     @classmethod
     def from_torchrun(cls, stages: int) -> Self | None:
-        """None unless its variables are set. Its own store has the port before ours, and outlives a restart."""
-        if stages == 1 or not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        """Read torchrun's environment variables. Returns None if they are not set, or there is only one stage."""
+        if stages == 1 or not all(name in os.environ for name in _TORCHRUN_VARIABLES):
             return None
-        if (size := int(os.environ["WORLD_SIZE"])) != stages:
-            raise ModelError(f"torchrun started {size} processes for {stages} stages. Make the two numbers equal.")
-        return cls(int(os.environ["RANK"]), stages, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + 1)
+        world_size = int(os.environ["WORLD_SIZE"])
+        if world_size != stages:
+            processes = "1 process" if world_size == 1 else f"{world_size} processes"
+            raise ModelError(f"torchrun started {processes} for {stages} stages. Make the two numbers equal.")
+        # torchrun's own store, on MASTER_PORT, outlives a restart of the pipeline. The pipeline needs a fresh one.
+        port = int(os.environ["MASTER_PORT"]) + 1
+        return cls(rank=int(os.environ["RANK"]), stages=stages, host=os.environ["MASTER_ADDR"], port=port)
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.rank == self.stages - 1
 
 
-def start_stage(place: Place) -> subprocess.Popen[bytes]:
-    return start_module("engine.executor.pipeline.stage", place.rank, place.stages, place.host, place.port)
+def start_stage(rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
+    """Start the process of a later stage."""
+    module = "engine.executor.pipeline.stage"
+    return start_module(module, rendezvous.rank, rendezvous.stages, rendezvous.host, rendezvous.port)
 
 
-def follow(place: Place) -> None:
-    """Be a later stage, anew after each restart of the pipeline, until its first stage stays away."""
+def keep_stage_running(rendezvous: Rendezvous) -> None:
+    """Run a later stage, and start it again whenever it ends. Raises EngineError once the first stage is gone."""
     while True:
-        with start_stage(place) as process:
+        with start_stage(rendezvous) as process:
             try:
-                if process.wait() == UNANSWERED:
-                    raise EngineError(f"The first stage does not answer at {place.host}:{place.port}.")
+                exit_status = process.wait()
             finally:
                 process.kill()
+        if exit_status == EXIT_NO_FIRST_STAGE:
+            raise EngineError(
+                f"The first stage does not answer at {rendezvous.host}:{rendezvous.port}."
+                " Check that the worker with rank 0 is running, and that this machine can reach that port."
+            )

@@ -1,95 +1,105 @@
-"""A stage's work. Also the process of each stage after the first."""
+"""One pipeline stage: it loads its layers, and runs each step through them. Every later stage runs this as its main."""
 
 import gc
 import os
 import sys
-import threading
-import time
 from typing import cast
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from engine.config import ModelInfo
+from engine.core.step import Step
 from engine.errors import ModelError
-from engine.executor.pipeline.launch import UNANSWERED, Place
-from engine.executor.pipeline.ring import LoadCommand, Ring, Store, open_store, stage_config
+from engine.executor.pipeline.devices import config_for_stage
+from engine.executor.pipeline.heartbeats import join_pipeline
+from engine.executor.pipeline.launch import EXIT_NO_FIRST_STAGE, Rendezvous
+from engine.executor.pipeline.ring import MAX_IN_FLIGHT_KEY, LoadCommand, Ring, open_store
 from engine.model.loading.loader import check_weights, load_runner
 from engine.model.paged.runner import PagedRunner
 
-BEAT_S = 1
+LoadAnswer = ModelInfo | ModelError | None
+"""A stage's answer to a `LoadCommand`. None means that the weights were only checked, and passed."""
 
 
-class Part:
-    """The layers that this process holds."""
+class StageWorker:
+    """Holds the layers of one stage."""
 
     runner: PagedRunner
 
-    def __init__(self, ring: Ring, place: Place) -> None:
-        self._ring, self._place = ring, place
+    def __init__(self, ring: Ring, rendezvous: Rendezvous) -> None:
+        self._ring = ring
+        self._rendezvous = rendezvous
 
-    def obey(self, order: LoadCommand) -> list[ModelInfo | ModelError | None]:
-        """Pass the order on, carry it out, and return every stage's answer."""
-        if self._place.rank + 1 < self._place.stages:
-            self._ring.send(order)
-        answer: ModelInfo | ModelError | None = None
+    def load(self, command: LoadCommand) -> list[LoadAnswer]:
+        """Pass the command on to the next stage, carry it out, and return every stage's answer."""
+        if not self._rendezvous.is_last_stage:
+            self._ring.send(command)
+        answer: LoadAnswer
         try:
-            config = stage_config(order.config, self._place.rank)
-            if order.only_check:
-                check_weights(config)
-            else:
-                vars(self).pop("runner", None)
-                gc.unfreeze()  # Or the old weights would stay.
-                runner, answer = load_runner(config)
-                self.runner = cast("PagedRunner", runner)
-                gc.freeze()
+            answer = self._load_own_layers(command)
         except ModelError as error:
             answer = error
-        answers = self._ring.gather(answer)
+        answers = self._ring.all_gather(answer)
         if all(isinstance(each, ModelInfo) and each.device.startswith("cuda") for each in answers):
-            cards = self._ring.gather(str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid))
-            if len(set(cards)) == len(cards):  # NCCL refuses two ranks on one card.
-                self._ring.use_nccl()
+            self._use_nccl_unless_gpus_are_shared()
         return answers
 
-
-def _serve(ring: Ring, place: Place) -> None:
-    part = Part(ring, place)
-    while True:
-        message, states = ring.receive()
-        if isinstance(message, LoadCommand):
-            part.obey(message)
-        elif place.rank + 1 < place.stages:
-            ring.send(message, part.runner.relay(message, states))
-        else:
-            ring.send(part.runner.sample(message, part.runner.forward(message, states))())
-
-
-def _beat(store: Store, rank: int) -> None:
-    """Tell the first stage that this one lives, and end with it, whatever the other thread is doing."""
-    try:
+    def serve_forever(self) -> None:
+        """In a later stage: handle what the previous stage sends. The last stage samples, and sends the tokens."""
         while True:
-            store.add(f"beats/{rank}", 1)
-            time.sleep(BEAT_S)
-    finally:
-        os._exit(1)
+            message, hidden_states = self._ring.receive()
+            if isinstance(message, LoadCommand):
+                self.load(message)
+            elif self._rendezvous.is_last_stage:
+                self._sample(message, hidden_states)
+            else:
+                self._ring.send(message, self.runner.relay(message, hidden_states))
+
+    def _sample(self, step: Step, hidden_states: Tensor | None) -> None:
+        hidden = self.runner.forward(step, hidden_states)
+        wait_for_tokens = self.runner.sample(step, hidden)
+        self._ring.send(wait_for_tokens())
+
+    def _load_own_layers(self, command: LoadCommand) -> ModelInfo | None:
+        config = config_for_stage(command.config, self._rendezvous.rank)
+        if command.only_check:
+            check_weights(config)
+            return None
+        if hasattr(self, "runner"):
+            del self.runner
+        gc.unfreeze()  # Otherwise the old weights could not be collected.
+        runner, info = load_runner(config)
+        self.runner = cast("PagedRunner", runner)
+        gc.freeze()
+        return info
+
+    def _use_nccl_unless_gpus_are_shared(self) -> None:
+        """NCCL refuses two ranks on one GPU."""
+        own_gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        gpu_ids = self._ring.all_gather(str(own_gpu.uuid))
+        if len(set(gpu_ids)) == len(gpu_ids):
+            self._ring.use_nccl()
 
 
-def main(place: Place) -> None:
+def main() -> None:
+    """Join the pipeline that the command line names, and serve it until it stops."""
+    rank, stages, host, port = sys.argv[1:]
+    rendezvous = Rendezvous(int(rank), int(stages), host, int(port))
     try:
-        store = open_store(place)
+        store = open_store(rendezvous)
     except distributed.DistError:
-        sys.exit(UNANSWERED)
-    if store.add(f"joined/{place.rank}", 1) > 1:  # The first stage has not yet missed this one's forerunner.
+        sys.exit(EXIT_NO_FIRST_STAGE)
+    if not join_pipeline(store, rendezvous.rank):
         sys.exit(1)
-    threading.Thread(target=_beat, args=(store.clone(), place.rank), daemon=True).start()
     try:
-        _serve(Ring(store, place, int(store.get("in_flight"))), place)
+        ring = Ring(store, rendezvous, max_in_flight=int(store.get(MAX_IN_FLIGHT_KEY)))
+        StageWorker(ring, rendezvous).serve_forever()
     except RuntimeError as error:
-        if "gloo" not in str(error):  # A neighbour's end is for the first stage to report.
+        if "gloo" not in str(error):
             raise
-        os._exit(1)
+        os._exit(1)  # A neighbour has ended. The first stage reports that, so no traceback is needed here.
 
 
 if __name__ == "__main__":
-    main(Place(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4])))
+    main()

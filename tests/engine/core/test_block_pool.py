@@ -17,7 +17,7 @@ def fill(pool, tokens):
     pool.share(shared)
     new.blocks = shared + [pool.allocate() for _ in range(blocks_for(len(new.tokens)) - len(shared))]
     new.computed = len(new.tokens)
-    pool.publish(new)
+    pool.cache_full_blocks(new)
     return new
 
 
@@ -29,13 +29,13 @@ def test_an_equal_block_after_another_beginning_is_not_shared():
 
 
 @pytest.mark.parametrize("equal_tokens", [0, 15, 16, 47, 48, 79, 80, 96])
-def test_digests_are_taken_from_the_last_sequence_only_as_far_as_the_tokens_are_equal(equal_tokens):
+def test_hashes_are_taken_from_the_last_sequence_only_as_far_as_the_tokens_are_equal(equal_tokens):
     pool = BlockPool(8)
     first = fill(pool, range(81))
     tokens = [*range(equal_tokens), *[999] * 40]
     second = sequence(tokens)
     assert pool.find_prefix(second) == first.blocks[: min(equal_tokens, 81) // 16]
-    assert second.digests == fill(BlockPool(9), tokens).digests[: len(second.digests)]
+    assert second.block_hashes == fill(BlockPool(9), tokens).block_hashes[: len(second.block_hashes)]
 
 
 def test_a_released_prefix_is_given_up_from_its_end():
@@ -47,12 +47,14 @@ def test_a_released_prefix_is_given_up_from_its_end():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_held_block_always_has_its_owners_tokens(seed):
+def test_a_block_in_use_always_has_its_sequences_tokens(seed):
     rng, pool, held, content = random.Random(seed), BlockPool(12), [], {}
     for _ in range(300):
         tokens = [token for _ in range(rng.randint(1, 4)) for token in [rng.randrange(2)] * 16] + [7]
-        shared, free = pool.find_prefix(sequence(tokens)), pool.free
-        if (cost := pool.cost(shared, len(tokens))) > free:
+        shared = pool.find_prefix(sequence(tokens))
+        free = pool.free
+        cost = pool.free_blocks_needed(shared, len(tokens))
+        if cost > free:
             pool.release(held.pop(rng.randrange(len(held))).blocks)
             continue
         held.append(fill(pool, tokens))

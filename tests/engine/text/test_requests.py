@@ -5,7 +5,7 @@ from tokenizers import decoders
 
 from engine import Engine, RequestError
 from engine.text.detokenizer import Detokenizer
-from engine.text.thinking import Thinking
+from engine.text.reasoning import ReasoningParser
 from tests.models import BOS, EOS, byte_tokenizer, handed_back, save_tiny
 
 TOKENIZER = byte_tokenizer()
@@ -123,9 +123,9 @@ def test_a_job_cannot_bring_its_own_template(engine):
     ],
 )
 def test_reasoning_is_split_from_the_answer(engine, prompt, output, reasoning, answer):
-    words = engine._tokenizer
-    thinking = Thinking(Detokenizer(words.vocabulary, ids(prompt)), words.verbatim, ids(prompt))
-    assert ("".join(map(thinking.add, ids(output))), thinking.reasoning) == (answer, reasoning)
+    tokenizer = engine._tokenizer
+    parser = ReasoningParser(Detokenizer(tokenizer.vocabulary, ids(prompt)), tokenizer.verbatim, ids(prompt))
+    assert ("".join(map(parser.add, ids(output))), parser.reasoning) == (answer, reasoning)
 
 
 def test_stop_strings_pass_over_reasoning_and_an_unfinished_marker_is_text(engine):

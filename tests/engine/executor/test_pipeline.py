@@ -39,3 +39,9 @@ def test_three_stages_generate_as_one_does_and_reload(tmp_path):
 def test_stages_that_share_a_gpu_need_a_size_for_their_cache(tiny):
     with pytest.raises(ModelError, match=r"share a GPU.*--kv-cache"):
         Engine(tiny, device="cuda:0,cuda:0", stages=2)
+
+
+@pytest.mark.parametrize("setting", ["speculate", "in_process"])
+def test_a_setting_that_rules_out_stages_is_refused_by_name(tiny, setting):
+    with pytest.raises(ModelError, match=f"{setting} cannot be combined with stages"):
+        Engine(tiny, stages=2, **{setting: True})

@@ -30,15 +30,15 @@ def talk(engine, letters, resume=None, interrupt=None):
     return text, event
 
 
-def test_a_dialogue_that_is_handed_back_goes_on_within_its_turn(engine):
+def test_a_conversation_that_is_handed_back_goes_on_within_its_turn(engine):
     (streamed, whole), (_, suspended) = talk(engine, 300), talk(engine, 300, interrupt=engine.suspend)
     assert len(suspended.snapshot.turns) == 1
-    text, pieced = talk(engine, 300, load_snapshot(to_json(suspended.snapshot)))
-    assert (text, pieced.messages, pieced.usage.completion_tokens) == (whole.text, whole.messages, 3 * 301)
+    text, resumed = talk(engine, 300, load_snapshot(to_json(suspended.snapshot)))
+    assert (text, resumed.messages, resumed.usage.completion_tokens) == (whole.text, whole.messages, 3 * 301)
     assert streamed == whole.text
 
 
-def test_a_cancelled_dialogue_keeps_its_turns_so_far(engine):
+def test_a_cancelled_conversation_keeps_its_turns_so_far(engine):
     text, result = talk(engine, 300, interrupt=engine.cancel)
     assert (result.finish_reason, len(result.messages), text) == ("cancelled", 4, result.messages[-1]["content"])
 

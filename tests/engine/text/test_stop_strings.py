@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from engine.text.stops import StopFilter
+from engine.text.stop_strings import StopFilter
 
 
 def test_only_what_may_become_a_stop_string_is_held_back():
@@ -17,8 +17,8 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(seed):
     words = tuple("".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(2))
     stops, seen, given = StopFilter(words), "", ""
     while len(seen) < 40 and not stops.stopped:
-        piece = "".join(rng.choices("abc", k=rng.randint(0, 4)))
-        seen, given = seen + piece, given + stops.add(piece)
+        text = "".join(rng.choices("abc", k=rng.randint(0, 4)))
+        seen, given = seen + text, given + stops.add(text)
     found = [seen.index(word) for word in words if word in seen]
     assert stops.stopped == bool(found)
     assert given + stops.held == seen[: min(found, default=len(seen))]

@@ -1,0 +1,54 @@
+"""The way into the text front end: turns each kind of prompt, with its options, into a job for the step loop."""
+
+from dataclasses import replace
+from functools import partial
+
+from engine.config import ModelInfo
+from engine.options import Options, check_together
+from engine.prompts import Chat, Continuation, Prompt, Turns
+from engine.results import Snapshot
+from engine.text.generation import Generation, Listener
+from engine.text.multi_turn import MultiTurnGeneration
+from engine.text.request import ResolvedRequest, resolve_tokens
+from engine.text.sessions import resolve_continuation
+from engine.text.tokenizer import Tokenizer
+
+
+class InputProcessor:
+    """Tokenises prompts, and checks them and their options against one model. Its methods raise RequestError."""
+
+    def __init__(self, tokenizer: Tokenizer, model: ModelInfo) -> None:
+        self._tokenizer = tokenizer
+        self._model = model
+
+    def create_generation(
+        self,
+        job_id: int,
+        prompt: Prompt,
+        options: Options,
+        listener: Listener,
+        resume: Snapshot | None,
+        choices: tuple[int, ...] | None,
+    ) -> Generation:
+        """The front end's state for a new job. `Engine.start` describes the arguments."""
+        if resume and resume.revision != self._model.revision:
+            resume = None
+        if isinstance(prompt, Turns):
+            resolve_turn = partial(self.resolve, job_id, given=options)
+            return MultiTurnGeneration(prompt, resolve_turn, self._tokenizer, listener, resume)
+        request = self.resolve(job_id, prompt, options)
+        if choices:
+            spec = replace(request.spec, choices=tuple((index, ()) for index in choices))
+            request = replace(request, spec=spec)
+        return Generation(request, self._tokenizer, listener, resume)
+
+    def resolve(
+        self, job_id: int, prompt: str | tuple[int, ...] | Chat | Continuation, given: Options
+    ) -> ResolvedRequest:
+        """The request for one prompt. `given` are the job's own options, without the model's defaults."""
+        if isinstance(prompt, Continuation):
+            return resolve_continuation(job_id, prompt, given, self._tokenizer, self._model)
+        check_together(given, is_chat=isinstance(prompt, Chat))
+        options = given.over(self._model.defaults)
+        tokens = self._tokenizer.encode(prompt, options)
+        return resolve_tokens(job_id, tokens, given, options, self._tokenizer, self._model)

@@ -1,0 +1,35 @@
+"""If one of these fails after an upgrade, transformers or tokenizers has changed a part that the front end rests on."""
+
+import pytest
+from jinja2 import TemplateSyntaxError
+from tokenizers import Tokenizer, decoders, models
+
+from engine.text import transformers_internals
+from tests.models import byte_tokenizer
+
+
+@pytest.mark.parametrize(
+    ("decoder", "context_free"),
+    [
+        (decoders.ByteLevel(), True),
+        (decoders.Metaspace(), True),
+        (decoders.Sequence([decoders.Fuse()]), True),
+        (decoders.WordPiece(), False),
+    ],
+)
+def test_a_decoder_is_recognised_by_its_class(decoder, context_free):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.decoder = decoder
+    assert transformers_internals.has_context_free_decoder(tokenizer) == context_free
+
+
+def test_the_templates_code_is_a_reserved_variable_and_documents_are_not():
+    reserved = transformers_internals.reserved_template_variables(byte_tokenizer())
+    assert {"chat_template", "tokenize"} <= reserved
+    assert "documents" not in reserved
+
+
+def test_a_template_is_compiled_with_the_extensions_of_transformers():
+    transformers_internals.compile_chat_template("{% generation %}{{ messages }}{% endgeneration %}")
+    with pytest.raises(TemplateSyntaxError):
+        transformers_internals.compile_chat_template("{% if")
