@@ -1,4 +1,4 @@
-"""`EngineConfig`, the operator's settings for an engine, and `ModelInfo`, which describes the model once it is loaded."""
+"""`EngineConfig`, the operator's settings for an engine, and `ModelInfo`, which describes the loaded model."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -111,7 +111,7 @@ ALIASES = {
 """Other libraries' names for the fields of `Options`."""
 
 # Options of OpenAI, vLLM and transformers that this engine lacks, each with the values that switch it off.
-# Any other value is an error, because ignoring it would silently make a different dataset from the one that was asked for.
+# Any other value is an error, because ignoring it would silently make a dataset that was not asked for.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),

@@ -21,6 +21,9 @@ class Generation:
 
     spec: Submit
     """The command that starts the job in the step loop."""
+    _outputs: dict[int, ChoiceOutput]
+    _logprobs: LogprobsCollector
+    _error: RequestError | None
 
     def __init__(
         self, request: ResolvedRequest, tokenizer: Tokenizer, listener: Listener, resume: Snapshot | None
@@ -75,7 +78,7 @@ class Generation:
             resume = None  # This engine's context is too short for the snapshot, so the job starts over.
         self._request = request
         self._resume = resume
-        self._error: RequestError | None = None
+        self._error = None
         output_class = ChoiceOutputWithTokens if request.options.return_token_ids else ChoiceOutput
         self._outputs = {index: output_class(index, request, self._tokenizer) for index, _ in spec.choices}
         self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer.verbatim)
