@@ -1,20 +1,29 @@
-"""Two models talk to each other. Each has a session, so a turn computes only what the other has just said.
+"""Let two models talk to each other.
 
-python examples/dialogue.py [MODEL [OTHER_MODEL]]
+Each model has a session, which keeps its KV cache between turns. A turn therefore computes only the other model's
+latest message, and not the whole conversation.
 
-With two different models, each needs a device of its own, or the CPU.
+Usage: python examples/dialogue.py [MODEL [OTHER_MODEL]]
+
+If you name two different models, each needs a GPU of its own, or they must both run on the CPU.
 """
 
 import sys
 
 from producer import Client
 
-models = sys.argv[1:] or ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+DEFAULT_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+OPENING_QUESTION = "Which river would you like to sail down, and why?"
+SPEAKING_ORDER = ["A", "B", "A", "B"]
 
-with Client.local(models[0]) as first, Client.local(models[-1]) as second:
-    speakers = {"A": first.session(max_tokens=32), "B": second.session(max_tokens=32)}
-    line = "Which river would you like to sail down, and why?"
-    for name in "ABAB":
-        result = speakers[name].generate([{"role": "user", "content": line}])
-        line = result.text
-        print(f"{name} ({result.usage.cached_tokens} tokens cached): {line!r}")
+models = sys.argv[1:] or DEFAULT_MODELS
+first_model = models[0]
+second_model = models[-1]  # If only one model is named, it talks to itself.
+
+with Client.local(first_model) as first_client, Client.local(second_model) as second_client:
+    sessions = {"A": first_client.session(max_tokens=32), "B": second_client.session(max_tokens=32)}
+    message = OPENING_QUESTION
+    for speaker in SPEAKING_ORDER:
+        result = sessions[speaker].generate([{"role": "user", "content": message}])
+        message = result.text
+        print(f"{speaker} ({result.usage.cached_tokens} tokens cached): {message!r}")

@@ -1,25 +1,45 @@
-"""Sample several answers to each sum, and keep the right ones as training data.
+"""Sample several answers to each addition problem, and keep the right ones as training data.
 
-python examples/rejection_sampling.py [MODEL]
+The conversations are written to right_answers.jsonl.
+
+Usage: python examples/rejection_sampling.py [MODEL]
 """
 
 import json
 import re
 import sys
+from itertools import product
 from pathlib import Path
 
 from producer import Client
 
-model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-sums = [{"question": f"What is {a} + {b}?", "answer": a + b} for a in range(1, 4) for b in range(1, 4)]
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OUTPUT = Path("right_answers.jsonl")
+CHOICES_PER_PROBLEM = 4
+PROBLEMS = [{"question": f"What is {a} + {b}?", "answer": a + b} for a, b in product([1, 2, 3], repeat=2)]
 
-with Client.local(model) as client, Path("right_answers.jsonl").open("w") as out:
-    run = client.enqueue(sums, template="{{ question }}", n=4, temperature=0.8, max_tokens=32, seed=0)
-    kept = 0
+
+def is_right(text: str, answer: int) -> bool:
+    """Return whether the last number in the text is the answer."""
+    numbers = re.findall(r"\d+", text)
+    return bool(numbers) and numbers[-1] == str(answer)
+
+
+model = sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL
+kept = 0
+
+with Client.local(model) as client, OUTPUT.open("w") as output:
+    run = client.enqueue(
+        PROBLEMS, template="{{ question }}", n=CHOICES_PER_PROBLEM, temperature=0.8, max_tokens=32, seed=0
+    )
     for result in run.results():
-        right = {c.text for c in result.choices if re.findall(r"\d+", c.text)[-1:] == [str(result.input["answer"])]}
-        for text in sorted(right):
-            chat = [{"role": "user", "content": result.input["question"]}, {"role": "assistant", "content": text}]
-            print(json.dumps({"messages": chat}), file=out)
-        kept += len(right)
-print(f"Kept {kept} different right answers of {4 * len(sums)}, in right_answers.jsonl.")
+        problem = result.input
+        # A set keeps only one copy of identical answers.
+        right_texts = {choice.text for choice in result.choices if is_right(choice.text, problem["answer"])}
+        for text in sorted(right_texts):
+            messages = [{"role": "user", "content": problem["question"]}, {"role": "assistant", "content": text}]
+            print(json.dumps({"messages": messages}), file=output)
+        kept += len(right_texts)
+
+sampled = CHOICES_PER_PROBLEM * len(PROBLEMS)
+print(f"Kept {kept} of {sampled} answers in {OUTPUT}. The others were wrong, or were duplicates.")
