@@ -108,7 +108,7 @@ def as_command(app: typer.Typer) -> Callable[..., object]:
 
 def _hide_types_of_switches(command: Any) -> None:
     """Without this, --help shows a switch as `--json <bool>`, as if it took a value."""
-    for parameter in command.params:
+    for parameter in command.get_params(typer.Context(command)):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
     for subcommand in getattr(command, "commands", {}).values():
