@@ -1,1 +1,5 @@
-"""The operations that a device can speed up. `reference.Kernels` is their interface and their oracle."""
+"""The operations that a device can speed up: attention, matrix products, norms and sampling.
+
+`reference.Kernels` is their interface, and implements them in plain torch. `cpu` and `gpu` hold the tuned kernels,
+which are tested against it.
+"""

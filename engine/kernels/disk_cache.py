@@ -1,4 +1,4 @@
-"""Where compiled kernels are kept. The folder can be copied into an image, so that a start compiles nothing."""
+"""Chooses where compiled kernels are kept. The folder can be copied into an image, so that a start compiles nothing."""
 
 import os
 from hashlib import blake2b
@@ -6,9 +6,18 @@ from pathlib import Path
 
 
 def use_kernel_cache(folder: Path) -> None:
-    """Call this before numba or Triton is imported. Their own variables, if set, win."""
-    # numba notices a change only in a kernel's own file, not in what it calls.
-    sources = sorted(Path(__file__).parent.glob("cpu/*.py"))
-    digest = blake2b(b"".join(path.read_bytes() for path in sources), digest_size=6).hexdigest()
-    os.environ.setdefault("NUMBA_CACHE_DIR", str(folder / f"numba-{digest}"))
+    """Make numba and Triton keep their compiled kernels in `folder`. Call this before either is imported.
+
+    If NUMBA_CACHE_DIR or TRITON_CACHE_DIR is already set, that setting wins.
+    """
+    # numba notices a change only in a kernel's own file, and not in what the kernel calls.
+    # So each version of the sources gets a folder of its own.
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(folder / f"numba-{_cpu_sources_digest()}"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+
+
+def _cpu_sources_digest() -> str:
+    digest = blake2b(digest_size=6)
+    for path in sorted(Path(__file__).parent.glob("cpu/*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

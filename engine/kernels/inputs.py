@@ -1,4 +1,7 @@
-"""What kernels are given. T is a step's tokens, S its sequences, and R the rows to sample."""
+"""The values that kernels are given: attention metadata, the KV cache, a layer's weights and sampling options.
+
+In shapes, `tokens` counts the tokens of one step, which are packed sequence after sequence along one dimension.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,42 +9,61 @@ from typing import NamedTuple
 from torch import Tensor
 
 PADDING = -1
+"""The slot mapping of a padding token, whose key and value are not cached."""
 SPAN_TOKENS = 128
+"""The most queries in one span."""
 
 
 @dataclass(frozen=True, slots=True)
 class SpanList:
-    table: Tensor  # [room, 4]: first place in `order`, tokens, slot, tokens of the shared prefix
-    count: Tensor  # [1], the rows in use
+    """The spans of one launch of the attention kernel. The table has a fixed size, so that a CUDA graph can hold it."""
+
+    table: Tensor
+    """[capacity, 4]. The columns are the span's first index in `Spans.order`, its number of queries, its row of the
+    block table, and the number of tokens in its shared prefix."""
+    count: Tensor
+    """[1], the number of rows in use."""
 
 
 @dataclass(frozen=True, slots=True)
 class Spans:
-    """A pass's attention as units of work. A span is up to SPAN_TOKENS queries that read the same blocks."""
+    """A step's attention, cut into units of work for a GPU. A span is a group of queries that read the same blocks."""
 
-    order: Tensor  # [T], the tokens, arranged so that each span's are adjacent
-    singles: SpanList  # each sequence with one query, which reads the keys after its shared prefix
-    runs: SpanList  # the other sequences
-    prefixes: SpanList  # singles that share a prefix, which is read once for them all
+    order: Tensor
+    """[tokens], the indexes of the step's tokens, arranged so that those of each span are adjacent."""
+    singles: SpanList
+    """Decode: a span for each sequence that has one query. It reads the keys after the sequence's shared prefix."""
+    runs: SpanList
+    """Prefill: the spans of the sequences that have several queries."""
+    prefixes: SpanList
+    """Cascade attention: the queries of `singles` that share a prefix, which is read once for them all."""
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
-    """Where a step's packed tokens stand in their sequences and in the cache. All are int32.
+    """Where a step's tokens stand in their sequences and in the KV cache. All the tensors are int32.
 
-    Tokens past the last sequence are padding, and sequences past the last are empty.
+    Tokens after the last sequence are padding, and sequences after the last real one are empty.
     """
 
-    positions: Tensor  # [T]
-    slot_mapping: Tensor  # [T], block * BLOCK_TOKENS + offset, or PADDING
-    query_starts: Tensor  # [S + 1], each sequence's range of T
-    slots: Tensor  # [S], each sequence's row of `block_table`
-    block_table: Tensor  # [slots, blocks of the longest sequence]
-    spans: Spans | None  # for kernels that need them
+    positions: Tensor
+    """[tokens], each token's position in its sequence."""
+    slot_mapping: Tensor
+    """[tokens], where each token is cached: `block * BLOCK_TOKENS + index in the block`, or PADDING."""
+    query_starts: Tensor
+    """[sequences + 1]. Sequence i has the tokens from `query_starts[i]` up to `query_starts[i + 1]`."""
+    slots: Tensor
+    """[sequences], each sequence's row of `block_table`."""
+    block_table: Tensor
+    """[slots, blocks of the longest sequence], the cache blocks of each sequence, in order."""
+    spans: Spans | None
+    """It is present for kernels that set `needs_spans`."""
 
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
+    """What one layer caches for each token: the number of KV heads, and the head sizes of keys and of values."""
+
     heads: int
     key_width: int
     value_width: int
@@ -49,7 +71,7 @@ class KvShape:
 
 @dataclass(frozen=True, slots=True)
 class Pages:
-    """One layer's cache. Blocks are the first dimension; the kernels that made it choose the others."""
+    """One layer's paged KV cache. Blocks are the first dimension, and the kernels that made it choose the others."""
 
     keys: Tensor
     values: Tensor
@@ -58,41 +80,57 @@ class Pages:
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
+    """The options of one layer's attention."""
+
     scale: float
-    window: int | None = None  # the keys that a token sees, its own included
+    """The factor on each product of a query and a key."""
+    window: int | None = None
+    """The sliding window: how many keys a token sees, its own included."""
     softcap: float | None = None
-    sinks: Tensor | None = None  # [heads], one more logit in each softmax
+    """If it is set, each score becomes `softcap * tanh(score / softcap)`."""
+    sinks: Tensor | None = None
+    """[query heads], the attention sinks. Each is one more logit in its head's softmax, and has no value."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    cos: Tensor  # [T, key width]
+    """The rotary position embeddings (RoPE) of a step's tokens. Both tensors are [tokens, key width]."""
+
+    cos: Tensor
     sin: Tensor
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    """A linear layer's parameters. The weight is [outputs, inputs]."""
+
+    weight: Tensor
     bias: Tensor | None
 
 
 class Norm(NamedTuple):
+    """An RMSNorm's parameters."""
+
     weight: Tensor
     eps: float
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    """A Llama-style layer, but for its matrices."""
+    """Everything about a Llama-style decoder layer except its matrices."""
 
     heads: int
+    """The number of query heads."""
     kv: KvShape
     attention: AttentionSpec
     attention_norm: Norm
     mlp_norm: Norm
-    head_norms: tuple[Norm, Norm] | None  # of queries and keys
+    head_norms: tuple[Norm, Norm] | None
+    """The norms of each query head and of each key head, if the model has them."""
 
 
 class LayerMatrices(NamedTuple):
+    """A Llama-style decoder layer's projections. Those that read the same input are stacked into one."""
+
     qkv: Linear
     out: Linear
     gate_up: Linear
@@ -101,9 +139,24 @@ class LayerMatrices(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    rows: Tensor  # [R] int64, rows of the logits
-    temperature: Tensor  # [R] float32, 0 for greedy
-    top_k: Tensor  # [R] int64, 0 for off
-    top_p: Tensor  # [R] float32
-    min_p: Tensor  # [R] float32
-    keys: Tensor  # [R, 2] int64, from `noise.step_keys`
+    """The tokens to sample in one step. Each tensor has an entry for each of them."""
+
+    rows: Tensor
+    """int64, the row of the logits to sample from."""
+    temperature: Tensor
+    """float32, with 0 for greedy decoding."""
+    top_k: Tensor
+    """int64, with 0 for no limit."""
+    top_p: Tensor
+    """float32."""
+    min_p: Tensor
+    """float32."""
+    keys: Tensor
+    """int64, [rows, 2], the random keys from `noise.step_keys`."""
+
+
+def with_contiguous_heads(heads: Tensor) -> Tensor:
+    """Return [tokens, heads, width] with each head's features adjacent in memory, copying only if they are not."""
+    if heads.stride(2) == 1:
+        return heads
+    return heads.contiguous()

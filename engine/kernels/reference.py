@@ -1,5 +1,6 @@
-"""Every kernel in plain torch: the interface, the oracle for tuned kernels, and the path for any device."""
+"""Every kernel in plain torch. This is the kernels' interface, the oracle for tuned ones, and it runs on any device."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -15,6 +16,7 @@ from engine.kernels.inputs import (
     KvShape,
     LayerMatrices,
     LayerSpec,
+    Norm,
     Pages,
     Rotary,
     SamplingBatch,
@@ -22,122 +24,174 @@ from engine.kernels.inputs import (
 from engine.kernels.noise import exponentials
 
 Projection = Callable[[Tensor], Tensor]
+"""A linear layer whose weights are prepared for the device."""
 Layer = Callable[[Tensor, Rotary, Pages, AttentionMetadata], None]
-"""Adds to the hidden states, [T, width], in place."""
+"""A decoder layer. It adds its outputs to the hidden states, which are [tokens, width], in place."""
 
-_QUERIES_AT_ONCE = 512  # each has a score for every head and key
-_SAMPLED_AT_ONCE = 32  # rows; each takes several int64 copies of the vocabulary
+# These two bound the temporary memory.
+_QUERIES_AT_ONCE = 512  # Each query has a score for every head and every key.
+_SAMPLED_ROWS_AT_ONCE = 32  # Each row takes several int64 copies of the vocabulary.
 
 
 class Kernels:
-    """Queries, keys and values are [T, heads, width]."""
+    """The reference kernels, which tuned kernels override. Queries, keys and values are [tokens, heads, width]."""
 
     name = "reference"
     needs_spans = False
+    """Whether `attend` needs `AttentionMetadata.spans`."""
     quantize = False
+    """Whether `projection` and `layer` quantise their weights."""
     quantizes_head = False
+    """Whether the language-model head should be quantised with the other weights."""
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
-        keys, values = (
-            torch.empty(blocks, BLOCK_TOKENS, shape.heads, width, dtype=dtype, device=device)
-            for width in (shape.key_width, shape.value_width)
-        )
+        """Allocate a KV cache of `blocks` blocks, in the layout that these kernels read."""
+        keys = torch.empty(blocks, BLOCK_TOKENS, shape.heads, shape.key_width, dtype=dtype, device=device)
+        values = torch.empty(blocks, BLOCK_TOKENS, shape.heads, shape.value_width, dtype=dtype, device=device)
         return Pages(keys, values, shape)
 
     def store(
         self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: AttentionMetadata
     ) -> Tensor:
-        """Rotate queries and keys, put keys and values in the cache, and return the queries."""
+        """Apply RoPE to the queries and keys, write the keys and values into the cache, and return the queries."""
         if rotary:
-            query, key = _rotate(query, rotary), _rotate(key, rotary)
-        real = (batch.slot_mapping != PADDING).nonzero()[:, 0]
-        pages.keys.flatten(0, 1)[batch.slot_mapping[real]] = key[real]
-        pages.values.flatten(0, 1)[batch.slot_mapping[real]] = value[real]
+            query = _rotate(query, rotary)
+            key = _rotate(key, rotary)
+        real_tokens = (batch.slot_mapping != PADDING).nonzero().squeeze(1)
+        slot_mapping = batch.slot_mapping[real_tokens]
+        pages.keys.flatten(0, 1)[slot_mapping] = key[real_tokens]
+        pages.values.flatten(0, 1)[slot_mapping] = value[real_tokens]
         return query
 
     def attend(self, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec) -> Tensor:
-        """Causal attention of each query over its own sequence's cached tokens."""
-        starts, positions = batch.query_starts.tolist(), batch.positions.tolist()
-        out = query.new_zeros(*query.shape[:2], pages.shape.value_width)
-        for slot, first, last in zip(batch.slots.tolist(), starts, starts[1:], strict=False):
-            for start in range(first, last, _QUERIES_AT_ONCE):
-                end = min(last, start + _QUERIES_AT_ONCE)
+        """Return the causal attention of each query over the cached tokens of its own sequence."""
+        tokens, heads, _ = query.shape
+        query_starts = batch.query_starts.tolist()
+        positions = batch.positions.tolist()
+        out = query.new_zeros(tokens, heads, pages.shape.value_width)
+        sequences = zip(batch.slots.tolist(), query_starts, query_starts[1:], strict=False)
+        for slot, sequence_start, sequence_end in sequences:
+            for start in range(sequence_start, sequence_end, _QUERIES_AT_ONCE):
+                end = min(sequence_end, start + _QUERIES_AT_ONCE)
                 length = positions[end - 1] + 1
-                blocks = batch.block_table[slot, : -(-length // BLOCK_TOKENS)]
-                keys, values = (cache[blocks].flatten(0, 1)[:length] for cache in (pages.keys, pages.values))
+                blocks = batch.block_table[slot, : math.ceil(length / BLOCK_TOKENS)]
+                keys = pages.keys[blocks].flatten(0, 1)[:length]
+                values = pages.values[blocks].flatten(0, 1)[:length]
                 out[start:end] = _attend(query[start:end], keys, values, spec)
         return out
 
     def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
-        """Prepare `x @ weight.T + bias` once, for many calls. An `exact` one is never quantised."""
+        """Prepare `x @ weight.T + bias` once, for many calls. An `exact` projection is never quantised."""
         return partial(functional.linear, weight=weight, bias=bias)
 
     def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
-        """Prepare a Llama-style layer as four matrix products and five passes over memory."""
-        qkv, out, gate_up, down = (self.projection(*linear) for linear in matrices)
-        sizes = (spec.heads, spec.kv.heads, spec.kv.heads)
+        """Prepare a Llama-style decoder layer, which runs as four matrix products and five passes over memory."""
+        qkv_proj = self.projection(matrices.qkv.weight, matrices.qkv.bias)
+        out_proj = self.projection(matrices.out.weight, matrices.out.bias)
+        gate_up_proj = self.projection(matrices.gate_up.weight, matrices.gate_up.bias)
+        down_proj = self.projection(matrices.down.weight, matrices.down.bias)
+        head_counts = (spec.heads, spec.kv.heads, spec.kv.heads)
 
         def run(hidden: Tensor, rotary: Rotary, pages: Pages, batch: AttentionMetadata) -> None:
-            heads = qkv(self.rms_norm(hidden, *spec.attention_norm)).view(len(hidden), sum(sizes), -1)
-            query, key, value = heads.split_with_sizes(sizes, dim=1)
+            # Each result takes its input's name, so that the input's memory is freed as early as it can be.
+            x = self.rms_norm(hidden, spec.attention_norm.weight, spec.attention_norm.eps)
+            x = qkv_proj(x).view(len(hidden), sum(head_counts), -1)
+            query, key, value = x.split_with_sizes(head_counts, dim=1)
             if spec.head_norms:
-                query, key = (
-                    self.rms_norm(x.flatten(0, 1).contiguous(), *norm).view(x.shape)
-                    for x, norm in zip((query, key), spec.head_norms, strict=True)
-                )
+                query_norm, key_norm = spec.head_norms
+                query = self._rms_norm_heads(query, query_norm)
+                key = self._rms_norm_heads(key, key_norm)
             query = self.store(query, key, value, rotary, pages, batch)
-            attended = out(self.attend(query, pages, batch, spec.attention).flatten(1))
-            hidden += down(self.gated_silu(gate_up(self.rms_norm(hidden, *spec.mlp_norm, add=attended))))
+            x = self.attend(query, pages, batch, spec.attention)
+            x = out_proj(x.flatten(1))
+
+            x = self.rms_norm(hidden, spec.mlp_norm.weight, spec.mlp_norm.eps, add=x)
+            x = gate_up_proj(x)
+            x = self.gated_silu(x)
+            hidden += down_proj(x)
 
         return run
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
-        """Normalise the rows of `x`, after adding `add` to it in place."""
-        wide = (x if add is None else x.add_(add)).float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+        """Return the normalised rows of `x`. If `add` is given, it is first added to `x` in place."""
+        if add is not None:
+            x.add_(add)
+        as_float32 = x.float()
+        mean_square = as_float32.square().mean(-1, keepdim=True)
+        normed = as_float32 * torch.rsqrt(mean_square + eps)
+        return weight * normed.to(x.dtype)
 
     def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+        """Return `silu(gate) * up`, where `gate` and `up` are the two halves of each row."""
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        """[R] tokens. Temperature, top-k, top-p and min-p apply in that order, and ties at a cut are kept."""
+        """Return a token for each of the batch's rows.
+
+        Temperature, top-k, top-p and min-p apply in that order. Tokens that tie at a cut are all kept.
+        """
         tokens = logits.argmax(-1)[batch.rows]
-        drawn = batch.temperature.nonzero()[:, 0]
-        for rows in drawn.split(_SAMPLED_AT_ONCE) if len(drawn) else ():
+        random_rows = batch.temperature.nonzero().squeeze(1)
+        for start in range(0, len(random_rows), _SAMPLED_ROWS_AT_ONCE):
+            rows = random_rows[start : start + _SAMPLED_ROWS_AT_ONCE]
             scores = logits[batch.rows[rows]].float()
-            weights = ((scores - scores.amax(-1, keepdim=True)) / batch.temperature[rows, None]).exp()
-            weights = _truncate(weights, batch.top_k[rows, None], batch.top_p[rows, None])
-            weights *= weights >= batch.min_p[rows, None]
-            tokens[rows] = (weights / exponentials(batch.keys[rows], logits.shape[-1])).argmax(-1)
+            scores = scores - scores.amax(-1, keepdim=True)
+            weights = (scores / batch.temperature[rows, None]).exp()
+            weights = _apply_top_k_and_top_p(weights, batch.top_k[rows, None], batch.top_p[rows, None])
+            weights = _zero_below(weights, batch.min_p[rows, None])
+            variates = exponentials(batch.keys[rows], logits.shape[-1])
+            tokens[rows] = (weights / variates).argmax(-1)
         return tokens
+
+    def _rms_norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
+        rows = heads.flatten(0, 1).contiguous()
+        return self.rms_norm(rows, norm.weight, norm.eps).view(heads.shape)
 
 
 def _rotate(x: Tensor, rotary: Rotary) -> Tensor:
     low, high = x.chunk(2, dim=-1)
-    return x * rotary.cos[:, None] + torch.cat((-high, low), dim=-1) * rotary.sin[:, None]
+    rotated_half = torch.cat((-high, low), dim=-1)
+    return x * rotary.cos[:, None] + rotated_half * rotary.sin[:, None]
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
-    """The queries are those of the last tokens."""
-    count, length, kv_heads = len(query), len(keys), keys.shape[1]
-    scores = torch.einsum("qhgd,khd->hgqk", query.unflatten(1, (kv_heads, -1)), keys).float() * spec.scale
+    """Attend within one sequence. The queries are those of its last tokens."""
+    query_count = len(query)
+    length, kv_heads, _ = keys.shape
+    # q is the query, k the key, h the KV head, g the query head within that head's group, and d the feature.
+    grouped_query = query.unflatten(1, (kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped_query, keys).float() * spec.scale
     if spec.softcap:
         scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    places = torch.arange(length, device=query.device)
-    distance = places[length - count :, None] - places
-    scores.masked_fill_((distance < 0) | (distance >= (spec.window or length)), -torch.inf)
+
+    key_positions = torch.arange(length, device=query.device)
+    query_positions = key_positions[length - query_count :]
+    distance = query_positions[:, None] - key_positions
+    window = spec.window or length
+    scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+
     if spec.sinks is not None:
-        scores = torch.cat((scores, spec.sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, count, 1)), -1)
+        sinks = spec.sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, query_count, 1)
+        scores = torch.cat((scores, sinks), -1)
     weights = scores.softmax(-1)[..., :length].to(values.dtype)
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
 
 
-def _truncate(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+def _apply_top_k_and_top_p(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Zero the weights that top-k cuts off, and then those that top-p cuts off from what is left."""
     vocab_size = weights.shape[-1]
     ranked = weights.sort(-1, descending=True).values
-    floor = ranked.gather(-1, torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size) - 1)
-    mass = (ranked * (ranked >= floor)).cumsum(-1)
-    last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-    floor = torch.where(top_p < 1, ranked.gather(-1, last), floor)
-    return weights * (weights >= floor)
+    kept_count = torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size)
+    top_k_threshold = ranked.gather(-1, kept_count - 1)
+
+    cumulative_mass = _zero_below(ranked, top_k_threshold).cumsum(-1)
+    total_mass = cumulative_mass[:, -1:]
+    last_kept_rank = (cumulative_mass < top_p * total_mass).sum(-1, keepdim=True)
+    top_p_threshold = ranked.gather(-1, last_kept_rank)
+    return _zero_below(weights, torch.where(top_p < 1, top_p_threshold, top_k_threshold))
+
+
+def _zero_below(weights: Tensor, threshold: Tensor) -> Tensor:
+    is_kept = weights >= threshold
+    return weights * is_kept

@@ -1,139 +1,157 @@
-"""Paged attention that reads the cache in place, for prompts and single tokens alike.
+"""PagedAttention on the CPU. It reads the KV cache in place, for prefill and decode alike.
 
-Keys are [block, head, width, 16 tokens], so one vector holds a feature of a block's every key and
-a score needs no sum across lanes. Values are [block, head, 16 tokens, width padded to whole rows].
-A tile's rows are (token, query head) pairs that share a KV head, and so each key that is loaded.
-Tiles are taken one KV head at a time, so a prefix that sequences share comes from memory once.
+A block of the cache holds 16 tokens, as many as a SIMD vector has lanes. A page is one KV head's part of a block.
+
+- The key cache is [block, KV head, width, 16 tokens]. One vector holds the same feature of all the keys in a page,
+  so a score needs no sum across lanes.
+- The value cache is [block, KV head, 16 tokens, width], with the width padded to whole rows of a register tile.
+
+A task is one register tile. Its rows are (token, query head) pairs that share a KV head, and so share each key and
+value that is loaded. It computes S = Q K^T for all its keys, then P = softmax(S), and then O = P V. Tasks are taken
+one KV head at a time, so that a prefix which sequences share comes from memory once.
 """
 
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu.lanes import (
-    LANES,
-    Array,
-    claim,
-    compiled,
-    counters,
-    exp,
-    inlined,
-    keep_lanes,
-    kernel,
-    largest,
-    load,
-    maximum,
-    prefetch,
-    splat,
-    store,
-    total,
-)
-from engine.kernels.cpu.tiles import ROWS, WIDE, Tile, add_products, for_any_height, join, load_row, zeros_like
+from engine.kernels.cpu.cache_write import copy_scaled
+from engine.kernels.cpu.jit import Array, compiled, inlined, parallel_kernel
+from engine.kernels.cpu.simd import LANES, keep_lanes, load, maximum, prefetch, reduce_max, reduce_sum, splat, store
+from engine.kernels.cpu.simd_math import exp
+from engine.kernels.cpu.task_counters import claim_task, new_counters
+from engine.kernels.cpu.tiles import TILE_HEIGHT, WIDE, Tile, for_any_height, join_row, load_row, rank1_update, zero_row
 
-_PAGES_A_ROW = WIDE // LANES
-_HEADS, _PAGES, _ROWS = "f4[:,:,:]", "f4[:,:,:,::1]", "f4[:,:,::1]"
+_PAGES_PER_TILE = WIDE // LANES
+# A tile can end one page past a sequence's last, and it prefetches two more. The list of pages has room for them.
+_LOOKAHEAD_PAGES = 3
 
 
 @inlined
-def _fetch(memory: Array, pages: Array, page: int, line: int) -> None:
-    """A line of each page of a row. Blocks lie anywhere, so the processor cannot guess what is read next."""
-    for ahead in range(_PAGES_A_ROW):
-        prefetch(memory, pages[np.uint64(page + ahead)] * memory.shape[2] * memory.shape[3] + line * LANES)
+def _prefetch_pages(cache: Array, pages: Array, first_page: int, line: int) -> None:
+    """Prefetch one cache line of each page of a tile. Blocks lie anywhere, so the processor cannot predict them."""
+    for ahead in range(_PAGES_PER_TILE):
+        page = pages[np.uint64(first_page + ahead)]  # An unsigned index spares numba's check for a negative one.
+        prefetch(cache, page * cache.shape[2] * cache.shape[3] + line * LANES)
 
 
 @for_any_height
-def _score(
+def _compute_scores(
     zeros: Tile,
     queries: Array,
-    keys: Array,
-    values: Array,
+    key_cache: Array,
+    value_cache: Array,
     pages: Array,
-    warm: int,
-    first: int,
-    end: int,
+    warm_end: int,
+    first_key: int,
+    end_key: int,
     scores: Array,
 ) -> None:
-    """`pages` counts (block, head) pairs, and goes on a little past the last. Those before `warm` were just read."""
-    width = keys.shape[2]
-    for page in range(first // LANES, (end + LANES - 1) // LANES, _PAGES_A_ROW):
-        tile, one, other = zeros, pages[page] * width * LANES, pages[page + 1] * width * LANES
-        is_cold = page + 2 * _PAGES_A_ROW > warm
+    """Compute S = Q K^T into `scores`, which is [row, key position].
+
+    Meanwhile it prefetches the next keys and these keys' values, except in the pages before `warm_end`, which the
+    thread has just read.
+    """
+    width = key_cache.shape[2]
+    for page in range(first_key // LANES, (end_key + LANES - 1) // LANES, _PAGES_PER_TILE):
+        tile = zeros
+        first_offset = pages[page] * width * LANES
+        second_offset = pages[page + 1] * width * LANES
+        is_cold = page + 2 * _PAGES_PER_TILE > warm_end
         for feature in range(width):
             if is_cold:
-                _fetch(keys, pages, page + _PAGES_A_ROW, feature)
-                _fetch(values, pages, page, feature)
-            key = join(load(keys, one + feature * LANES), load(keys, other + feature * LANES))
-            tile = add_products(tile, queries, feature, width, key)
+                _prefetch_pages(key_cache, pages, page + _PAGES_PER_TILE, feature)
+                _prefetch_pages(value_cache, pages, page, feature)
+            first_keys = load(key_cache, first_offset + feature * LANES)
+            second_keys = load(key_cache, second_offset + feature * LANES)
+            tile = rank1_update(tile, queries, feature, width, join_row(first_keys, second_keys))
         for row in range(len(tile)):
             store(scores, row * scores.shape[1] + page * LANES, tile[row])
 
 
 @inlined
-def _softmax(row: Array, first: int, end: int, low: int, high: int, softcap: float, sink: float) -> float:
-    """Turn scores into weights, zero outside [low, high), and return their sum with the sink's."""
-    first, end = first // LANES * LANES, (end + LANES - 1) // LANES * LANES
+def _softmax(
+    scores: Array, first_key: int, end_key: int, first_visible: int, end_visible: int, softcap: float, sink: float
+) -> float:
+    """Turn one row's scores into the softmax's numerators in place, and return its denominator.
+
+    The keys from `first_key` to `end_key` are those of the whole tile. The ones that this row cannot see get zero.
+    The attention sink is one more logit, which counts only in the denominator.
+    """
+    start = first_key // LANES * LANES
+    end = (end_key + LANES - 1) // LANES * LANES
     if softcap:
-        for place in range(first, end, LANES):
-            growth = exp(load(row, place) * splat(2 / softcap))
-            store(row, place, (growth - splat(1)) / (growth + splat(1)) * splat(softcap))
-    for place in range(first, end, LANES):
-        if place < low or place + LANES > high:
-            store(row, place, keep_lanes(load(row, place), low - place, high - place, -np.inf))
-    peaks = splat(sink)
-    for place in range(first, end, LANES):
-        peaks = maximum(peaks, load(row, place))
-    peak, sums = largest(peaks), splat(0)
-    for place in range(first, end, LANES):
-        weights = exp(load(row, place) - splat(peak))
-        store(row, place, weights)
-        sums = sums + weights
-    return float(total(sums) + (np.exp(sink - peak) if sink > -np.inf else 0))
+        for key in range(start, end, LANES):
+            exp_2x = exp(load(scores, key) * splat(2 / softcap))
+            tanh_x = (exp_2x - splat(1)) / (exp_2x + splat(1))
+            store(scores, key, tanh_x * splat(softcap))
+
+    for key in range(start, end, LANES):
+        if key < first_visible or key + LANES > end_visible:
+            masked = keep_lanes(load(scores, key), first_visible - key, end_visible - key, -np.inf)
+            store(scores, key, masked)
+
+    maxima = splat(sink)
+    for key in range(start, end, LANES):
+        maxima = maximum(maxima, load(scores, key))
+    row_max = reduce_max(maxima)
+
+    sums = splat(0)
+    for key in range(start, end, LANES):
+        numerators = exp(load(scores, key) - splat(row_max))
+        store(scores, key, numerators)
+        sums = sums + numerators
+    row_sum = reduce_sum(sums)
+    sink_numerator = np.exp(sink - row_max) if sink > -np.inf else 0
+    return float(row_sum + sink_numerator)
 
 
 @for_any_height
-def _mix(zeros: Tile, weights: Array, values: Array, pages: Array, first: int, end: int, sums: Array) -> None:
-    width = values.shape[3]
+def _weigh_values(
+    zeros: Tile, weights: Array, value_cache: Array, pages: Array, first_key: int, end_key: int, outputs: Array
+) -> None:
+    """Compute O = P V into `outputs`, which is [row, padded width]. `weights` is P, [row, key position]."""
+    width = value_cache.shape[3]
     for column in range(0, width, WIDE):
         tile = zeros
-        for page in range(first // LANES, (end + LANES - 1) // LANES):
-            base = pages[page] * LANES * width + column
-            for offset in range(min(LANES, end - page * LANES)):
-                value = load_row(values, base + offset * width)
-                tile = add_products(tile, weights, page * LANES + offset, weights.shape[1], value)
+        for page in range(first_key // LANES, (end_key + LANES - 1) // LANES):
+            page_offset = pages[page] * LANES * width + column
+            for token in range(min(LANES, end_key - page * LANES)):
+                value = load_row(value_cache, page_offset + token * width)
+                tile = rank1_update(tile, weights, page * LANES + token, weights.shape[1], value)
         for row in range(len(tile)):
-            store(sums, row * width + column, tile[row])
-
-
-@inlined
-def _copy_scaled(source: Array, factor: float, target: Array) -> None:
-    whole = len(target) // LANES * LANES
-    for place in range(0, whole, LANES):
-        store(target, place, load(source, place) * splat(factor))
-    for place in range(whole, len(target)):
-        target[place] = source[place] * factor
+            store(outputs, row * width + column, tile[row])
 
 
 @compiled
-def _clear(padding: Array) -> None:
-    """In a kernel's own body, this would wake every thread."""
-    padding[:] = 0
+def _fill_with_zeros(array: Array) -> None:
+    """In the body of a parallel kernel, this one statement would wake every thread."""
+    array[:] = 0
 
 
 @compiled
-def _list_tiles(query_starts: Array, group: int) -> Array:
-    """Each tile's sequence, and its first row among the pass's (token, head of the group) pairs."""
-    tiles, count = np.empty((query_starts[-1] * group // ROWS + len(query_starts), 2), np.int64), 0
+def _list_tiles(query_starts: Array, group_size: int) -> Array:
+    """Return [tiles, 2]: each tile's sequence and first row. Row r is head `r % group_size` of token `r // group_size`.
+
+    `group_size` is the number of query heads that share a KV head.
+    """
+    most_tiles = query_starts[-1] * group_size // TILE_HEIGHT + len(query_starts)
+    tiles = np.empty((most_tiles, 2), np.int64)
+    count = 0
     for sequence in range(len(query_starts) - 1):
-        for row in range(query_starts[sequence] * group, query_starts[sequence + 1] * group, ROWS):
-            tiles[count, 0], tiles[count, 1] = sequence, row
+        first_row = query_starts[sequence] * group_size
+        end_row = query_starts[sequence + 1] * group_size
+        for row in range(first_row, end_row, TILE_HEIGHT):
+            tiles[count, 0] = sequence
+            tiles[count, 1] = row
             count += 1
     return tiles[:count]
 
 
 @compiled
-def _attend_tiles(
+def _attend_on_thread(
     query: Array,
-    keys: Array,
-    values: Array,
+    key_cache: Array,
+    value_cache: Array,
     positions: Array,
     query_starts: Array,
     slots: Array,
@@ -144,47 +162,83 @@ def _attend_tiles(
     sinks: Array,
     out: Array,
     tiles: Array,
-    claimed: Array,
+    counters: Array,
 ) -> None:
-    kv_heads, group = keys.shape[1], out.shape[1] // keys.shape[1]
-    queries, sums = np.empty((ROWS, query.shape[2]), np.float32), np.empty((ROWS, values.shape[3]), np.float32)
-    pages, norms = np.full(block_table.shape[1] + 3, -1), np.empty(ROWS, np.float32)
-    scores = np.empty((ROWS, len(pages) * LANES), np.float32)
+    """Claim and compute tasks until none is left. There is a task for each KV head and each of `tiles`."""
+    kv_heads = key_cache.shape[1]
+    group_size = out.shape[1] // kv_heads
+    queries = np.empty((TILE_HEIGHT, query.shape[2]), np.float32)
+    outputs = np.empty((TILE_HEIGHT, value_cache.shape[3]), np.float32)
+    pages = np.full(block_table.shape[1] + _LOOKAHEAD_PAGES, -1)  # Where each page of the sequence is in the cache.
+    normalizers = np.empty(TILE_HEIGHT, np.float32)
+    scores = np.empty((TILE_HEIGHT, len(pages) * LANES), np.float32)
+
     while True:
-        task = claim(claimed, 0)
+        task = claim_task(counters, 0)
         if task >= kv_heads * len(tiles):
             return
-        kv_head, (sequence, start) = task // len(tiles), tiles[task % len(tiles)]
-        height = min(ROWS, query_starts[sequence + 1] * group - start)
-        first, end = max(0, positions[start // group] + 1 - window), positions[(start + height - 1) // group] + 1
-        last = (end - 1) // LANES
-        warm = first // LANES
-        for page in range(first // LANES, last + 4):
-            found = block_table[slots[sequence], min(page, last)] * kv_heads + kv_head
-            warm += pages[page] == found
-            pages[page] = found
+        kv_head = task // len(tiles)
+        sequence, first_row = tiles[task % len(tiles)]
+        height = min(TILE_HEIGHT, query_starts[sequence + 1] * group_size - first_row)
+        first_key = max(0, positions[first_row // group_size] + 1 - window)
+        end_key = positions[(first_row + height - 1) // group_size] + 1
+
+        # The pages that this task shares with the thread's previous one are still in the processor's cache.
+        last_page = (end_key - 1) // LANES
+        warm_end = first_key // LANES
+        for page in range(first_key // LANES, last_page + 1 + _LOOKAHEAD_PAGES):
+            block = block_table[slots[sequence], min(page, last_page)]
+            page_in_cache = block * kv_heads + kv_head
+            warm_end += pages[page] == page_in_cache
+            pages[page] = page_in_cache
+
         for row in range(height):
-            token, head = (start + row) // group, kv_head * group + (start + row) % group
-            _copy_scaled(query[token, head], np.float32(scale), queries[row])
-        _score(height, zeros_like(keys), queries, keys, values, pages, warm, first, end, scores)
+            token = (first_row + row) // group_size
+            head = kv_head * group_size + (first_row + row) % group_size
+            copy_scaled(query[token, head], np.float32(scale), queries[row])
+        zeros = zero_row(key_cache)
+        _compute_scores(height, zeros, queries, key_cache, value_cache, pages, warm_end, first_key, end_key, scores)
+
         for row in range(height):
-            high, head = positions[(start + row) // group] + 1, kv_head * group + (start + row) % group
-            norms[row] = 1 / _softmax(scores[row], first, end, max(0, high - window), high, softcap, sinks[head])
-        _mix(height, zeros_like(values), scores, values, pages, first, end, sums)
+            token = (first_row + row) // group_size
+            head = kv_head * group_size + (first_row + row) % group_size
+            end_visible = positions[token] + 1
+            first_visible = max(0, end_visible - window)
+            denominator = _softmax(scores[row], first_key, end_key, first_visible, end_visible, softcap, sinks[head])
+            normalizers[row] = 1 / denominator
+
+        _weigh_values(height, zeros, scores, value_cache, pages, first_key, end_key, outputs)
         for row in range(height):
-            token, head = (start + row) // group, kv_head * group + (start + row) % group
-            _copy_scaled(sums[row], norms[row], out[token, head])
+            token = (first_row + row) // group_size
+            head = kv_head * group_size + (first_row + row) % group_size
+            copy_scaled(outputs[row], normalizers[row], out[token, head])
 
 
-@kernel(f"void({_ROWS}, {_PAGES}, {_PAGES}, i4[::1], i4[::1], i4[::1], i4[:,::1], f4, i8, f4, f4[::1], {_ROWS}, i8)")
+@parallel_kernel(
+    [
+        "f4[:,:,::1]",  # query: [tokens, at least the query heads, key width]
+        "f4[:,:,:,::1]",  # key_cache
+        "f4[:,:,:,::1]",  # value_cache
+        "i4[::1]",  # positions: [tokens]
+        "i4[::1]",  # query_starts: [sequences + 1]
+        "i4[::1]",  # slots: [sequences]
+        "i4[:,::1]",  # block_table: [slots, blocks]
+        "f4",  # scale
+        "i8",  # window
+        "f4",  # softcap, or 0 for none
+        "f4[::1]",  # sinks: [query heads], with -inf for none
+        "f4[:,:,::1]",  # out: [tokens, query heads, value width]
+        "i8",  # threads
+    ]
+)
 def attend(
     query: Array,
-    keys: Array,
-    values: Array,
+    key_cache: Array,
+    value_cache: Array,
     positions: Array,
-    starts: Array,
+    query_starts: Array,
     slots: Array,
-    table: Array,
+    block_table: Array,
     scale: float,
     window: int,
     softcap: float,
@@ -192,44 +246,25 @@ def attend(
     out: Array,
     threads: int,
 ) -> None:
-    """`query` may have more heads than `out`, which are not looked at."""
-    _clear(out[starts[-1] :])
-    tiles, claimed = _list_tiles(starts, out.shape[1] // keys.shape[1]), counters(1)
+    """Write causal attention into `out`, and zeros for padding tokens. Heads that only `query` has are ignored."""
+    _fill_with_zeros(out[query_starts[-1] :])
+    group_size = out.shape[1] // key_cache.shape[1]
+    tiles = _list_tiles(query_starts, group_size)
+    counters = new_counters(1)
     for _ in prange(threads):
-        _attend_tiles(
-            query, keys, values, positions, starts, slots, table, scale, window, softcap, sinks, out, tiles, claimed
+        _attend_on_thread(
+            query,
+            key_cache,
+            value_cache,
+            positions,
+            query_starts,
+            slots,
+            block_table,
+            scale,
+            window,
+            softcap,
+            sinks,
+            out,
+            tiles,
+            counters,
         )
-
-
-@inlined
-def _rotate(heads: Array, cos: Array, sin: Array) -> None:
-    half = heads.shape[1] // 2
-    whole = half // LANES * LANES
-    for index in range(len(heads)):
-        head = heads[index]
-        for feature in range(0, whole, LANES):
-            lows, highs = load(head, feature), load(head, feature + half)
-            store(head, feature, lows * load(cos, feature) - highs * load(sin, feature))
-            store(head, feature + half, highs * load(cos, feature + half) + lows * load(sin, feature + half))
-        for feature in range(whole, half):
-            low, high = head[feature], head[feature + half]
-            head[feature] = low * cos[feature] - high * sin[feature]
-            head[feature + half] = high * cos[feature + half] + low * sin[feature + half]
-
-
-@kernel(f"void({_HEADS}, {_HEADS}, {_HEADS}, f4[:,::1], f4[:,::1], i4[::1], {_PAGES}, {_PAGES})")
-def rotate_and_store(
-    query: Array, key: Array, value: Array, cos: Array, sin: Array, places: Array, keys: Array, values: Array
-) -> None:
-    """Rotates `query` and `key` in place, unless `cos` is empty. A head's features lie side by side."""
-    for token in prange(len(places)):
-        if places[token] < 0:
-            continue
-        if len(cos):
-            _rotate(query[token], cos[token], sin[token])
-            _rotate(key[token], cos[token], sin[token])
-        block, offset = divmod(places[token], LANES)
-        for head in range(key.shape[1]):
-            for feature in range(key.shape[2]):
-                keys[block, head, feature, offset] = key[token, head, feature]
-            _copy_scaled(value[token, head], np.float32(1), values[block, head, offset, : value.shape[2]])

@@ -1,4 +1,6 @@
-"""The kernel interface on the CPU: tensors in, compiled functions over their memory."""
+"""The `Kernels` interface on the CPU. It takes tensors, and runs compiled functions over their memory."""
+
+import math
 
 import numba
 import numpy as np
@@ -6,9 +8,11 @@ import torch
 from torch import Tensor
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.cpu import attention, matmul, sampling
-from engine.kernels.cpu.lanes import LANES, Array
-from engine.kernels.cpu.layer import run_layer
+from engine.kernels.cpu import attention, cache_write, matmul, sampling
+from engine.kernels.cpu.jit import Array
+from engine.kernels.cpu.layer import AttentionOptions, BatchArrays, run_layer
+from engine.kernels.cpu.norm import NormArrays
+from engine.kernels.cpu.simd import LANES
 from engine.kernels.cpu.tiles import WIDE
 from engine.kernels.inputs import (
     AttentionMetadata,
@@ -16,104 +20,168 @@ from engine.kernels.inputs import (
     KvShape,
     LayerMatrices,
     LayerSpec,
-    Norm,
     Pages,
     Rotary,
     SamplingBatch,
+    with_contiguous_heads,
 )
 from engine.kernels.reference import Kernels, Layer, Projection
 
-_ABSENT = np.empty((0, 0), np.float32)
+# Compiled functions take one type for each argument, so these values stand in for None.
+_NO_ROWS = np.empty((0, 0), np.float32)
+_NO_WINDOW = 2**31
+_NO_SOFTCAP = 0.0
 
 
 class CpuKernels(Kernels):
+    """Float32 kernels compiled by numba. With `quantize`, the weights of matrix products are int8."""
+
     name = "cpu"
     quantizes_head = True
 
     def __init__(self, threads: int, quantize: bool = False) -> None:
-        self._threads, self.quantize = min(threads, numba.config.NUMBA_NUM_THREADS), quantize
-        self._batch: tuple[AttentionMetadata, tuple[Array, ...]] | None = None
+        self.quantize = quantize
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        self._last_batch: AttentionMetadata | None = None
+        self._last_batch_arrays: BatchArrays
         numba.set_num_threads(self._threads)
-        torch.set_num_threads(threads)  # numba's start resets the count that they share.
+        torch.set_num_threads(threads)  # When numba starts, it resets the thread count that the two share.
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
-        # numpy's zeros take memory only once they are written to. The kernels compute on the unused
-        # part of a block too, and garbage there could be denormal, which is slow.
-        keys = _zeros(blocks, shape.heads, shape.key_width, BLOCK_TOKENS)
-        values = _zeros(blocks, shape.heads, BLOCK_TOKENS, -(-shape.value_width // WIDE) * WIDE)
+        # The kernels compute on the unused part of a block too, and garbage there could be denormal, which is slow.
+        # Zeros cost nothing at first, because numpy's take memory only once they are written to.
+        padded_value_width = math.ceil(shape.value_width / WIDE) * WIDE
+        keys = _aligned_zeros((blocks, shape.heads, shape.key_width, BLOCK_TOKENS))
+        values = _aligned_zeros((blocks, shape.heads, BLOCK_TOKENS, padded_value_width))
         return Pages(keys, values, shape)
 
     def store(
         self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: AttentionMetadata
     ) -> Tensor:
-        places, *_ = self._arrays(batch)
-        query, key, value = (heads if heads.stride(2) == 1 else heads.contiguous() for heads in (query, key, value))
-        attention.rotate_and_store(query.numpy(), key.numpy(), value.numpy(), *_angles(rotary), places, *_memory(pages))
+        query = with_contiguous_heads(query)
+        key = with_contiguous_heads(key)
+        value = with_contiguous_heads(value)
+        cos, sin = _rotary_arrays(rotary)
+        slot_mapping, *_ = self._batch_arrays(batch)
+        key_cache, value_cache = _cache_arrays(pages)
+        cache_write.rotate_and_store(
+            query.numpy(), key.numpy(), value.numpy(), cos, sin, slot_mapping, key_cache, value_cache
+        )
         return query
 
     def attend(self, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec) -> Tensor:
-        out = np.empty((*query.shape[:2], pages.shape.value_width), np.float32)
-        _, *where = self._arrays(batch)
+        tokens, heads, _ = query.shape
+        key_cache, value_cache = _cache_arrays(pages)
+        _, positions, query_starts, slots, block_table = self._batch_arrays(batch)
+        scale, window, softcap, sinks = _attention_options(spec, heads)
+        out = np.empty((tokens, heads, pages.shape.value_width), np.float32)
         attention.attend(
-            query.contiguous().numpy(), *_memory(pages), *where, *_options(spec, query.shape[1]), out, self._threads
+            query.contiguous().numpy(),
+            key_cache,
+            value_cache,
+            positions,
+            query_starts,
+            slots,
+            block_table,
+            scale,
+            window,
+            softcap,
+            sinks,
+            out,
+            self._threads,
         )
         return torch.from_numpy(out)
 
     def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
-        packed, (outputs, inputs) = matmul.pack(weight, bias, self.quantize and not exact), weight.shape
+        outputs, inputs = weight.shape
+        quantize = self.quantize and not exact
+        packed = matmul.pack(weight, bias, quantize)
 
         def project(x: Tensor) -> Tensor:
-            out = matmul.project(x.contiguous().numpy().reshape(-1, inputs), packed, False, self._threads)
+            rows = x.contiguous().numpy().reshape(-1, inputs)
+            out = matmul.project(rows, packed, gated=False, threads=self._threads)
             return torch.from_numpy(out).view(*x.shape[:-1], outputs)
 
         return project
 
     def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
-        packers = matmul.pack, matmul.pack, matmul.pack_gated, matmul.pack
-        packed = tuple(pack(*linear, self.quantize) for pack, linear in zip(packers, matrices, strict=True))
-        of_heads = Norm(torch.empty(0, 0), 0.0)
-        if spec.head_norms:
-            query, key = spec.head_norms
-            of_heads = Norm(
-                torch.cat([query.weight.expand(spec.heads, -1), key.weight.expand(spec.kv.heads, -1)]), key.eps
-            )
-        norms = tuple((weight.numpy(), eps) for weight, eps in (spec.attention_norm, spec.mlp_norm, of_heads))
-        fixed = (packed, norms, _options(spec.attention, spec.heads), self._threads)
-        return lambda hidden, rotary, pages, batch: run_layer(
-            hidden.numpy(), _angles(rotary), _memory(pages), self._arrays(batch), *fixed
+        packed = (
+            matmul.pack(matrices.qkv.weight, matrices.qkv.bias, self.quantize),
+            matmul.pack(matrices.out.weight, matrices.out.bias, self.quantize),
+            matmul.pack_gated(matrices.gate_up.weight, matrices.gate_up.bias, self.quantize),
+            matmul.pack(matrices.down.weight, matrices.down.bias, self.quantize),
         )
+        attention_norm = (spec.attention_norm.weight.numpy(), spec.attention_norm.eps)
+        mlp_norm = (spec.mlp_norm.weight.numpy(), spec.mlp_norm.eps)
+        norms = (attention_norm, mlp_norm, _head_norm_arrays(spec))
+        options = _attention_options(spec.attention, spec.heads)
+
+        def run(hidden: Tensor, rotary: Rotary, pages: Pages, batch: AttentionMetadata) -> None:
+            rotary_arrays = _rotary_arrays(rotary)
+            caches = _cache_arrays(pages)
+            batch_arrays = self._batch_arrays(batch)
+            run_layer(hidden.numpy(), rotary_arrays, caches, batch_arrays, packed, norms, options, self._threads)
+
+        return run
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        out = torch.empty_like(batch.rows)
-        options = (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
-        inputs = (logits.contiguous(), batch.rows, *options, batch.keys, out)
-        sampling.sample(*(tensor.numpy() for tensor in inputs))
-        return out
+        tokens = torch.empty_like(batch.rows)
+        sampling.sample(
+            logits.contiguous().numpy(),
+            batch.rows.numpy(),
+            batch.temperature.numpy(),
+            batch.top_k.numpy(),
+            batch.top_p.numpy(),
+            batch.min_p.numpy(),
+            batch.keys.numpy(),
+            tokens.numpy(),
+        )
+        return tokens
 
-    def _arrays(self, batch: AttentionMetadata) -> tuple[Array, ...]:
-        """Made once for all the layers of a pass."""
-        if not self._batch or self._batch[0] is not batch:
-            tensors = (batch.slot_mapping, batch.positions, batch.query_starts, batch.slots, batch.block_table)
-            self._batch = batch, tuple(tensor.numpy() for tensor in tensors)
-        return self._batch[1]
+    def _batch_arrays(self, batch: AttentionMetadata) -> BatchArrays:
+        """Return the batch's tensors as arrays, which are made once for all the layers of a forward pass."""
+        if batch is not self._last_batch:
+            self._last_batch_arrays = (
+                batch.slot_mapping.numpy(),
+                batch.positions.numpy(),
+                batch.query_starts.numpy(),
+                batch.slots.numpy(),
+                batch.block_table.numpy(),
+            )
+            self._last_batch = batch
+        return self._last_batch_arrays
 
 
-def _options(spec: AttentionSpec, heads: int) -> tuple[float, int, float, Array]:
+def _attention_options(spec: AttentionSpec, heads: int) -> AttentionOptions:
+    window = spec.window or _NO_WINDOW
+    softcap = spec.softcap or _NO_SOFTCAP
     sinks = np.full(heads, -np.inf, np.float32) if spec.sinks is None else spec.sinks.numpy()
-    return float(spec.scale), spec.window or 2**31, spec.softcap or 0.0, sinks
+    return float(spec.scale), window, softcap, sinks
 
 
-def _angles(rotary: Rotary | None) -> tuple[Array, Array]:
-    return (rotary.cos.contiguous().numpy(), rotary.sin.contiguous().numpy()) if rotary else (_ABSENT, _ABSENT)
+def _head_norm_arrays(spec: LayerSpec) -> NormArrays:
+    """Return the norms of queries and keys as one norm, with a row of weights for each head."""
+    if not spec.head_norms:
+        return _NO_ROWS, 0.0
+    query_norm, key_norm = spec.head_norms
+    query_weights = query_norm.weight.expand(spec.heads, -1)
+    key_weights = key_norm.weight.expand(spec.kv.heads, -1)
+    return torch.cat([query_weights, key_weights]).numpy(), key_norm.eps
 
 
-def _memory(pages: Pages) -> tuple[Array, Array]:
+def _rotary_arrays(rotary: Rotary | None) -> tuple[Array, Array]:
+    if rotary is None:
+        return _NO_ROWS, _NO_ROWS
+    return rotary.cos.contiguous().numpy(), rotary.sin.contiguous().numpy()
+
+
+def _cache_arrays(pages: Pages) -> tuple[Array, Array]:
     return pages.keys.numpy(), pages.values.numpy()
 
 
-def _zeros(*shape: int) -> Tensor:
-    """Their vectors do not straddle cache lines."""
-    size = int(np.prod(shape))
+def _aligned_zeros(shape: tuple[int, ...]) -> Tensor:
+    """Return float32 zeros that start at a cache line, so that no SIMD vector of them straddles two lines."""
+    size = math.prod(shape)
     memory = np.zeros(size + LANES, np.float32)
-    skip = -memory.ctypes.data // memory.itemsize % LANES
-    return torch.from_numpy(memory[skip : skip + size].reshape(shape))
+    start = -memory.ctypes.data // memory.itemsize % LANES
+    return torch.from_numpy(memory[start : start + size].reshape(shape))

@@ -1,37 +1,76 @@
-"""A Llama-style layer in one compiled call.
+"""A whole Llama-style decoder layer in one compiled call.
 
-The weights push all else out of the processor's caches, so Python between the kernels would cost a tenth of a step.
+The weights push everything else out of the processor's caches, so Python between the kernels would cost a tenth of a
+step.
 """
 
 import numpy as np
 
-from engine.kernels.cpu.attention import attend, rotate_and_store
-from engine.kernels.cpu.lanes import Array, cached
-from engine.kernels.cpu.matmul import Packed, add_projection, project
-from engine.kernels.cpu.rows import Norm, norm_heads, rms_norm
+from engine.kernels.cpu.attention import attend
+from engine.kernels.cpu.cache_write import rotate_and_store
+from engine.kernels.cpu.jit import Array, cached
+from engine.kernels.cpu.matmul import PackedWeights, add_projection, project
+from engine.kernels.cpu.norm import NormArrays, rms_norm, rms_norm_heads
+
+BatchArrays = tuple[Array, Array, Array, Array, Array]
+"""The slot mapping, positions, query starts, slots and block table of an `AttentionMetadata`."""
+AttentionOptions = tuple[float, int, float, Array]
+"""The scale, window, softcap and sinks of an `AttentionSpec`."""
 
 
 @cached
 def run_layer(
     hidden: Array,
-    angles: tuple[Array, Array],
-    pages: tuple[Array, Array],
-    batch: tuple[Array, Array, Array, Array, Array],
-    matrices: tuple[Packed, Packed, Packed, Packed],
-    norms: tuple[Norm, Norm, Norm],
-    options: tuple[float, int, float, Array],
+    rotary: tuple[Array, Array],
+    caches: tuple[Array, Array],
+    batch: BatchArrays,
+    matrices: tuple[PackedWeights, PackedWeights, PackedWeights, PackedWeights],
+    norms: tuple[NormArrays, NormArrays, NormArrays],
+    options: AttentionOptions,
     threads: int,
 ) -> None:
-    """The last norm has a row of weights for each head of the queries and keys, or none."""
-    qkv, out, gate_up, down = matrices
-    tokens, kv_heads, width = len(hidden), pages[0].shape[1], pages[0].shape[2]
-    heads = project(rms_norm(hidden, norms[0]), qkv, False, threads).reshape(tokens, -1, width)
-    if len(norms[2][0]):
-        norm_heads(heads, norms[2])
-    count = heads.shape[1] - 2 * kv_heads
-    query, key, value = heads[:, :count], heads[:, count : count + kv_heads], heads[:, count + kv_heads :]
-    rotate_and_store(query, key, value, angles[0], angles[1], batch[0], pages[0], pages[1])
-    mixed = np.empty((tokens, count, width), np.float32)
-    attend(heads, *pages, *batch[1:], *options, mixed, threads)
-    add_projection(hidden, mixed.reshape(tokens, -1), out, threads)
-    add_projection(hidden, project(rms_norm(hidden, norms[1]), gate_up, True, threads), down, threads)
+    """Add the outputs of attention and of the MLP to `hidden`, which is [tokens, width], in place.
+
+    The last norm has a row of weights for each query head and each key head, or no rows if heads are not normalised.
+    """
+    cos, sin = rotary
+    key_cache, value_cache = caches
+    slot_mapping, positions, query_starts, slots, block_table = batch
+    qkv_proj, out_proj, gate_up_proj, down_proj = matrices
+    attention_norm, mlp_norm, head_norm = norms
+    head_norm_weights, _ = head_norm
+    scale, window, softcap, sinks = options
+    tokens = len(hidden)
+    _, kv_heads, head_size, _ = key_cache.shape
+
+    normed = rms_norm(hidden, attention_norm)
+    qkv = project(normed, qkv_proj, gated=False, threads=threads).reshape(tokens, -1, head_size)
+    if len(head_norm_weights):
+        rms_norm_heads(qkv, head_norm)
+    query_heads = qkv.shape[1] - 2 * kv_heads
+    query = qkv[:, :query_heads]
+    key = qkv[:, query_heads : query_heads + kv_heads]
+    value = qkv[:, query_heads + kv_heads :]
+    rotate_and_store(query, key, value, cos, sin, slot_mapping, key_cache, value_cache)
+
+    attended = np.empty((tokens, query_heads, head_size), np.float32)
+    attend(
+        qkv,  # `attend` needs a contiguous array, and reads only the query heads of it.
+        key_cache,
+        value_cache,
+        positions,
+        query_starts,
+        slots,
+        block_table,
+        scale,
+        window,
+        softcap,
+        sinks,
+        attended,
+        threads,
+    )
+    add_projection(hidden, attended.reshape(tokens, -1), out_proj, threads)
+
+    normed = rms_norm(hidden, mlp_norm)
+    activated = project(normed, gate_up_proj, gated=True, threads=threads)
+    add_projection(hidden, activated, down_proj, threads)

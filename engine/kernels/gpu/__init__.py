@@ -1,1 +1,5 @@
-"""Triton kernels. They also run on CPU tensors under TRITON_INTERPRET=1, though not in bfloat16."""
+"""Triton kernels for NVIDIA GPUs. They also run on CPU tensors under TRITON_INTERPRET=1, though not in bfloat16.
+
+Start at `kernels.py`, which launches the others. Parameters in capitals are compile-time constants. Triton's tensors
+have sides that are powers of two, so a size such as KEY_WIDTH comes with KEY_WIDTH_PADDED, which is rounded up to one.
+"""

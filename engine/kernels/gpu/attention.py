@@ -1,9 +1,13 @@
-"""Paged attention over spans of queries: see `Spans`.
+"""FlashAttention over a paged KV cache, in Triton. Both caches are [block, KV head, token in the block, width].
 
-A program takes ROWS (token, query head) pairs that share a KV head, so that each key is loaded once
-for them all. Its softmax is online, and in base 2. A pass over part of the keys leaves a partial result with its
-log-sum-exp: part 0 is the shared prefix, and the parts after it are the splits of the remaining keys.
-Caches are [block, head, token, width].
+The work comes as spans, which are groups of queries that read the same blocks: see `engine.kernels.inputs.Spans`.
+A program takes a tile of TILE_ROWS (token, query head) pairs that share a KV head, so that each key is loaded once for
+them all. It passes over the keys TILE_KEYS at a time with an online softmax, which is computed in base 2.
+
+A launch that sees only some of a query's keys leaves a partial output and its log-sum-exp, to be merged later.
+Partial outputs are [part, token, query head, value width], and their log-sum-exps are [part, token, query head].
+Part 0 is the shared prefix, as in cascade attention. The parts after it are splits of the other keys, as in
+Flash-Decoding.
 """
 
 import math
@@ -14,52 +18,63 @@ import triton.language as tl
 
 from engine.config import BLOCK_TOKENS
 
-_BLOCK = tl.constexpr(BLOCK_TOKENS)
-# The logit of nothing. It is finite, so that two of them can be subtracted.
-_NOTHING = tl.constexpr(-1e30)
+_BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
+# This stands in for a logit of minus infinity. It is finite, so that two of them can be subtracted.
+_NO_LOGIT = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_BEYOND_ANY_POSITION = tl.constexpr(2**30)
+
+# The columns of `SpanList.table`.
+_SPAN_START = tl.constexpr(0)
+_SPAN_TOKEN_COUNT = tl.constexpr(1)
+_SPAN_SLOT = tl.constexpr(2)
+_SPAN_PREFIX_TOKENS = tl.constexpr(3)
+_SPAN_COLUMNS = tl.constexpr(4)
 
 Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit
-def _load_rows(base: Pointer, rows: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """[rows, LANES], where `rows` are offsets and LANES is WIDTH rounded up to a power of two."""
-    lanes = tl.arange(0, LANES)[None, :]
-    return tl.load(base + rows[:, None] + lanes, mask=mask[:, None] & (lanes < WIDTH), other=0.0)
-
-
-@triton.jit
-def _load_cells(cache: Pointer, cells: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """A tile of keys or values. It needs a mask only if the head size is not a power of two."""
-    lanes = tl.arange(0, LANES)[None, :]
-    pointers = cache + cells[:, None].to(tl.int64) * WIDTH + lanes
-    if WIDTH == LANES:
-        tile = tl.load(pointers)
-    else:
-        tile = tl.load(pointers, mask=lanes < WIDTH, other=0.0)
-    return tile
+def _load_rows(
+    base: Pointer, offsets: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, WIDTH_PADDED: tl.constexpr
+) -> tl.tensor:
+    """Load the rows that start at `offsets`, as [rows, WIDTH_PADDED]. Masked rows and the padding are zeros."""
+    columns = tl.arange(0, WIDTH_PADDED)[None, :]
+    return tl.load(base + offsets[:, None] + columns, mask=mask[:, None] & (columns < WIDTH), other=0.0)
 
 
 @triton.jit
 def _store_rows(
-    base: Pointer, rows: tl.tensor, mask: tl.tensor, value: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+    base: Pointer, offsets: tl.tensor, mask: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, WIDTH_PADDED: tl.constexpr
 ) -> None:
-    lanes = tl.arange(0, LANES)[None, :]
-    tl.store(base + rows[:, None] + lanes, value.to(base.dtype.element_ty), mask=mask[:, None] & (lanes < WIDTH))
+    columns = tl.arange(0, WIDTH_PADDED)[None, :]
+    pointers = base + offsets[:, None] + columns
+    tl.store(pointers, rows.to(base.dtype.element_ty), mask=mask[:, None] & (columns < WIDTH))
+
+
+@triton.jit
+def _load_from_cache(cache: Pointer, rows: tl.tensor, WIDTH: tl.constexpr, WIDTH_PADDED: tl.constexpr) -> tl.tensor:
+    """Load a tile of keys or values. It needs a mask only if the head size is not a power of two."""
+    columns = tl.arange(0, WIDTH_PADDED)[None, :]
+    pointers = cache + rows[:, None].to(tl.int64) * WIDTH + columns
+    if WIDTH == WIDTH_PADDED:
+        tile = tl.load(pointers)
+    else:
+        tile = tl.load(pointers, mask=columns < WIDTH, other=0.0)
+    return tile
 
 
 @triton.jit(do_not_specialize=["table_stride", "part_stride"])
 def attend(
     query: Pointer,
-    keys: Pointer,
-    values: Pointer,
+    key_cache: Pointer,
+    value_cache: Pointer,
     out: Pointer,
-    partials: Pointer,
-    log_sums: Pointer,
+    partial_outputs: Pointer,
+    log_sum_exps: Pointer,
     spans: Pointer,
     span_count: Pointer,
-    order: Pointer,
+    token_order: Pointer,
     positions: Pointer,
     block_table: Pointer,
     sinks: Pointer,
@@ -71,123 +86,156 @@ def attend(
     window: int,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
-    KEY_LANES: tl.constexpr,
+    KEY_WIDTH_PADDED: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
-    VALUE_LANES: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    VALUE_WIDTH_PADDED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
     PREFIX: tl.constexpr,
     AFTER_PREFIX: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """The grid is (KV heads x tiles of a span, spans, splits). It is fixed, as a graph needs, so spans wrap around."""
+    """Compute causal attention for a list of spans. GROUP_SIZE query heads share each KV head.
+
+    - With PREFIX, it reads only each span's shared prefix, and writes partial outputs.
+    - With AFTER_PREFIX, it starts from those partial outputs.
+    - With SPLIT, each program reads one split of the keys, and writes partial outputs for `merge_splits`.
+
+    The grid is (KV heads x tiles of a span, spans, splits). A CUDA graph needs it to be fixed, so when there are more
+    spans than programs, a program takes several.
+    """
     kv_head = tl.program_id(0) % KV_HEADS
-    first_row = tl.program_id(0) // KV_HEADS * ROWS
+    first_row = tl.program_id(0) // KV_HEADS * TILE_ROWS
     split = tl.program_id(2)
     # Most programs take one span. Values that were hoisted out of this loop would only spill registers.
     for span in tl.range(tl.program_id(1), tl.load(span_count), tl.num_programs(1), disable_licm=True):
-        count = tl.load(spans + 4 * span + 1)
-        if first_row < count * GROUP:
-            row = first_row + tl.arange(0, ROWS)
-            head = kv_head * GROUP + row % GROUP
-            live = row < count * GROUP
-            token = tl.load(order + tl.load(spans + 4 * span) + row // GROUP, mask=live, other=0)
-            blocks = block_table + tl.load(spans + 4 * span + 2).to(tl.int64) * table_stride
-            shared = tl.load(spans + 4 * span + 3)
-            position = tl.load(positions + token, mask=live, other=-1)
+        span_entry = spans + _SPAN_COLUMNS * span
+        row_count = tl.load(span_entry + _SPAN_TOKEN_COUNT) * GROUP_SIZE
+        if first_row < row_count:
+            # Load the tile's queries.
+            row = first_row + tl.arange(0, TILE_ROWS)
+            head = kv_head * GROUP_SIZE + row % GROUP_SIZE
+            is_real = row < row_count
+            span_tokens = token_order + tl.load(span_entry + _SPAN_START)
+            token = tl.load(span_tokens + row // GROUP_SIZE, mask=is_real, other=0)
+            blocks = block_table + tl.load(span_entry + _SPAN_SLOT).to(tl.int64) * table_stride
+            prefix_tokens = tl.load(span_entry + _SPAN_PREFIX_TOKENS)
+            position = tl.load(positions + token, mask=is_real, other=-1)
             query_offsets = token.to(tl.int64) * token_stride + head * head_stride
-            queries = _load_rows(query, query_offsets, live, KEY_WIDTH, KEY_LANES)
+            queries = _load_rows(query, query_offsets, is_real, KEY_WIDTH, KEY_WIDTH_PADDED)
 
-            first_position = tl.min(tl.where(live, position, 2**30))
+            # Find the range of keys to read.
+            first_position = tl.min(tl.where(is_real, position, _BEYOND_ANY_POSITION))
             last_position = tl.max(position)
-            low = tl.maximum(first_position + 1 - window, 0 if PREFIX else shared)
-            high = shared if PREFIX else last_position + 1
+            window_start = first_position + 1 - window
+            if PREFIX:
+                first_key = tl.maximum(window_start, 0)
+                end_key = prefix_tokens
+            else:
+                first_key = tl.maximum(window_start, prefix_tokens)
+                end_key = last_position + 1
             if SPLIT:
-                share = tl.cdiv(high - low, tl.num_programs(2) * KEYS) * KEYS
-                low += split * share
-                high = tl.minimum(high, low + share)
-            # Every row sees the keys in this range, so a tile that lies within it needs no mask.
-            unmasked_low = last_position + 1 - window
-            unmasked_high = tl.minimum(high, first_position + 1)
+                keys_per_split = tl.cdiv(end_key - first_key, tl.num_programs(2) * TILE_KEYS) * TILE_KEYS
+                first_key += split * keys_per_split
+                end_key = tl.minimum(end_key, first_key + keys_per_split)
+            # Every row sees the keys in this range, so a tile of keys that lies within it needs no mask.
+            unmasked_start = last_position + 1 - window
+            unmasked_end = tl.minimum(end_key, first_position + 1)
 
-            # The softmax starts from one key that has no value: the sink, or nothing.
-            peak = tl.full([ROWS], _NOTHING, tl.float32)
-            total = tl.full([ROWS], 1.0, tl.float32)
-            mixed = tl.zeros([ROWS, VALUE_LANES], tl.float32)
+            # These are FlashAttention's m, l and O. They start from one key that has no value: the sink, or nothing.
+            row_max = tl.full([TILE_ROWS], _NO_LOGIT, tl.float32)
+            row_sum = tl.full([TILE_ROWS], 1.0, tl.float32)
+            output = tl.zeros([TILE_ROWS, VALUE_WIDTH_PADDED], tl.float32)
             if sinks is not None and not PREFIX:
                 if split == 0:
-                    peak = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+                    row_max = tl.load(sinks + head).to(tl.float32) * _LOG2_E
             if AFTER_PREFIX:
-                earlier = row < tl.where((split == 0) & (shared > 0), count * GROUP, 0)
-                source = token * (KV_HEADS * GROUP) + head
-                log_sum = tl.load(log_sums + source, mask=earlier, other=_NOTHING)
-                higher = tl.maximum(peak, log_sum)
-                weight = tl.exp2(log_sum - higher)
-                mixed = _load_rows(partials, source.to(tl.int64) * VALUE_WIDTH, earlier, VALUE_WIDTH, VALUE_LANES)
-                mixed *= weight[:, None]
-                total = tl.exp2(peak - higher) + weight
-                peak = higher
+                # The first split takes in the prefix's partial output, as if that were one more key and value.
+                takes_prefix = row < tl.where((split == 0) & (prefix_tokens > 0), row_count, 0)
+                prefix_row = token * (KV_HEADS * GROUP_SIZE) + head
+                prefix_logit = tl.load(log_sum_exps + prefix_row, mask=takes_prefix, other=_NO_LOGIT)
+                merged_max = tl.maximum(row_max, prefix_logit)
+                prefix_weight = tl.exp2(prefix_logit - merged_max)
+                prefix_offsets = prefix_row.to(tl.int64) * VALUE_WIDTH
+                output = _load_rows(partial_outputs, prefix_offsets, takes_prefix, VALUE_WIDTH, VALUE_WIDTH_PADDED)
+                output *= prefix_weight[:, None]
+                row_sum = tl.exp2(row_max - merged_max) + prefix_weight
+                row_max = merged_max
 
-            for start in range(low, high, KEYS):
-                place = start + tl.arange(0, KEYS)
-                # Past the end, the last key is read again and masked below. The cache's memory there may hold NaN.
-                cached_place = tl.minimum(place, high - 1).to(tl.uint32)
-                block = tl.load(blocks + cached_place // _BLOCK).to(tl.uint32)
-                cell = (block * KV_HEADS + kv_head) * _BLOCK + cached_place % _BLOCK
-                key = _load_cells(keys, cell, KEY_WIDTH, KEY_LANES)
-                value = _load_cells(values, cell, VALUE_WIDTH, VALUE_LANES)
-                scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+            for start in range(first_key, end_key, TILE_KEYS):
+                key_position = start + tl.arange(0, TILE_KEYS)
+                # Past the end, the cache's memory may hold NaN. So the last key is read again, and masked below.
+                read_position = tl.minimum(key_position, end_key - 1).to(tl.uint32)
+                block = tl.load(blocks + read_position // _BLOCK_TOKENS).to(tl.uint32)
+                cache_row = (block * KV_HEADS + kv_head) * _BLOCK_TOKENS + read_position % _BLOCK_TOKENS
+                keys = _load_from_cache(key_cache, cache_row, KEY_WIDTH, KEY_WIDTH_PADDED)
+                values = _load_from_cache(value_cache, cache_row, VALUE_WIDTH, VALUE_WIDTH_PADDED)
+
+                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
                 if SOFTCAP > 0:
-                    # tanh(x) = 2 sigmoid(2x) - 1
-                    scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+                    tanh = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1  # tanh(x) = 2 sigmoid(2x) - 1
+                    scores = tanh * (SOFTCAP * _LOG2_E)
                 else:
                     scores *= scale * _LOG2_E
-                if (start < unmasked_low) | (start + KEYS > unmasked_high):
-                    newest = tl.minimum(position, high - 1)
-                    visible = (place[None, :] <= newest[:, None]) & (place[None, :] > (position - window)[:, None])
-                    scores = tl.where(visible, scores, -float("inf"))
-                new_peak = tl.maximum(peak, tl.max(scores, 1))
-                decay = tl.exp2(peak - new_peak)
-                weights = tl.exp2(scores - new_peak[:, None])
-                total = total * decay + tl.sum(weights, 1)
-                mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
-                peak = new_peak
+                if (start < unmasked_start) | (start + TILE_KEYS > unmasked_end):
+                    last_visible = tl.minimum(position, end_key - 1)
+                    is_causal = key_position[None, :] <= last_visible[:, None]
+                    is_in_window = key_position[None, :] > (position - window)[:, None]
+                    scores = tl.where(is_causal & is_in_window, scores, -float("inf"))
 
-            target = token * (KV_HEADS * GROUP) + head
-            mixed = mixed / total[:, None]
+                # One step of the online softmax.
+                new_max = tl.maximum(row_max, tl.max(scores, 1))
+                rescale = tl.exp2(row_max - new_max)
+                weights = tl.exp2(scores - new_max[:, None])
+                row_sum = row_sum * rescale + tl.sum(weights, 1)
+                output = tl.dot(weights.to(values.dtype), values, output * rescale[:, None], input_precision="ieee")
+                row_max = new_max
+
+            out_row = token * (KV_HEADS * GROUP_SIZE) + head
+            output = output / row_sum[:, None]
+            if SPLIT:
+                out_row += (split + 1) * part_stride
             if PREFIX or SPLIT:
-                if SPLIT:
-                    target += (split + 1) * part_stride
-                tl.store(log_sums + target, peak + tl.log2(total), mask=live)
-                _store_rows(partials, target.to(tl.int64) * VALUE_WIDTH, live, mixed, VALUE_WIDTH, VALUE_LANES)
+                tl.store(log_sum_exps + out_row, row_max + tl.log2(row_sum), mask=is_real)
+                target = partial_outputs
             else:
-                _store_rows(out, target.to(tl.int64) * VALUE_WIDTH, live, mixed, VALUE_WIDTH, VALUE_LANES)
+                target = out
+            _store_rows(target, out_row.to(tl.int64) * VALUE_WIDTH, is_real, output, VALUE_WIDTH, VALUE_WIDTH_PADDED)
 
 
 @triton.jit(do_not_specialize=["part_stride", "splits"])
 def merge_splits(
     out: Pointer,
-    partials: Pointer,
-    log_sums: Pointer,
+    partial_outputs: Pointer,
+    log_sum_exps: Pointer,
     spans: Pointer,
     span_count: Pointer,
-    order: Pointer,
+    token_order: Pointer,
     part_stride: int,
     splits: int,
     VALUE_WIDTH: tl.constexpr,
-    VALUE_LANES: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    VALUE_WIDTH_PADDED: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """The grid is (query heads, spans of one token)."""
-    if tl.program_id(1) < tl.load(span_count):
-        target = tl.load(order + tl.load(spans + 4 * tl.program_id(1))) * tl.num_programs(0) + tl.program_id(0)
-        split = tl.arange(0, MOST_SPLITS)
-        parts = target + (split + 1) * part_stride
-        log_sum = tl.load(log_sums + parts, mask=split < splits, other=_NOTHING)
-        weights = tl.exp2(log_sum - tl.max(log_sum))
-        mixed = _load_rows(partials, parts * VALUE_WIDTH, split < splits, VALUE_WIDTH, VALUE_LANES)
-        merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
-        lanes = tl.arange(0, VALUE_LANES)
-        tl.store(out + target * VALUE_WIDTH + lanes, merged.to(out.dtype.element_ty), mask=lanes < VALUE_WIDTH)
+    """Average the splits' partial outputs into `out`, each weighted by its softmax's denominator.
+
+    The grid is (query heads, spans), and each span has one token.
+    """
+    span = tl.program_id(1)
+    if span < tl.load(span_count):
+        token = tl.load(token_order + tl.load(spans + _SPAN_COLUMNS * span + _SPAN_START))
+        heads = tl.num_programs(0)
+        head = tl.program_id(0)
+        out_row = token * heads + head
+        split = tl.arange(0, MAX_SPLITS)
+        partial_rows = out_row + (split + 1) * part_stride
+        is_used = split < splits
+
+        log_sum_exp = tl.load(log_sum_exps + partial_rows, mask=is_used, other=_NO_LOGIT)
+        weights = tl.exp2(log_sum_exp - tl.max(log_sum_exp))
+        outputs = _load_rows(partial_outputs, partial_rows * VALUE_WIDTH, is_used, VALUE_WIDTH, VALUE_WIDTH_PADDED)
+        merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+        columns = tl.arange(0, VALUE_WIDTH_PADDED)
+        tl.store(out + out_row * VALUE_WIDTH + columns, merged.to(out.dtype.element_ty), mask=columns < VALUE_WIDTH)

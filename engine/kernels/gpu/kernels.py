@@ -1,4 +1,4 @@
-"""The kernel interface in Triton. Every launch depends on shapes alone, so a CUDA graph can hold it."""
+"""The `Kernels` interface in Triton. Every launch depends on shapes alone, so that a CUDA graph can hold it."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.gpu import attention, rows, sampling
+from engine.kernels.gpu import attention, cache_write, rowwise, sampling
 from engine.kernels.gpu.tiles import Tile, TileTable, choose_tiles
+from engine.kernels.gpu.torch_internals import FP8_SIZE_MULTIPLE, fp8_linear
 from engine.kernels.inputs import (
     SPAN_TOKENS,
     AttentionMetadata,
@@ -18,156 +19,254 @@ from engine.kernels.inputs import (
     Rotary,
     SamplingBatch,
     SpanList,
+    with_contiguous_heads,
 )
 from engine.kernels.reference import Kernels, Projection
 
-_SPARE_SPANS = 8
-_MOST_SPLITS, _THIN_TOKENS = 16, 512  # Each split has a float32 copy of the output.
-_PROGRAMS_A_PROCESSOR = 4
-_LANES = 2048
-_FP8_SIDE = 16  # Both sides of the weights must be multiples of it.
+# The grid cannot depend on how many spans a step has, so these two estimate it. A low estimate costs only time.
+_SPARE_SPANS = 8  # Prefill spans beyond those that the step's tokens would fill.
+_DECODES_PER_PREFIX_SPAN = 8
+
+# Each split of the keys has its own float32 copy of the output, so only small steps are split, and only so far.
+_MAX_SPLITS = 16
+_MAX_TOKENS_TO_SPLIT = 512
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+
+_TILE_WIDTH = 2048  # The numbers that a program holds at once, in the kernels other than attention.
+_MIN_DOT_SIDE = 16  # `tl.dot` takes no smaller matrices.
+_NO_WINDOW = 2**30
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Launch a Triton kernel. Every launch goes through here, so that tests and benchmarks can intercept it."""
     kernel[grid](*arguments, **constants)
 
 
 class TritonKernels(Kernels):
+    """Kernels for NVIDIA GPUs. With `quantize`, the weights and inputs of matrix products are fp8."""
+
     name = "triton"
     needs_spans = True
 
     def __init__(self, processors: int, tiles: TileTable, quantize: bool = False) -> None:
-        """`processors` counts the card's multiprocessors, and `tiles` are attention's tiles for that card."""
-        self._busy_programs = processors * _PROGRAMS_A_PROCESSOR
+        """`processors` counts the GPU's streaming multiprocessors, and `tiles` are attention's tiles for that GPU."""
+        self._programs_to_fill_gpu = processors * _PROGRAMS_PER_MULTIPROCESSOR
         self._tiles = tiles
         self.quantize = quantize
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
-        keys, values = (
-            torch.empty(blocks, shape.heads, BLOCK_TOKENS, width, dtype=dtype, device=device)
-            for width in (shape.key_width, shape.value_width)
-        )
+        keys = torch.empty(blocks, shape.heads, BLOCK_TOKENS, shape.key_width, dtype=dtype, device=device)
+        values = torch.empty(blocks, shape.heads, BLOCK_TOKENS, shape.value_width, dtype=dtype, device=device)
         return Pages(keys, values, shape)
 
     def store(
         self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, pages: Pages, batch: AttentionMetadata
     ) -> Tensor:
-        query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
+        query = with_contiguous_heads(query)
+        key = with_contiguous_heads(key)
+        value = with_contiguous_heads(value)
+        tokens, heads, _ = query.shape
+        cos = rotary.cos.contiguous() if rotary else None
+        sin = rotary.sin.contiguous() if rotary else None
         launch(
-            rows.rotate_and_store,
-            (len(query),),
-            *(query, key, value),
-            *((rotary.cos.contiguous(), rotary.sin.contiguous()) if rotary else (None, None)),
-            *(batch.slot_mapping, pages.keys, pages.values),
-            *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2]),
-            HEADS=query.shape[1],
-            HEAD_LANES=next_power_of_2(query.shape[1]),
-            KV_LANES=next_power_of_2(pages.shape.heads),
+            cache_write.rotate_and_store,
+            (tokens,),
+            query,
+            key,
+            value,
+            cos,
+            sin,
+            batch.slot_mapping,
+            pages.keys,
+            pages.values,
+            query.stride(0),
+            query.stride(1),
+            key.stride(0),
+            key.stride(1),
+            value.stride(0),
+            value.stride(1),
+            HEADS=heads,
+            HEADS_PADDED=next_power_of_2(heads),
+            KV_HEADS_PADDED=next_power_of_2(pages.shape.heads),
             **_shape_constants(pages.shape),
         )
         return query
 
     def attend(self, query: Tensor, pages: Pages, batch: AttentionMetadata, spec: AttentionSpec) -> Tensor:
-        spans, shape = batch.spans, pages.shape
+        """Launch attention three times: for prefill, for the prefixes that decoding sequences share, and for decode."""
+        spans = batch.spans
         if spans is None:
-            raise ValueError("the Triton kernels need the batch's spans")
+            raise ValueError(
+                "The Triton kernels need `AttentionMetadata.spans`, but this batch was built without them."
+            )
+        shape = pages.shape
         tokens, heads, _ = query.shape
-        group, singles = heads // shape.heads, len(spans.singles.table)
-        # A thin batch would leave most of the device idle, so each sequence's keys are split among programs.
-        wanted = self._busy_programs // (singles * shape.heads) if tokens <= _THIN_TOKENS else 1
-        splits = max(1, min(_MOST_SPLITS, wanted))
-        parts = 1 + splits if splits > 1 else 1
+        group_size = heads // shape.heads
+        max_decodes = len(spans.singles.table)
+        decode_splits = self._choose_splits(tokens, decode_programs=max_decodes * shape.heads)
+        parts = 1 + decode_splits if decode_splits > 1 else 1
+        part_stride = tokens * heads
         out = query.new_empty(tokens, heads, shape.value_width)
-        partials = query.new_empty(parts, tokens, heads, shape.value_width, dtype=torch.float32)
-        log_sums = query.new_empty(parts, tokens, heads, dtype=torch.float32)
+        partial_outputs = query.new_empty(parts, tokens, heads, shape.value_width, dtype=torch.float32)
+        log_sum_exps = query.new_empty(parts, tokens, heads, dtype=torch.float32)
         constants = _shape_constants(shape)
         tiles = choose_tiles(self._tiles, max(shape.key_width, shape.value_width), query.element_size())
 
-        def run(work: SpanList, programs: int, span_tokens: int, tile: Tile, splits: int = 1, **flags: bool) -> None:
+        def attend_spans(
+            span_list: SpanList,
+            expected_spans: int,
+            span_tokens: int,
+            tile: Tile,
+            splits: int = 1,
+            prefix: bool = False,
+            after_prefix: bool = False,
+        ) -> None:
+            tiles_per_span = cdiv(span_tokens * group_size, tile.rows)
             launch(
                 attention.attend,
-                (shape.heads * cdiv(span_tokens * group, tile.rows), programs, splits),
-                *(query, pages.keys, pages.values, out, partials, log_sums),
-                *(work.table, work.count, spans.order, batch.positions, batch.block_table, spec.sinks),
-                *(*query.stride()[:2], batch.block_table.stride(0), tokens * heads, spec.scale, spec.window or 2**30),
+                (shape.heads * tiles_per_span, expected_spans, splits),
+                query,
+                pages.keys,
+                pages.values,
+                out,
+                partial_outputs,
+                log_sum_exps,
+                span_list.table,
+                span_list.count,
+                spans.order,
+                batch.positions,
+                batch.block_table,
+                spec.sinks,
+                query.stride(0),
+                query.stride(1),
+                batch.block_table.stride(0),
+                part_stride,
+                spec.scale,
+                spec.window or _NO_WINDOW,
                 SOFTCAP=float(spec.softcap or 0),
-                GROUP=group,
-                ROWS=tile.rows,
-                KEYS=tile.keys,
+                GROUP_SIZE=group_size,
+                TILE_ROWS=tile.rows,
+                TILE_KEYS=tile.keys,
+                PREFIX=prefix,
+                AFTER_PREFIX=after_prefix,
                 SPLIT=splits > 1,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                **{"PREFIX": False, "AFTER_PREFIX": False} | flags | constants,
+                **constants,
             )
 
-        run(spans.runs, cdiv(tokens, SPAN_TOKENS) + _SPARE_SPANS, SPAN_TOKENS, tiles.prefill)
-        run(spans.prefixes, cdiv(singles, _SPARE_SPANS), SPAN_TOKENS, tiles.prefill, PREFIX=True)
-        run(spans.singles, singles, 1, tiles.decode, splits, AFTER_PREFIX=True)
-        if splits > 1:
+        prefill_spans = cdiv(tokens, SPAN_TOKENS) + _SPARE_SPANS
+        prefix_spans = cdiv(max_decodes, _DECODES_PER_PREFIX_SPAN)
+        attend_spans(spans.runs, prefill_spans, SPAN_TOKENS, tiles.prefill)
+        attend_spans(spans.prefixes, prefix_spans, SPAN_TOKENS, tiles.prefill, prefix=True)
+        attend_spans(spans.singles, max_decodes, 1, tiles.decode, decode_splits, after_prefix=True)
+        if decode_splits > 1:
             launch(
                 attention.merge_splits,
-                (heads, singles),
-                *(out, partials, log_sums, spans.singles.table, spans.singles.count, spans.order),
-                *(tokens * heads, splits, shape.value_width, constants["VALUE_LANES"], _MOST_SPLITS),
+                (heads, max_decodes),
+                out,
+                partial_outputs,
+                log_sum_exps,
+                spans.singles.table,
+                spans.singles.count,
+                spans.order,
+                part_stride,
+                decode_splits,
+                VALUE_WIDTH=shape.value_width,
+                VALUE_WIDTH_PADDED=constants["VALUE_WIDTH_PADDED"],
+                MAX_SPLITS=_MAX_SPLITS,
             )
         return out
 
     def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
-        """In fp8, each output's weights have a scale, and so has each token's input."""
+        """In fp8, the weights of each output have a scale of their own, and so has each token's input."""
         outputs, inputs = weight.shape
-        if exact or not self.quantize or outputs % _FP8_SIDE or inputs % _FP8_SIDE:
+        fits_fp8 = outputs % FP8_SIZE_MULTIPLE == 0 and inputs % FP8_SIZE_MULTIPLE == 0
+        if exact or not self.quantize or not fits_fp8:
             return super().projection(weight, bias)
-        narrow, scales = _to_fp8(weight)
+        fp8_weight, weight_scales = _to_fp8(weight)
 
         def project(x: Tensor) -> Tensor:
-            rows, row_scales = _to_fp8(x.reshape(-1, inputs))
-            out = torch._scaled_mm(rows, narrow.T, row_scales, scales.T, bias, out_dtype=x.dtype)
+            fp8_x, x_scales = _to_fp8(x.reshape(-1, inputs))
+            out = fp8_linear(fp8_x, x_scales, fp8_weight, weight_scales, bias, x.dtype)
             return out.view(*x.shape[:-1], outputs)
 
         return project
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
-        out, (count, width) = torch.empty_like(x), x.shape
-        lanes = next_power_of_2(width)
-        at_once = max(1, _LANES // lanes)
+        rows, width = x.shape
+        out = torch.empty_like(x)
+        padded_width = next_power_of_2(width)
+        tile_rows = max(1, _TILE_WIDTH // padded_width)
+        warps = 4 if padded_width <= _TILE_WIDTH else 8
         launch(
-            rows.rms_norm,
-            (cdiv(count, at_once),),
-            *(x, add, weight, out, count, eps, width, lanes, at_once),
-            num_warps=4 if lanes <= _LANES else 8,
+            rowwise.rms_norm,
+            (cdiv(rows, tile_rows),),
+            x,
+            add,
+            weight,
+            out,
+            rows,
+            eps,
+            WIDTH=width,
+            WIDTH_PADDED=padded_width,
+            TILE_ROWS=tile_rows,
+            num_warps=warps,
         )
         return out
 
     def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        count, width = len(gate_and_up), gate_and_up.shape[1] // 2
-        out = gate_and_up.new_empty(count, width)
-        launch(rows.gated_silu, (count, cdiv(width, _LANES)), gate_and_up, out, width, _LANES)
+        rows = len(gate_and_up)
+        width = gate_and_up.shape[1] // 2
+        out = gate_and_up.new_empty(rows, width)
+        grid = (rows, cdiv(width, _TILE_WIDTH))
+        launch(rowwise.gated_silu, grid, gate_and_up, out, WIDTH=width, TILE_WIDTH=_TILE_WIDTH)
         return out
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        out, vocab_size = torch.empty_like(batch.rows), logits.shape[1]
+        vocab_size = logits.shape[1]
+        tokens = torch.empty_like(batch.rows)
         launch(
             sampling.sample,
-            (len(out),),
-            *(logits.contiguous(), batch.rows, batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.keys),
-            *(out, vocab_size, min(_LANES, next_power_of_2(vocab_size))),
+            (len(tokens),),
+            logits.contiguous(),
+            batch.rows,
+            batch.temperature,
+            batch.top_k,
+            batch.top_p,
+            batch.min_p,
+            batch.keys,
+            tokens,
+            VOCAB_SIZE=vocab_size,
+            TILE_WIDTH=min(_TILE_WIDTH, next_power_of_2(vocab_size)),
             num_warps=8,
         )
-        return out
+        return tokens
+
+    def _choose_splits(self, tokens: int, decode_programs: int) -> int:
+        """Say among how many programs to split each decoding sequence's keys, lest a small batch leave the GPU idle."""
+        if tokens > _MAX_TOKENS_TO_SPLIT:
+            return 1
+        wanted = self._programs_to_fill_gpu // decode_programs
+        return max(1, min(_MAX_SPLITS, wanted))
 
 
 def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    count, width = x.shape
-    out, scales = x.new_empty(count, width, dtype=torch.float8_e4m3fn), x.new_empty(count, 1, dtype=torch.float32)
-    launch(rows.to_fp8, (count,), x.contiguous(), out, scales, width, min(_LANES, next_power_of_2(width)))
+    """Return [rows, width] in fp8, and the [rows, 1] scales that restore it."""
+    rows, width = x.shape
+    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(rows, 1, dtype=torch.float32)
+    tile_width = min(_TILE_WIDTH, next_power_of_2(width))
+    launch(rowwise.to_fp8, (rows,), x.contiguous(), out, scales, WIDTH=width, TILE_WIDTH=tile_width)
     return out, scales
 
 
-def _shape_constants(shape: KvShape) -> dict[str, Any]:
+def _shape_constants(shape: KvShape) -> dict[str, int]:
+    """Return the compile-time constants that describe the KV cache."""
     return {
         "KV_HEADS": shape.heads,
         "KEY_WIDTH": shape.key_width,
-        "KEY_LANES": max(16, next_power_of_2(shape.key_width)),
+        "KEY_WIDTH_PADDED": max(_MIN_DOT_SIDE, next_power_of_2(shape.key_width)),
         "VALUE_WIDTH": shape.value_width,
-        "VALUE_LANES": max(16, next_power_of_2(shape.value_width)),
+        "VALUE_WIDTH_PADDED": max(_MIN_DOT_SIDE, next_power_of_2(shape.value_width)),
     }

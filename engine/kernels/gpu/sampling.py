@@ -1,7 +1,13 @@
-"""Sampling without a sort, one program a row. It gives the reference's tokens: see `engine.kernels.noise`.
+"""Sampling in Triton, without sorting the vocabulary. It gives the same tokens as the reference.
 
-Top-p needs no threshold. If the race's winner lies in the nucleus, it is the nucleus's winner too; if
-not, the race is run again among the tokens above it. With a top-p of 0.95, one row in 20 runs again.
+One program samples one row of logits, which it reads TILE_WIDTH tokens at a time. A token's weight is
+`exp((logit - max logit) / temperature)`. The tokens whose weights reach a threshold run the exponential race that
+`engine.kernels.noise` describes. Floats from 0 to 1 are in the same order as their bits, so thresholds are kept as
+bits, in int32s.
+
+Top-p is done by rejection, and needs no search for its threshold. If the race's winner lies in the nucleus, it is the
+nucleus's winner too. If not, the race is run again among the tokens that outweigh it. With a top-p of 0.95, one row in
+20 runs again.
 """
 
 from typing import TypeAlias
@@ -9,87 +15,119 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from engine.kernels.noise import BELOW_ONE, MIX_FIRST, MIX_SECOND
+from engine.kernels.noise import BELOW_ONE, BITS_OF_ONE, MURMUR_FIRST, MURMUR_SECOND
 
-_MIX_FIRST, _MIX_SECOND, _BELOW_ONE = tl.constexpr(MIX_FIRST), tl.constexpr(MIX_SECOND), tl.constexpr(BELOW_ONE)
-_BITS_OF_ONE = tl.constexpr(0x3F800000)
+_MURMUR_FIRST = tl.constexpr(MURMUR_FIRST)
+_MURMUR_SECOND = tl.constexpr(MURMUR_SECOND)
+_BELOW_ONE = tl.constexpr(BELOW_ONE)
+_BITS_OF_ONE = tl.constexpr(BITS_OF_ONE)
 
 Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * tl.full([], _MIX_FIRST, tl.uint32)
-    x = (x ^ (x >> 13)) * tl.full([], _MIX_SECOND, tl.uint32)
+def _murmur_mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * tl.full([], _MURMUR_FIRST, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full([], _MURMUR_SECOND, tl.uint32)
     return x ^ (x >> 16)
 
 
 @triton.jit
-def _weights(logits: Pointer, token: tl.tensor, peak: tl.tensor, heat: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    return tl.exp((tl.load(logits + token, mask=token < VOCAB, other=-float("inf")).to(tl.float32) - peak) / heat)
-
-
-@triton.jit
-def _best(scores: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    """The first token with the highest score."""
-    return tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))
-
-
-@triton.jit
-def _top_k_floor(
-    logits: Pointer, peak: tl.tensor, heat: tl.tensor, top_k: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
+def _load_weights(
+    logits: Pointer, token: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor, VOCAB_SIZE: tl.constexpr
 ) -> tl.tensor:
-    """The k-th weight. Floats from 0 to 1 are in the order of their bits; each pass moves a bound onto a weight."""
-    low, high = tl.full([], 0, tl.int32), tl.full([], _BITS_OF_ONE, tl.int32)
+    """Return the weights of the given tokens, and zero for those past the end of the vocabulary."""
+    scores = tl.load(logits + token, mask=token < VOCAB_SIZE, other=-float("inf")).to(tl.float32)
+    return tl.exp((scores - max_logit) / temperature)
+
+
+@triton.jit
+def _first_best_token(scores: tl.tensor, tokens: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tensor:
+    """Of the tokens that have the highest score, return the lowest."""
+    return tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB_SIZE - 1))
+
+
+@triton.jit
+def _top_k_threshold(
+    logits: Pointer,
+    max_logit: tl.tensor,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Return the bits of the k-th highest weight, by bisection. Each pass moves a bound onto an actual weight."""
+    low = tl.full([], 0, tl.int32)
+    high = tl.full([], _BITS_OF_ONE, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2
-        counts = tl.zeros([LANES], tl.int32)
-        above, below = tl.full([LANES], _BITS_OF_ONE, tl.int32), tl.zeros([LANES], tl.int32)
-        for start in range(0, VOCAB, LANES):
-            bits = _weights(logits, start + tl.arange(0, LANES), peak, heat, VOCAB).to(tl.int32, bitcast=True)
-            counts += (bits >= middle).to(tl.int32)
-            above = tl.where(bits >= middle, tl.minimum(above, bits), above)
-            below = tl.where(bits < middle, tl.maximum(below, bits), below)
+        counts = tl.zeros([TILE_WIDTH], tl.int32)
+        lowest_kept = tl.full([TILE_WIDTH], _BITS_OF_ONE, tl.int32)
+        highest_cut = tl.zeros([TILE_WIDTH], tl.int32)
+        for start in range(0, VOCAB_SIZE, TILE_WIDTH):
+            token = start + tl.arange(0, TILE_WIDTH)
+            bits = _load_weights(logits, token, max_logit, temperature, VOCAB_SIZE).to(tl.int32, bitcast=True)
+            is_kept = bits >= middle
+            counts += is_kept.to(tl.int32)
+            lowest_kept = tl.where(is_kept, tl.minimum(lowest_kept, bits), lowest_kept)
+            highest_cut = tl.where(bits < middle, tl.maximum(highest_cut, bits), highest_cut)
         count = tl.sum(counts)
-        low = tl.where(count >= top_k, tl.min(above), low)
-        high = tl.where(count == top_k, low, tl.where(count < top_k, tl.max(below), high))
+        low = tl.where(count >= top_k, tl.min(lowest_kept), low)
+        is_exact = count == top_k
+        high = tl.where(count < top_k, tl.max(highest_cut), high)
+        high = tl.where(is_exact, low, high)
     return low
 
 
 @triton.jit
-def _mass(
-    logits: Pointer, peak: tl.tensor, heat: tl.tensor, floor: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
+def _kept_mass(
+    logits: Pointer,
+    max_logit: tl.tensor,
+    temperature: tl.tensor,
+    threshold: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    sums = tl.zeros([LANES], tl.float32)
-    for start in range(0, VOCAB, LANES):
-        weights = _weights(logits, start + tl.arange(0, LANES), peak, heat, VOCAB)
-        sums += tl.where(weights.to(tl.int32, bitcast=True) >= floor, weights, 0.0)
+    """Return the sum of the weights that reach `threshold`."""
+    sums = tl.zeros([TILE_WIDTH], tl.float32)
+    for start in range(0, VOCAB_SIZE, TILE_WIDTH):
+        token = start + tl.arange(0, TILE_WIDTH)
+        weights = _load_weights(logits, token, max_logit, temperature, VOCAB_SIZE)
+        is_kept = weights.to(tl.int32, bitcast=True) >= threshold
+        sums += tl.where(is_kept, weights, 0.0)
     return tl.sum(sums)
 
 
 @triton.jit
-def _race(
+def _exponential_race(
     logits: Pointer,
-    peak: tl.tensor,
-    heat: tl.tensor,
-    floor: tl.tensor,
+    max_logit: tl.tensor,
+    temperature: tl.tensor,
+    threshold: tl.tensor,
     keys: Pointer,
-    VOCAB: tl.constexpr,
-    LANES: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    first_key, second_key = tl.load(keys).to(tl.uint32), tl.load(keys + 1).to(tl.uint32)
-    best, winners = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.int32)
-    for start in range(0, VOCAB, LANES):
-        token = start + tl.arange(0, LANES)
-        weights = _weights(logits, token, peak, heat, VOCAB)
-        bits = _mix(_mix(token.to(tl.uint32) ^ first_key) + second_key)
-        u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
-        # -log(1 - u), by its series where 1 - u would round u away.
-        variate = tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
-        scores = tl.where(weights.to(tl.int32, bitcast=True) >= floor, weights / variate, 0.0)
-        winners = tl.where(scores > best, token, winners)
-        best = tl.maximum(best, scores)
-    return _best(best, winners, VOCAB)
+    """Of the tokens that reach `threshold`, return the one whose weight / exponential variate is highest."""
+    first_key = tl.load(keys).to(tl.uint32)
+    second_key = tl.load(keys + 1).to(tl.uint32)
+    best_scores = tl.zeros([TILE_WIDTH], tl.float32)
+    best_tokens = tl.zeros([TILE_WIDTH], tl.int32)
+    for start in range(0, VOCAB_SIZE, TILE_WIDTH):
+        token = start + tl.arange(0, TILE_WIDTH)
+        weights = _load_weights(logits, token, max_logit, temperature, VOCAB_SIZE)
+        bits = _murmur_mix(token.to(tl.uint32) ^ first_key)
+        bits = _murmur_mix(bits + second_key)
+        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
+        # The variate is -log(1 - uniform). Its Taylor series is used where the subtraction would round `uniform` away.
+        is_small = uniform < 1 / 32
+        series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+        variate = tl.where(is_small, series, -tl.log(1 - uniform))
+        is_kept = weights.to(tl.int32, bitcast=True) >= threshold
+        scores = tl.where(is_kept, weights / variate, 0.0)
+        best_tokens = tl.where(scores > best_scores, token, best_tokens)
+        best_scores = tl.maximum(best_scores, scores)
+    return _first_best_token(best_scores, best_tokens, VOCAB_SIZE)
 
 
 @triton.jit
@@ -102,35 +140,44 @@ def sample(
     min_ps: Pointer,
     all_keys: Pointer,
     out: Pointer,
-    VOCAB: tl.constexpr,
-    LANES: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
 ) -> None:
-    """A floor is the bits of the lowest weight that is kept."""
+    """Write a token into `out` for each of `rows`. The arguments from `rows` to `all_keys` are a `SamplingBatch`."""
     index = tl.program_id(0)
-    logits, keys = all_logits + tl.load(rows + index) * VOCAB, all_keys + 2 * index
-    peaks, places = tl.full([LANES], -float("inf"), tl.float32), tl.zeros([LANES], tl.int32)
-    for start in range(0, VOCAB, LANES):
-        token = start + tl.arange(0, LANES)
-        scores = tl.load(logits + token, mask=token < VOCAB, other=-float("inf")).to(tl.float32)
-        places = tl.where(scores > peaks, token, places)
-        peaks = tl.maximum(peaks, scores)
-    winner, peak = _best(peaks, places, VOCAB), tl.max(peaks)
+    logits = all_logits + tl.load(rows + index) * VOCAB_SIZE
+    keys = all_keys + 2 * index
 
-    heat, top_k, top_p = tl.load(temperatures + index), tl.load(top_ks + index), tl.load(top_ps + index)
-    if heat > 0:
-        floor = tl.full([], 0, tl.int32)
-        if (top_k > 0) & (top_k < VOCAB):
-            floor = _top_k_floor(logits, peak, heat, top_k, VOCAB, LANES)
-        top_k_floor, floor = floor, tl.maximum(floor, tl.load(min_ps + index).to(tl.int32, bitcast=True))
-        winner = _race(logits, peak, heat, floor, keys, VOCAB, LANES)
+    # The first pass finds the highest logit, and with it the greedy token.
+    best_scores = tl.full([TILE_WIDTH], -float("inf"), tl.float32)
+    best_tokens = tl.zeros([TILE_WIDTH], tl.int32)
+    for start in range(0, VOCAB_SIZE, TILE_WIDTH):
+        token = start + tl.arange(0, TILE_WIDTH)
+        scores = tl.load(logits + token, mask=token < VOCAB_SIZE, other=-float("inf")).to(tl.float32)
+        best_tokens = tl.where(scores > best_scores, token, best_tokens)
+        best_scores = tl.maximum(best_scores, scores)
+    winner = _first_best_token(best_scores, best_tokens, VOCAB_SIZE)
+    max_logit = tl.max(best_scores)
+
+    temperature = tl.load(temperatures + index)
+    top_k = tl.load(top_ks + index)
+    top_p = tl.load(top_ps + index)
+    if temperature > 0:
+        top_k_threshold = tl.full([], 0, tl.int32)
+        if (top_k > 0) & (top_k < VOCAB_SIZE):
+            top_k_threshold = _top_k_threshold(logits, max_logit, temperature, top_k, VOCAB_SIZE, TILE_WIDTH)
+        min_p_threshold = tl.load(min_ps + index).to(tl.int32, bitcast=True)
+        threshold = tl.maximum(top_k_threshold, min_p_threshold)
+        winner = _exponential_race(logits, max_logit, temperature, threshold, keys, VOCAB_SIZE, TILE_WIDTH)
         if top_p < 1:
-            nucleus = top_p * _mass(logits, peak, heat, top_k_floor, VOCAB, LANES)
-            outside = tl.full([], 1, tl.int1)
-            while outside:
-                # The floor only rises, so this ends even if the logits are not numbers.
-                floor = tl.maximum(floor, _weights(logits, winner, peak, heat, VOCAB).to(tl.int32, bitcast=True)) + 1
-                ahead = _mass(logits, peak, heat, floor, VOCAB, LANES)
-                outside = (ahead >= nucleus) & (ahead > 0)
-                if outside:
-                    winner = _race(logits, peak, heat, floor, keys, VOCAB, LANES)
+            nucleus_mass = top_p * _kept_mass(logits, max_logit, temperature, top_k_threshold, VOCAB_SIZE, TILE_WIDTH)
+            is_rejected = tl.full([], 1, tl.int1)
+            while is_rejected:
+                winner_weight = _load_weights(logits, winner, max_logit, temperature, VOCAB_SIZE)
+                # The threshold only rises, so this loop ends even if the logits are NaN.
+                threshold = tl.maximum(threshold, winner_weight.to(tl.int32, bitcast=True)) + 1
+                mass_above = _kept_mass(logits, max_logit, temperature, threshold, VOCAB_SIZE, TILE_WIDTH)
+                is_rejected = (mass_above >= nucleus_mass) & (mass_above > 0)
+                if is_rejected:
+                    winner = _exponential_race(logits, max_logit, temperature, threshold, keys, VOCAB_SIZE, TILE_WIDTH)
     tl.store(out + index, winner)

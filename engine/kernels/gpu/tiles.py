@@ -1,7 +1,7 @@
-"""Attention's tile sizes, by card and head size. They are kept in `tiles.json`, beside this file.
+"""Chooses the attention kernel's tile sizes, by GPU and head size. They are kept in `tiles.json`, beside this file.
 
-The file has an entry for each architecture, such as `sm_90`, whose tiles compile without spilling registers.
-`python -m benchmarks.gpu.check` times other tiles on a card, and adds the fastest under that card's name.
+That file has an entry for each architecture, such as `sm_90`, whose tiles compile without spilling registers.
+`python -m benchmarks.gpu.check` times other tiles on a GPU, and adds the fastest under that GPU's name.
 """
 
 import json
@@ -13,54 +13,65 @@ TILES_FILE = Path(__file__).with_name("tiles.json")
 
 
 class Tile(NamedTuple):
+    """One launch configuration of the attention kernel."""
+
     rows: int
-    """Pairs of a token and a query head in one program."""
+    """The (token, query head) pairs in one program. FlashAttention calls this B_r."""
     keys: int
-    """Keys in one turn of the program's loop."""
+    """The keys in one iteration of the program's loop. FlashAttention calls this B_c."""
     warps: int
+    """Triton's `num_warps`."""
     stages: int
-    """Triton's `num_stages`. It is shared between the block table's load and the keys' load, which depends on it,
-    so keys are first prefetched at 5."""
+    """Triton's `num_stages`. The stages are shared between the load of the block table and the load of the keys, which
+    depends on it, so it takes at least 5 to prefetch keys."""
 
 
 class Tiles(NamedTuple):
+    """The tiles for one head size."""
+
     prefill: Tile
-    """For the spans of many queries: prompts and shared prefixes."""
+    """For the spans that have many queries: prompts and shared prefixes."""
     decode: Tile
     """For the sequences that have one query."""
 
 
 TileTable = dict[int, Tiles]
-"""One card's tiles, by the largest head size that each is for."""
+"""One GPU's tiles, by the largest head size that each is for."""
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
+    """A model of GPU."""
+
     name: str
     capability: int
-    """The compute capability without its point: 90 for an H100."""
+    """The compute capability without its point, such as 90 for an H100."""
     processors: int
-    """Its streaming multiprocessors."""
+    """The number of streaming multiprocessors."""
 
 
-# For float32, which has no use for tensor cores, and for heads that are larger than any in the table.
-_SMALLEST = Tile(rows=16, keys=16, warps=4, stages=2)
+# This is for float32, which has no use for tensor cores, and for heads that are larger than any in the table.
+_SMALLEST_TILE = Tile(rows=16, keys=16, warps=4, stages=2)
 
 
 def read_tiles(card: Card, path: Path = TILES_FILE) -> TileTable:
-    """The tiles that were measured on this card, and for other head sizes those of its architecture."""
+    """Return the tiles that were measured on this GPU, and for other head sizes those of its architecture."""
     entries = json.loads(path.read_bytes())
-    # Of the architectures with tensor cores, sm_89 has the least shared memory, so its tiles fit the unlisted ones.
-    nearest = "sm_89" if card.capability >= 80 else "sm_75"
-    of_architecture = entries.get(f"sm_{card.capability}", entries[nearest])
-    return {
-        int(head_size): Tiles(Tile(**tiles["prefill"]), Tile(**tiles["decode"]))
-        for head_size, tiles in (of_architecture | entries.get(card.name, {})).items()
-    }
+    architecture = f"sm_{card.capability}"
+    if architecture not in entries:
+        # Of the architectures whose tensor cores attention uses, sm_89 has the least shared memory, so its tiles fit
+        # the unlisted ones too.
+        architecture = "sm_89" if card.capability >= 80 else "sm_75"
+    measured = entries.get(card.name, {})
+    table = {}
+    for head_size, tiles in (entries[architecture] | measured).items():
+        table[int(head_size)] = Tiles(prefill=Tile(**tiles["prefill"]), decode=Tile(**tiles["decode"]))
+    return table
 
 
 def choose_tiles(table: TileTable, head_size: int, item_bytes: int) -> Tiles:
+    """Return the tiles for heads of `head_size` numbers, each of which takes `item_bytes`."""
     large_enough = [size for size in table if size >= head_size]
     if item_bytes > 2 or not large_enough:
-        return Tiles(_SMALLEST, _SMALLEST)
+        return Tiles(prefill=_SMALLEST_TILE, decode=_SMALLEST_TILE)
     return table[min(large_enough)]

@@ -26,28 +26,40 @@ def test_attention_over_ragged_steps_and_scattered_blocks(shape, extra):
 @pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16])
 def test_projection(rows, stored_as):
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(53, 700).to(stored_as).float(), torch.randn(53), torch.randn(1, rows, 700)
+    weight = torch.randn(53, 700).to(stored_as).float()
+    bias = torch.randn(53)
+    x = torch.randn(1, rows, 700)
     assert_close(TUNED.projection(weight, bias)(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("outputs", [53, 96])
 def test_a_product_gated_or_added_whether_or_not_its_outputs_fill_whole_panels(outputs):
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(2 * outputs, 70) / 8, torch.randn(2 * outputs), torch.randn(13, 70)
+    weight = torch.randn(2 * outputs, 70) / 8
+    bias = torch.randn(2 * outputs)
+    x = torch.randn(13, 70)
     gate, up = (x @ weight.T + bias).chunk(2, 1)
-    gated = matmul.project(x.numpy(), matmul.pack_gated(weight, bias, False), True, 2)
+    gated = matmul.project(x.numpy(), matmul.pack_gated(weight, bias, quantize=False), gated=True, threads=2)
     assert_close(torch.from_numpy(gated), torch.nn.functional.silu(gate) * up)
-    up, expected = up.contiguous(), up + gate
-    matmul.add_projection(up.numpy(), x.numpy(), matmul.pack(weight[:outputs], bias[:outputs], False), 2)
+    expected = up + gate
+    up = up.contiguous()
+    matmul.add_projection(
+        up.numpy(), x.numpy(), matmul.pack(weight[:outputs], bias[:outputs], quantize=False), threads=2
+    )
     assert_close(up, expected)
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 7), (13, 700), (2, 40_000)])
 def test_int8_is_exact_but_for_the_weights_rounding_and_never_overflows(rows, inputs):
     torch.manual_seed(0)
-    weight, x = torch.randint(-127, 128, (53, inputs)) / 64, torch.randn(rows, inputs)
-    weight[:, 0], weight[0], x[0] = 127 / 64, 127 / 64, 3
-    found, expected = CpuKernels(torch.get_num_threads(), quantize=True).projection(weight, None)(x), x @ weight.T
+    weight = torch.randint(-127, 128, (53, inputs)) / 64
+    x = torch.randn(rows, inputs)
+    weight[:, 0] = 127 / 64  # Every output's scale is then 1 / 64, so no weight is rounded.
+    # The first row and the first output make the largest possible sum.
+    weight[0] = 127 / 64
+    x[0] = 3
+    found = CpuKernels(torch.get_num_threads(), quantize=True).projection(weight, None)(x)
+    expected = x @ weight.T
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3e-3
 
 

@@ -18,7 +18,8 @@ def test_a_cards_own_tiles_replace_its_architectures_for_their_head_size(tmp_pat
     entry = {"128": {"prefill": measured._asdict(), "decode": measured._asdict()}}
     path = tmp_path / "tiles.json"
     path.write_text(json.dumps(json.loads(TILES_FILE.read_text()) | {"Mine": entry}))
-    mine, others = read_tiles(Card("Mine", 90, 1), path), read_tiles(Card("Another", 90, 1), path)
+    mine = read_tiles(Card("Mine", 90, 1), path)
+    others = read_tiles(Card("Another", 90, 1), path)
     assert choose_tiles(mine, 96, item_bytes=2).prefill == measured != choose_tiles(others, 96, item_bytes=2).prefill
     assert choose_tiles(mine, 64, item_bytes=2) == others[64]
 

@@ -26,7 +26,8 @@ from engine.kernels.inputs import SPAN_TOKENS
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the interpreter is off")
 TILES = read_tiles(Card("", 90, 132))
-WHOLE, SPLIT = gpu.TritonKernels(0, TILES), gpu.TritonKernels(6, TILES)
+WHOLE = gpu.TritonKernels(0, TILES)  # With no multiprocessors to fill, it never splits a sequence's keys.
+SPLIT = gpu.TritonKernels(6, TILES)
 
 
 @interpreted
@@ -148,8 +149,8 @@ def test_no_step_makes_the_host_wait_for_the_device(tiny, monkeypatch):
     model = Checkpoint(EngineConfig(tiny, random_weights=True)).load(torch.bfloat16, device)
     model.set_attn_implementation(PAGED_ATTENTION)
     fuse(model, SPLIT)
-    pieces = [LogprobsProcessor(), Bias(), Penalties(4, device)]
-    runner = PagedRunner(Network(model), KvCache(SPLIT, 16), Limits(4, 32, 64), device, True, pieces)
+    processors = [LogprobsProcessor(), Bias(), Penalties(4, device)]
+    runner = PagedRunner(Network(model), KvCache(SPLIT, 16), Limits(4, 32, 64), device, True, processors)
     scheduler = Scheduler(16, 4, 32)
     scheduler.submit(Submit(1, (5,) * 40, ((0, ()), (1, ())), Sampling(1, 5, 0.9, 0), 3, frozenset()))
     logits_options = LogitsOptions(((7, 1.0),), 2, 1.1, 0.5, 0.5, top_logprobs=2)

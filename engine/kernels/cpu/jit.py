@@ -1,0 +1,31 @@
+"""The decorators that compile the CPU kernels. All release the GIL, and none checks for division by zero."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit
+
+from engine.kernels.cpu.numba_internals import WITHOUT_REFERENCE_COUNTING
+
+Array = Any
+"""A numpy array, as a compiled function sees it."""
+Decorator = Callable[..., Any]
+
+compiled: Decorator = njit(nogil=True, error_model="numpy")
+"""For a function that other compiled functions call."""
+inlined: Decorator = njit(nogil=True, error_model="numpy", forceinline=True, **WITHOUT_REFERENCE_COUNTING)
+"""For an inner function that allocates no array, and so need not count references."""
+parallel: Decorator = njit(nogil=True, error_model="numpy", parallel=True)
+"""For a function with a `prange` loop, whose iterations are shared among threads."""
+cached: Decorator = njit(nogil=True, error_model="numpy", cache=True)
+"""For a function that Python calls. Its machine code, with all that it calls, is kept on disk."""
+
+
+def parallel_kernel(argument_types: list[str]) -> Any:
+    """Make a decorator that is both `parallel` and `cached`, for a function that returns nothing.
+
+    The types are in numba's notation, where "f4[:,::1]" is a contiguous float32 matrix. With them the function is
+    compiled once, and not again for each way in which its arguments happen to lie in memory.
+    """
+    signature = f"void({', '.join(argument_types)})"
+    return njit(signature, nogil=True, error_model="numpy", parallel=True, cache=True)

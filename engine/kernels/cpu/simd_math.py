@@ -1,0 +1,77 @@
+"""The exponential and SiLU of SIMD vectors of any length, computed in registers with no call into a maths library."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from engine.kernels.cpu.numba_internals import emit_llvm_call
+from engine.kernels.cpu.simd import INT32
+
+# Between these two arguments, the exponential is a normal float32.
+_LOWEST_ARGUMENT = -87.0
+_HIGHEST_ARGUMENT = 88.0
+# ln 2 is subtracted in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_TAYLOR_DEGREE = 7
+_FLOAT32_EXPONENT_BIAS = 127
+_FLOAT32_MANTISSA_BITS = 23
+
+
+def _emit_exp(builder: Any, vector: Any) -> Any:
+    """Emit exp(x) as 2**k * exp(r), where k is whole and r = x - k ln 2 is small enough for a Taylor series."""
+    floats = vector.type
+    lanes = floats.count
+    ints = ir.VectorType(INT32, lanes)
+
+    def constant(number: float) -> Any:
+        return floats([number] * lanes)
+
+    def multiply_add(left: Any, right: Any, addend: Any) -> Any:
+        return emit_llvm_call(builder, f"fmuladd.v{lanes}f32", floats, [left, right, addend])
+
+    underflows = builder.fcmp_ordered("<", vector, constant(_LOWEST_ARGUMENT))
+    x = builder.select(underflows, constant(0.0), vector)
+    overflows = builder.fcmp_ordered(">", x, constant(_HIGHEST_ARGUMENT))
+    x = builder.select(overflows, constant(_HIGHEST_ARGUMENT), x)
+
+    x_over_ln2 = builder.fmul(x, constant(1 / math.log(2)))
+    k = emit_llvm_call(builder, f"rint.v{lanes}f32", floats, [x_over_ln2])
+    r = multiply_add(k, constant(-_LN2_HIGH), x)
+    r = multiply_add(k, constant(-_LN2_LOW), r)
+
+    exp_r = constant(1 / math.factorial(_TAYLOR_DEGREE))
+    for power in reversed(range(_TAYLOR_DEGREE)):
+        exp_r = multiply_add(exp_r, r, constant(1 / math.factorial(power)))
+
+    # 2**k is made by writing k into the exponent bits of a float.
+    biased_k = builder.add(builder.fptosi(k, ints), ints([_FLOAT32_EXPONENT_BIAS] * lanes))
+    exponent_bits = builder.shl(biased_k, ints([_FLOAT32_MANTISSA_BITS] * lanes))
+    exp_x = builder.fmul(exp_r, builder.bitcast(exponent_bits, floats))
+    return builder.select(underflows, constant(0.0), exp_x)
+
+
+@intrinsic
+def exp(typing_context: Any, vector_type: Any) -> Any:
+    """Return the exponential, to a few units in the last place. Below -87 it is zero, and above 88 it stays finite."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (x,) = args
+        return _emit_exp(builder, x)
+
+    return vector_type(vector_type), codegen
+
+
+@intrinsic
+def silu(typing_context: Any, vector_type: Any) -> Any:
+    """Return `x / (1 + exp(-x))` for the number x in each lane."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (x,) = args
+        ones = x.type([1.0] * x.type.count)
+        exp_minus_x = _emit_exp(builder, builder.fneg(x))
+        return builder.fdiv(x, builder.fadd(ones, exp_minus_x))
+
+    return vector_type(vector_type), codegen
