@@ -1,1 +1,5 @@
-"""What producers and workers share: the job format, the store, the queue, the streams and the servers."""
+"""What producers and workers share, and the `fleet` command.
+
+`protocol/` has the stored form of jobs and results, `store/` all SQL, `queue/` the Celery queue, `streams/` the live
+text, and `local/` the servers and workers that Tokenmill starts on this machine.
+"""

@@ -1,3 +1,5 @@
+"""Runs the `fleet` command as `python -m fleet`."""
+
 from fleet.cli import main
 
 main()

@@ -1,20 +1,23 @@
-"""Durations as users type them."""
+"""Parsing durations as users type them, such as 90s, 15m or 6h."""
 
 import re
 
 from fleet.errors import InputError
 
-_UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
 Duration = str | float | None
+"""A number of seconds, a text such as "15m", or None for no limit."""
+
+_SECONDS_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(?P<number>\d{1,7}(?:\.\d*)?|\.\d+) ?(?P<unit>ms|[smhd]|)")
 
 
 def parse_duration(duration: Duration) -> float | None:
-    """A number is seconds."""
+    """The duration in seconds. A number without a unit is seconds already."""
     if duration is None:
         return None
     text = str(duration)
-    match = re.fullmatch(r"(\d{1,7}(?:\.\d*)?|\.\d+) ?(ms|[smhd]|)", text.strip())
-    if not match or not float(match[1]):
-        raise InputError(f"{text!r} is no duration. Give one above zero, such as 90, 90s, 15m or 6h.")
-    return float(match[1]) * _UNITS_S[match[2]]
+    match = _DURATION.fullmatch(text.strip())
+    if not match or float(match["number"]) == 0:
+        message = f"{text!r} is not a valid duration. Give one above zero, such as 90, 90s, 15m or 6h."
+        raise InputError(message, code="invalid_duration")
+    return float(match["number"]) * _SECONDS_PER_UNIT[match["unit"]]

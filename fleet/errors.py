@@ -1,11 +1,13 @@
-"""The errors that a user can expect. Each has a sentence that names the cause and the cure, and a stable code."""
+"""The errors that a user can expect. Each has a message that names the cause and what to do, and a stable code."""
 
 
 class TokenmillError(Exception):
-    """`code` names the kind of error for programs. It stays the same when the message is reworded."""
+    """The base of every expected error. A command prints its message, with no traceback."""
 
     exit_status: int
+    """The status with which a command exits after this error."""
     code = "error"
+    """The kind of error, for programs to test. It stays the same when the message is reworded."""
 
     def __init__(self, *args: object, code: str | None = None) -> None:
         super().__init__(*args)

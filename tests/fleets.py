@@ -1,4 +1,4 @@
-"""Fixtures with servers."""
+"""Fixtures that give a test a home, with or without running servers and workers."""
 
 from contextlib import closing
 
@@ -31,7 +31,7 @@ def live(tmp_path_factory, tiny):
 
 @pytest.fixture
 def client(live, monkeypatch):
-    """Of the live home, and working in its folder."""
+    """A `Client` of the live home. The test runs in that home's working folder."""
     for name, value in live.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(live.folder)
@@ -58,4 +58,6 @@ def idle(_servers):
 
 @pytest.fixture
 def fleet(idle, _servers):
-    return _servers[1]
+    """The connection to the idle home's servers."""
+    _, fleet = _servers
+    return fleet

@@ -14,19 +14,25 @@ ROOT = Path(__file__).parent.parent
 
 
 def fetch(request):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
+    """The body of a local web page. It uses no proxy, whatever the environment says."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(request, timeout=30) as response:
         return response.read()
 
 
 class Site(Sandbox):
+    """A working folder with a home of its own. `variables` are TOKENMILL_* variables, without that prefix."""
+
     def __init__(self, folder, programs=Path(sys.executable).parent, **variables):
-        super().__init__(folder, **{"THREADS": "1"} | variables)
+        variables.setdefault("THREADS", "1")
+        super().__init__(folder, **variables)
         self.programs = programs
 
     def argv(self, program):
         return [self.programs / program]
 
     def read(self, name):
+        """The rows of a JSONL file in the working folder."""
         return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
 
     @contextmanager
@@ -48,7 +54,9 @@ class Site(Sandbox):
             yield read
 
     def ask_flower(self, path, password=None, post=False):
+        """Call Flower's JSON API, by default with the right password."""
         flower = running_flower(self.servers.home)
         login = base64.b64encode(f"{flower.user}:{password or flower.password}".encode()).decode()
-        request = urllib.request.Request(flower.url + path, b"" if post else None, {"Authorization": f"Basic {login}"})
+        body = b"" if post else None
+        request = urllib.request.Request(flower.url + path, body, {"Authorization": f"Basic {login}"})
         return json.loads(fetch(request))

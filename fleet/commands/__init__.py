@@ -1,1 +1,1 @@
-"""The `fleet` command's subcommands."""
+"""The subcommands of `fleet`. They print, and the rest of the package only logs."""

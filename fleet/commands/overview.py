@@ -1,4 +1,4 @@
-"""The fleet at a glance: its workers, its open runs, and what is wrong."""
+"""What `fleet status` shows of the workers and the open runs: their tables, and the problems that they have."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,65 +8,106 @@ from typing import Self
 from fleet.store.database import Database
 from fleet.store.runs import Progress, models_kept_waiting, open_runs
 from fleet.store.workers import Worker, live_workers
+from fleet.wording import plural
 
 Table = list[tuple[object, ...]]
 
-_STARVED_S = 3
-_FULL_CACHE = 0.9
-_DOING = {
+_STARVED_AFTER_S = 3
+_FULL_KV_CACHE = 0.9
+
+_STATE_DESCRIPTIONS = {
     "loading": "is loading its model.",
-    "reloading": "is finishing its jobs, and then changes its weights.",
-    "draining": "is draining: it hands its jobs back and stops.",
+    "reloading": "is finishing its jobs, and will then change its weights.",
+    "draining": "is draining: it hands its jobs back and then stops.",
     "restarting": "is starting a new engine.",
     "stuck": "is stuck.",
-    "unfit": "takes no work, since it cannot load the fleet's weights.",
+    "unfit": "takes no work, because it cannot load the weights that the fleet serves.",
 }
+
+_WORKER_HEADINGS = ("Worker", "Model", "Device", "State", "Batch", "Waiting", "KV", "Hits", "Tokens/s")
+_RUN_HEADINGS = ("Run", "Model", "State", "Done", "Running", "Queued", "Failed")
 
 
 @dataclass(frozen=True, slots=True)
 class Overview:
+    """The fleet at one moment."""
+
     workers: list[Worker]
     runs: list[Progress]
     kept_waiting: set[str]
+    """The models whose jobs have been waiting for a worker for some seconds."""
 
     @classmethod
     def read(cls, db: Database) -> Self:
-        return cls(live_workers(db), open_runs(db), models_kept_waiting(db, _STARVED_S))
+        return cls(live_workers(db), open_runs(db), models_kept_waiting(db, _STARVED_AFTER_S))
 
     def problems(self) -> Iterator[str]:
-        served = {worker.model for worker in self.workers}
-        for each in self.runs:
-            name, model = each.run.name, each.run.model
-            if each.halted:
-                yield f"{name} paused itself, since its first jobs failed. `producer status {name}` tells why."
-            elif each.run_state == "active" and model not in served:
-                yield f"No worker serves {model}, so {name} waits. Start one: fleet up -m {shlex.quote(model)}"
+        """A message for each run that cannot go on, and for each worker that is not working at its best."""
+        for progress in self.runs:
+            yield from self._problems_of_run(progress)
         for worker in self.workers:
-            batch = f"{worker.running} of {worker.max_sequences} sequences"
-            if worker.state != "ready":
-                yield f"{worker.name} {_DOING[worker.state]} {worker.trouble or ''}".rstrip()
-            elif worker.hungry and worker.model in self.kept_waiting:
-                yield f"{worker.name} is starved: it runs {batch} while jobs wait. Check Redis, and the worker's log."
-            elif worker.waiting and worker.running < worker.max_sequences and worker.kv_use >= _FULL_CACHE:
-                yield f"{worker.name} runs only {batch}, since its KV cache is full. Give it more with --kv-cache."
+            yield from self._problems_of_worker(worker)
 
     def worker_table(self) -> Table:
         if not self.workers:
-            return [("No workers; `fleet up -m MODEL` starts them.",)]
-        rows: Table = [("Worker", "Model", "Device", "State", "Batch", "Waiting", "KV", "Hits", "Tokens/s")]
-        for w in self.workers:
-            state = "idle" if w.ready and not (w.running or w.waiting) else w.state
-            load = (f"{w.running}/{w.max_sequences}", w.waiting, f"{w.kv_use:.0%}", f"{w.prefix_hit_rate:.0%}")
-            rows.append((w.name, w.model, w.device or "-", state, *load, f"{w.tokens_per_second:,.0f}"))
+            return [("No workers are running. `fleet up -m MODEL` starts them.",)]
+        table: Table = [_WORKER_HEADINGS]
+        table += [_worker_row(worker) for worker in self.workers]
         if len(self.workers) > 1:
-            rows.append(("All", *[""] * 7, f"{sum(w.tokens_per_second for w in self.workers):,.0f}"))
-        return rows
+            total_speed = sum(worker.tokens_per_second for worker in self.workers)
+            totals = dict.fromkeys(_WORKER_HEADINGS, "") | {"Worker": "All", "Tokens/s": f"{total_speed:,.0f}"}
+            table.append(tuple(totals.values()))
+        return table
 
     def run_table(self) -> Table:
         if not self.runs:
             return [("No run has jobs to do.",)]
-        rows: Table = [("Run", "Model", "State", "Done", "Running", "Queued", "Failed")]
-        for each in self.runs:
-            counts = (f"{each.counts[status]:,}" for status in ("running", "queued", "failed"))
-            rows.append((each.run.name, each.run.model, each.state, f"{each.finished:,}/{each.run.total:,}", *counts))
-        return rows
+        table: Table = [_RUN_HEADINGS]
+        table += [_run_row(progress) for progress in self.runs]
+        return table
+
+    def _problems_of_run(self, progress: Progress) -> Iterator[str]:
+        name = progress.run.name
+        model = progress.run.model
+        is_served = any(worker.model == model for worker in self.workers)
+        if progress.halted:
+            yield f"{name} paused itself, because nearly all its first jobs failed. `producer status {name}` says why."
+        elif progress.run_state == "active" and not is_served:
+            yield f"No worker serves {model}, so {name} waits. Start one with: fleet up -m {shlex.quote(model)}"
+
+    def _problems_of_worker(self, worker: Worker) -> Iterator[str]:
+        batch = f"{worker.running:,} of {plural(worker.max_sequences, 'sequence')}"
+        has_free_slots = worker.running < worker.max_sequences
+        if worker.state != "ready":
+            yield f"{worker.name} {_STATE_DESCRIPTIONS[worker.state]} {worker.trouble or ''}".rstrip()
+        elif worker.hungry and worker.model in self.kept_waiting:
+            yield f"{worker.name} is starved: it runs {batch} while jobs wait. Check Redis, and the worker's log."
+        elif worker.waiting and has_free_slots and worker.kv_use >= _FULL_KV_CACHE:
+            yield f"{worker.name} runs only {batch}, because its KV cache is full. Give it more with --kv-cache."
+
+
+def _worker_row(worker: Worker) -> tuple[object, ...]:
+    is_idle = worker.ready and not worker.running and not worker.waiting
+    return (
+        worker.name,
+        worker.model,
+        worker.device or "-",
+        "idle" if is_idle else worker.state,
+        f"{worker.running}/{worker.max_sequences}",
+        worker.waiting,
+        f"{worker.kv_use:.0%}",
+        f"{worker.prefix_hit_rate:.0%}",
+        f"{worker.tokens_per_second:,.0f}",
+    )
+
+
+def _run_row(progress: Progress) -> tuple[object, ...]:
+    return (
+        progress.run.name,
+        progress.run.model,
+        progress.state,
+        f"{progress.finished:,}/{progress.run.total:,}",
+        f"{progress.counts['running']:,}",
+        f"{progress.counts['queued']:,}",
+        f"{progress.counts['failed']:,}",
+    )

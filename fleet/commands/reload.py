@@ -1,4 +1,4 @@
-"""`fleet reload`."""
+"""`fleet reload`, which changes a model's weights on all its workers without restarting them."""
 
 import time
 from typing import Annotated
@@ -10,49 +10,73 @@ from fleet.connection import connect
 from fleet.errors import InputError, UnavailableError
 from fleet.settings import Settings, model_name
 from fleet.store.database import Database
-from fleet.store.reloads import add_reload, read_reload
+from fleet.store.reloads import Reload, add_reload, read_reload
 from fleet.store.workers import Worker, live_workers, served_models
+from fleet.wording import join_with_and
 
 _POLL_S = 0.25
 
+Model = Annotated[str, typer.Argument(help="The model, named as it was when its workers were started.")]
+Weights = Annotated[
+    str,
+    typer.Option(
+        metavar="CHECKPOINT", help="The new weights: a folder or a Hugging Face id. They must have the model's shapes."
+    ),
+]
 
-def reload(
-    model: Annotated[str, typer.Argument(help="As the workers were started with it.")],
-    weights: Annotated[str, typer.Option(help="A checkpoint of the same shape: a folder, or a Hugging Face id.")],
-) -> None:
-    """Change a model's weights on every worker, and print their revision. Running jobs finish with the old ones."""
-    model, weights = model_name(model), model_name(weights)
+
+def reload(model: Model, weights: Weights) -> None:
+    """Change a model's weights on every worker, and print the revision of the new weights.
+
+    Running jobs finish with the old weights. If no worker can load the new ones, the old ones go on serving.
+    """
+    model = model_name(model)
+    weights = model_name(weights)
     with connect(Settings.from_environment(), with_redis=False) as fleet:
         served = served_models(fleet.db)
         if served and model not in served:
-            raise InputError(f"No worker serves {model}; they serve {' and '.join(served)}. Nothing was changed.")
+            message = f"No worker serves {model}, so nothing was changed. The workers serve {join_with_and(served)}."
+            raise InputError(message, code="model_not_served")
         number = add_reload(fleet.db, model, weights).number
         if not served:
             say("No worker is running. The first to start will try these weights, and keep the old ones if they fail.")
             return
-        say("The workers finish their running jobs, and then load the weights. Ctrl-C does not stop them.")
+        say("The workers will finish their running jobs, and then load the weights. Ctrl-C does not stop them.")
         with fleet.db.patiently():
-            print(_await_workers(fleet.db, model, number))
+            revision = _wait_for_revision(fleet.db, model, number)
+        say("Every worker serves the new weights.")
+        print(revision)
 
 
-def _await_workers(db: Database, model: str, number: int) -> str:
-    def has_answered(worker: Worker) -> bool:
-        return worker.tried >= number and worker.state in ("ready", "unfit")
-
+def _wait_for_revision(db: Database, model: str, number: int) -> str:
+    """Wait until every worker has tried the weights. Return their revision, or raise why they are not served."""
     while True:
         workers = live_workers(db, model)
-        verdict = read_reload(db, model, number)
-        if verdict.refusal:
-            raise InputError(f"The old weights go on serving. {verdict.refusal}")
+        request = read_reload(db, model, number)
+        if request.refusal:
+            message = f"No worker can load the new weights, so the old weights go on serving. {request.refusal}"
+            raise InputError(message, code="reload_refused")
         if not workers:
-            raise UnavailableError("The workers have gone. The next to start will take these weights.")
-        is_decided = not verdict.on_trial or any(worker.tried > number for worker in workers)
-        if is_decided and all(map(has_answered, workers)):
-            break
+            message = f"All workers of {model} have stopped. The next one to start will load the new weights."
+            raise UnavailableError(message, code="no_workers")
+        if _have_all_tried(workers, request):
+            return _served_revision(workers, request)
         time.sleep(_POLL_S)
-    if unfit := [f"\n  {worker.name}: {worker.trouble}" for worker in workers if worker.state == "unfit"]:
-        raise UnavailableError(f"These workers take no work until they can load the new weights:{''.join(unfit)}")
-    if not verdict.revision or any(worker.revision != verdict.revision for worker in workers):
-        raise InputError("A later reload has replaced this one.")
-    say("Every worker serves the new weights.")
-    return verdict.revision
+
+
+def _have_all_tried(workers: list[Worker], request: Reload) -> bool:
+    is_superseded = any(worker.tried > request.number for worker in workers)
+    if request.on_trial and not is_superseded:
+        return False
+    return all(worker.tried >= request.number and worker.state in ("ready", "unfit") for worker in workers)
+
+
+def _served_revision(workers: list[Worker], request: Reload) -> str:
+    unfit = [f"  {worker.name}: {worker.trouble}" for worker in workers if worker.state == "unfit"]
+    if unfit:
+        lines = ["These workers take no work until they can load the new weights:", *unfit]
+        raise UnavailableError("\n".join(lines), code="reload_incomplete")
+    if not request.revision or any(worker.revision != request.revision for worker in workers):
+        message = "A later `fleet reload` has replaced this one, so the workers do not serve these weights."
+        raise InputError(message, code="reload_superseded")
+    return request.revision

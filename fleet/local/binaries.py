@@ -1,55 +1,67 @@
-"""The Postgres and Redis programs, fetched from conda-forge once for all homes."""
+"""Finding the Postgres and Redis programs. They are fetched on first use, into a cache that all homes share."""
 
-import asyncio
 import logging
-import os
+import subprocess
 from pathlib import Path
 
 from fleet.errors import UnavailableError
-from fleet.local.locks import hold
+from fleet.local.daemon import own_command
 from fleet.settings import Settings
+from fleet.wording import join_with_and
 
 log = logging.getLogger(__name__)
 
-POSTGRES_MAJOR, REDIS_MAJOR = 18, 8
+POSTGRES_MAJOR = 18
+REDIS_MAJOR = 8
+
+INSTALLED_MARKER = ".installed"
+"""The programs hold their own path, so they cannot be installed aside and then moved. This file says they are whole."""
+
 _PROGRAMS = ("initdb", "postgres", "redis-server")
+
+# Under root, Postgres runs as the user nobody, who must be able to read its programs.
+_READABLE_BY_ALL = 0o022
 
 
 def server_bin(settings: Settings) -> Path:
-    if folder := settings.server_bin:
-        if missing := [name for name in _PROGRAMS if not (folder / name).is_file()]:
-            raise UnavailableError(f"TOKENMILL_SERVER_BIN names {folder}, which lacks {', '.join(missing)}.")
-        return folder
-    # The programs hold their own path, so they are installed in place and marked when whole.
+    """The folder that has the servers' programs."""
+    if settings.server_bin:
+        _require_programs(settings.server_bin)
+        return settings.server_bin
     prefix = settings.cache / f"postgres{POSTGRES_MAJOR}-redis{REDIS_MAJOR}"
-    installed = prefix / ".installed"
-    if not installed.exists():
-        mask = os.umask(0o022)  # Under root, Postgres runs as nobody.
-        try:
-            prefix.mkdir(parents=True, exist_ok=True)
-            with hold(prefix.with_suffix(".lock")):
-                if not installed.exists():
-                    log.info("Fetching Postgres and Redis into %s. This happens once.", prefix)
-                    asyncio.run(_install(prefix))
-                    installed.touch()
-        except Exception as error:  # rattler's errors have no common base.
-            raise UnavailableError(
-                f"Cannot fetch Postgres and Redis into {prefix}. Check the network and TOKENMILL_CACHE, or name"
-                f" a folder that has {', '.join(_PROGRAMS)} in TOKENMILL_SERVER_BIN. ({error})"
-            ) from error
-        finally:
-            os.umask(mask)
+    if not (prefix / INSTALLED_MARKER).exists():
+        _fetch(prefix)
     return prefix / "bin"
 
 
-async def _install(prefix: Path) -> None:
-    import rattler
+def _require_programs(folder: Path) -> None:
+    missing = [name for name in _PROGRAMS if not (folder / name).is_file()]
+    if missing:
+        raise UnavailableError(
+            f"TOKENMILL_SERVER_BIN names {folder}, which lacks {join_with_and(missing)}."
+            " Name a folder that has them, or unset it so that they are fetched.",
+            code="server_programs_missing",
+        )
 
-    downloads = prefix.with_name("downloads")
-    packages = await rattler.solve(
-        ["conda-forge"],
-        [f"postgresql {POSTGRES_MAJOR}.*", f"redis-server {REDIS_MAJOR}.*"],
-        gateway=rattler.Gateway(cache_dir=downloads / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
+
+def _fetch(prefix: Path) -> None:
+    """Run the installer in a process of its own.
+
+    It needs an asyncio loop, which cannot be started within a notebook's. It also needs its own umask, which in this
+    process would apply to every thread.
+    """
+    log.info("Fetching Postgres and Redis into %s. This happens only once.", prefix)
+    installer = subprocess.run(
+        own_command("fleet.local.installer", str(prefix)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        umask=_READABLE_BY_ALL,
+        check=False,
     )
-    await rattler.install(packages, prefix, cache_dir=downloads / "packages", show_progress=False)
+    if not (prefix / INSTALLED_MARKER).exists():
+        raise UnavailableError(
+            f"Cannot fetch Postgres and Redis into {prefix}. Check the network and TOKENMILL_CACHE, or set"
+            f" TOKENMILL_SERVER_BIN to a folder that has {join_with_and(_PROGRAMS)}. ({installer.stderr.strip()})",
+            code="server_programs_missing",
+        )

@@ -16,76 +16,98 @@ from fleet.local.home import Home
 from fleet.local.locks import hold, is_held
 
 _POLL_S = 0.01
-
-
-def own_command(package: str, *arguments: str) -> list[str]:
-    """-P keeps a user's own engine.py or worker.py in the working folder from being imported."""
-    return [sys.executable, "-P", "-m", package, *arguments]
-
-
-def last_lines(path: Path, count: int) -> list[str]:
-    with path.open(errors="replace") as file:
-        return [line.rstrip("\n") for line in deque(file, maxlen=count)]
+_STOP_TIMEOUT_S = 40
+_LOG_LINES_SHOWN = 4
 
 
 class Daemon:
-    """The process inherits a lock on its pid file, so a reused pid or a zombie is never taken for it."""
+    """A named background process of a home, with a log and a pid file.
+
+    The process inherits a lock on its pid file, and counts as running only while that is held. So neither a zombie nor
+    another process that has got the same pid is ever taken for it.
+    """
 
     def __init__(self, home: Home, name: str) -> None:
         self.name = name
         self.log = home.logs / f"{name}.log"
         self.child: subprocess.Popen[bytes] | None = None
+        """The process, if this object has started it."""
         self._pid_file = home.pids / name
 
     @property
     def pid(self) -> int | None:
-        """None unless it runs."""
-        if self._pid_file.exists() and is_held(self._pid_file) and (pid := self._pid_file.read_text()):
-            return int(pid)
-        return None
+        """The process's id, or None if it is not running."""
+        if not self._pid_file.exists() or not is_held(self._pid_file):
+            return None
+        text = self._pid_file.read_text()
+        return int(text) if text else None
 
     def start(self, command: Sequence[str | Path], stdin: int = subprocess.DEVNULL, **options: Any) -> None:
-        """Call this under the home's control lock. In its own session, the process is spared Ctrl-C."""
-        with hold(self._pid_file) as lock, self.log.open("ab") as log:
-            lock.truncate(0)
+        """Start the process, with these further `options` for Popen. Call this under the home's control lock."""
+        with hold(self._pid_file) as pid_file, self.log.open("ab") as log:
+            pid_file.truncate(0)
             self.child = subprocess.Popen(
                 command,
                 stdin=stdin,
                 stdout=log,
                 stderr=log,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
+                pass_fds=[pid_file.fileno()],
+                start_new_session=True,  # Ctrl-C in the terminal must not reach it.
                 **options,
             )
-            lock.write(b"%d" % self.child.pid)
+            pid_file.write(str(self.child.pid).encode())
 
     def wait_until(self, ready: Callable[[], object]) -> None:
+        """Wait until `ready` returns something true. If the process exits first, raise the end of its log."""
         while not ready():
             if not self.pid:
-                raise UnavailableError(self.last_words())
+                raise UnavailableError(self.describe_exit(), code="server_exited")
             time.sleep(_POLL_S)
 
-    def last_words(self) -> str:
-        lines = "".join(f"\n  {line}" for line in last_lines(self.log, 4))
-        return f"{self.name} has stopped. {self.log} ends with:{lines}"
+    def describe_exit(self) -> str:
+        lines = [f"{self.name} has stopped. Its log, {self.log}, ends with:"]
+        lines += [f"  {line}" for line in self.last_log_lines(_LOG_LINES_SHOWN)]
+        return "\n".join(lines)
 
-    def signal(self, number: int) -> None:
-        if pid := self.pid:
+    def last_log_lines(self, count: int) -> list[str]:
+        with self.log.open(errors="replace") as file:
+            return [line.rstrip("\n") for line in deque(file, maxlen=count)]
+
+    def send_signal(self, number: int) -> int | None:
+        """Signal the process if it is running, and return its pid."""
+        pid = self.pid
+        if pid:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
+        return pid
 
-    def join(self, patience_s: float = 40) -> None:
-        """Wait for the process to end, and kill it if it takes too long."""
-        deadline = time.monotonic() + patience_s
-        while self.pid and time.monotonic() < deadline:
+    def wait_for_exit(self, pid: int | None, timeout_s: float) -> None:
+        """Wait until the process with this pid has exited, and kill it if that takes too long.
+
+        Another thread or command may start a new process under the same name meanwhile. That one is left alone.
+        """
+        deadline = time.monotonic() + timeout_s
+        while pid and self.pid == pid:
+            if time.monotonic() >= deadline:
+                self.send_signal(signal.SIGKILL)
+                break
             time.sleep(_POLL_S)
-        self.signal(signal.SIGKILL)
         if self.child:
-            self.child.communicate()
+            if self.child.stdin:
+                self.child.stdin.close()
+            self.child.wait()
 
 
-def stop_all(daemons: Sequence[Daemon]) -> None:
-    for daemon in daemons:
-        daemon.signal(signal.SIGTERM)
-    for daemon in daemons:
-        daemon.join()
+def stop_all(
+    daemons: Sequence[Daemon], signal_number: int = signal.SIGTERM, timeout_s: float = _STOP_TIMEOUT_S
+) -> None:
+    """Ask all the processes to stop at once, and then wait for each."""
+    pids = [daemon.send_signal(signal_number) for daemon in daemons]
+    for daemon, pid in zip(daemons, pids, strict=True):
+        daemon.wait_for_exit(pid, timeout_s)
+
+
+def own_command(package: str, *arguments: str) -> list[str]:
+    """The command line that runs one of Tokenmill's own programs with this Python."""
+    # -P keeps a user's own engine.py or worker.py in the working folder from being imported.
+    return [sys.executable, "-P", "-m", package, *arguments]

@@ -1,21 +1,26 @@
-"""Flower, behind a password."""
+"""Running Flower, Celery's web page for tasks and workers, behind a password."""
 
 import json
 import logging
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from fleet.errors import InputError, UnavailableError
+from fleet.local.daemon import Daemon, own_command
 from fleet.local.home import Home
-from fleet.local.locks import hold, is_held
+from fleet.local.locks import is_held, locked
 from fleet.store.database import Database
 
 log = logging.getLogger(__name__)
 
 _USER = "tokenmill"
 _USUAL_PORT = 5555
-_MOST_TASKS = 10_000  # Flower keeps about 5 KB for each.
+_ANY_FREE_PORT = 0
+_MAX_TASKS = 10_000  # Flower keeps about 5 KB for each.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,51 +31,93 @@ class FlowerLogin:
 
 
 def running_flower(home: Home) -> FlowerLogin | None:
-    path = home.path / "flower.json"
-    if path.exists() and is_held(path) and (text := path.read_text()):
-        return FlowerLogin(**json.loads(text))
-    return None
+    """How to log in to the home's Flower, or None if that is not running."""
+    path = _login_file(home)
+    if not path.exists() or not is_held(path):
+        return None
+    text = path.read_text()
+    if not text:
+        return None
+    return FlowerLogin(**json.loads(text))
+
+
+def flower_daemon(home: Home) -> Daemon:
+    return Daemon(home, "flower")
+
+
+def start_flower(home: Home) -> None:
+    """Start Flower in the background unless it is running, and wait until it listens."""
+    daemon = flower_daemon(home)
+    with home.control():
+        if not daemon.pid and not running_flower(home):
+            daemon.start(own_command("fleet", "flower"))
+    daemon.wait_until(lambda: running_flower(home))
 
 
 def serve_flower(
     home: Home, db: Database, redis_url: str, address: str, port: int | None, password: str | None
 ) -> None:
-    """With no `port`, take the usual one, or any if that is in use."""
+    """Run Flower in this process until it is interrupted. With no `port`, take the usual one, or any that is free."""
     from flower.app import Flower
     from flower.options import options
     from flower.urls import settings
 
-    from fleet.local.flower_upkeep import keep_current
+    from fleet.local.flower_refresh import keep_flower_current
     from fleet.queue.celery_queue import celery_app
 
-    if other := running_flower(home):
-        raise InputError(f"Flower already runs at {other.url}. `fleet status` shows its password.")
-    password = password or _kept_password(home)
-    options.address, options.max_tasks, options.basic_auth = address, _MOST_TASKS, [f"{_USER}:{password}"]
+    other = running_flower(home)
+    if other:
+        message = f"Flower is already running at {other.url}. `fleet status` shows its password."
+        raise InputError(message, code="flower_already_running")
+    password = password or _stored_password(home)
+    options.address = address
+    options.basic_auth = [f"{_USER}:{password}"]
+    options.max_tasks = _MAX_TASKS
     options.tasks_columns = "uuid,state,args,result,received,runtime,worker"
     flower = Flower(capp=celery_app(redis_url), options=options, **settings)
-    for options.port in (_USUAL_PORT, 0) if port is None else (port,):
-        with suppress(OSError):
-            url = f"http://{address}:{flower.start_http_server()}"
-            break
-    else:
-        raise UnavailableError(f"Flower cannot listen on {address}:{options.port}. Choose another --port.")
-    path = home.path / "flower.json"
-    path.touch(mode=0o600)
-    with hold(path) as file:
-        file.truncate(0)
-        file.write(json.dumps(asdict(FlowerLogin(url, _USER, password))).encode())
-        file.flush()
-        log.info("Flower is at %s, for the user %s. `fleet status` shows the password.", url, _USER)
-        try:
-            keep_current(flower, db)
+    url = _listen(flower, options, port)
+    try:
+        with _publish_login(home, FlowerLogin(url, _USER, password)):
+            log.info("Flower is at %s, for the user %s. `fleet status` shows the password.", url, _USER)
+            keep_flower_current(flower, db)
             flower.start()
+    finally:
+        flower.stop()
+
+
+def _listen(flower: Any, options: Any, port: int | None) -> str:
+    """Open Flower's port, and return its URL."""
+    candidates = [_USUAL_PORT, _ANY_FREE_PORT] if port is None else [port]
+    for candidate in candidates:
+        options.port = candidate
+        with suppress(OSError):
+            bound_port = flower.start_http_server()
+            return f"http://{options.address}:{bound_port}"
+    message = f"Flower cannot listen on {options.address}:{options.port}. Choose another --port or --address."
+    raise UnavailableError(message, code="cannot_listen")
+
+
+@contextmanager
+def _publish_login(home: Home, login: FlowerLogin) -> Iterator[None]:
+    """Within this block, `running_flower` finds the login. The file's lock shows that Flower is still alive."""
+    path = _login_file(home)
+    path.touch(mode=0o600)
+    with locked(path) as file:
+        file.truncate(0)
+        file.write(json.dumps(asdict(login)).encode())
+        file.flush()
+        try:
+            yield
         finally:
             file.truncate(0)
-            flower.stop()
 
 
-def _kept_password(home: Home) -> str:
+def _login_file(home: Home) -> Path:
+    return home.path / "flower.json"
+
+
+def _stored_password(home: Home) -> str:
+    """The home's password for Flower, which is generated on first use."""
     path = home.path / "flower-password"
     path.touch(mode=0o600)
     if not path.read_text():

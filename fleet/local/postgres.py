@@ -1,4 +1,4 @@
-"""The local Postgres. It listens on a socket in a private folder, and on the network only if asked."""
+"""The local Postgres. It listens on a Unix socket in a private folder, and on the network only if asked to."""
 
 import os
 import pwd
@@ -6,24 +6,33 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleet.errors import UnavailableError
-from fleet.local.daemon import Daemon
+from fleet.local.daemon import Daemon, stop_all
 from fleet.local.home import Home
-from fleet.local.network import REMOTE_USER, listening_of
+from fleet.local.network import REMOTE_USER, USUAL_POSTGRES_PORT, network_access
 
 _USER = "tokenmill"
-_SETTINGS = ("max_connections=400", "max_wal_size=4GB", "jit=off")
-_ACCESS = f"local all all trust\nhost postgres {REMOTE_USER} all scram-sha-256\n"
+_SERVER_FLAGS = ("--max_connections=400", "--max_wal_size=4GB", "--jit=off")
+_STOP_TIMEOUT_S = 300
+
+# This replaces the pg_hba.conf of initdb, which trusts everyone who connects over loopback.
+_ACCESS_RULES = f"local all all trust\nhost postgres {REMOTE_USER} all scram-sha-256\n"
+
+# Postgres writes its pid and its state on these lines of postmaster.pid.
+_PID_LINE = 0
+_STATE_LINE = 7
 
 
 class LocalPostgres:
+    """The Postgres of one home."""
+
     def __init__(self, home: Home) -> None:
         self.daemon = Daemon(home, "postgres")
+        self._home = home
         self._data = home.path / "postgres"
         self._sockets = home.sockets / "postgres"
-        self._home = home
 
     @property
     def url(self) -> str:
@@ -31,63 +40,111 @@ class LocalPostgres:
 
     @property
     def _port(self) -> int:
-        """It names the socket too."""
-        return listening.postgres_port if (listening := listening_of(self._home)) else 5432
+        """The port is also part of the Unix socket's name."""
+        access = network_access(self._home)
+        return access.postgres_port if access else USUAL_POSTGRES_PORT
 
     def start(self, programs: Path) -> None:
+        """Start the server from this folder of programs. The database is created on the first start."""
         if not self._data.exists():
-            self._create(programs)
+            self._create_database(programs)
         self._check_version(programs)
         _make_own_folder(self._sockets)
-        self._clear_stale_locks()
-        data, identity = _entering(self._data)
-        listening, access = listening_of(self._home), self._sockets / "access.conf"
-        access.write_text(_ACCESS)  # initdb's own file trusts all who come over loopback.
-        access.chmod(0o644)
-        network = (f"listen_addresses={listening.address if listening else ''}", f"hba_file={access}")
-        settings = [f"--{setting}" for setting in (*_SETTINGS, *network)]
-        command = [str(programs / "postgres"), "-D", data, "-k", str(self._sockets), "-p", str(self._port), *settings]
-        self.daemon.start(command, **identity)
+        self._remove_stale_lock_files()
+        rules_file = self._sockets / "access.conf"
+        rules_file.write_text(_ACCESS_RULES)
+        rules_file.chmod(0o644)
+        access = network_access(self._home)
+        address = access.address if access else ""
+        launch = _entering(self._data)
+        command = [str(programs / "postgres"), "-D", launch.data_path, "-k", str(self._sockets), "-p", str(self._port)]
+        command += _SERVER_FLAGS
+        command += [f"--listen_addresses={address}", f"--hba_file={rules_file}"]
+        self.daemon.start(command, **launch.popen_options)
 
     def is_ready(self) -> bool:
-        """Postgres writes its pid on the first line of this file, and its state on the eighth."""
         try:
             lines = (self._data / "postmaster.pid").read_text().splitlines()
         except FileNotFoundError:
             return False
-        return len(lines) >= 8 and lines[0] == str(self.daemon.pid) and lines[7].strip() == "ready"
+        if len(lines) <= _STATE_LINE:
+            return False
+        return lines[_PID_LINE] == str(self.daemon.pid) and lines[_STATE_LINE].strip() == "ready"
 
     def stop(self) -> None:
-        self.daemon.signal(signal.SIGINT)  # The fast shutdown, which does not wait for clients.
-        self.daemon.join(patience_s=300)
+        # SIGINT asks for Postgres's fast shutdown, which does not wait for clients to leave.
+        stop_all([self.daemon], signal.SIGINT, _STOP_TIMEOUT_S)
 
-    def _create(self, programs: Path) -> None:
-        """Made aside and renamed, so that an interruption leaves no half of a database."""
+    def _create_database(self, programs: Path) -> None:
+        """It is made aside and then renamed, so that an interruption does not leave half a database."""
         draft = self._data.with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
         _make_own_folder(draft)
-        data, identity = _entering(draft)
-        command = [str(programs / "initdb"), "-D", data, "-U", _USER, "--auth=trust", "-E", "UTF8", "--locale=C"]
-        _run(command, **identity)
+        launch = _entering(draft)
+        command = [str(programs / "initdb"), "-D", launch.data_path, "-U", _USER]
+        command += ["--auth=trust", "-E", "UTF8", "--locale=C"]
+        _run(command, **launch.popen_options)
         draft.rename(self._data)
 
-    def _clear_stale_locks(self) -> None:
-        """Postgres takes any process with its old pid for itself, even a zombie or, in a new container, a stranger."""
+    def _remove_stale_lock_files(self) -> None:
+        """Postgres refuses to start while any process has the pid in these files.
+
+        After a crash that may be a zombie or, in a new container, a process that has nothing to do with it.
+        """
         for path in (self._data / "postmaster.pid", self._sockets / f".s.PGSQL.{self._port}.lock"):
-            if path.exists() and not _is_postgres(path.read_text().partition("\n")[0]):
+            if not path.exists():
+                continue
+            pid, _, _ = path.read_text().partition("\n")
+            if not _is_live_postgres(pid):
                 path.unlink()
 
     def _check_version(self, programs: Path) -> None:
-        wanted = (self._data / "PG_VERSION").read_text().strip()
-        found = _run([str(programs / "postgres"), "--version"]).split()[2].split(".")[0]
-        if wanted != found:
+        data_major = (self._data / "PG_VERSION").read_text().strip()
+        program_major = _major_version(programs)
+        if data_major != program_major:
             raise UnavailableError(
-                f"{self._data} was made by Postgres {wanted}, and {programs} has Postgres {found}."
-                f" Name a folder with Postgres {wanted} in TOKENMILL_SERVER_BIN."
+                f"The database in {self._data} was made by Postgres {data_major}, but {programs} has Postgres"
+                f" {program_major}. Set TOKENMILL_SERVER_BIN to a folder that has Postgres {data_major}.",
+                code="postgres_version_mismatch",
             )
 
 
-def _is_postgres(pid: str) -> bool:
+class _Launch(NamedTuple):
+    """How to run a Postgres program on a data folder."""
+
+    data_path: str
+    """The value for its -D flag."""
+    popen_options: dict[str, Any]
+
+
+def _entering(data: Path) -> _Launch:
+    """How to run a Postgres program inside this data folder.
+
+    Postgres refuses to run as root, so under root it runs as the user nobody, who may not be allowed through the
+    folders above the data. It starts inside the data instead, and names it by Linux's link to the working folder.
+    """
+    if os.geteuid() != 0:
+        return _Launch(str(data), {"cwd": data})
+    nobody = pwd.getpwnam("nobody")
+    return _Launch("/proc/self/cwd", {"cwd": data, "user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []})
+
+
+def _make_own_folder(path: Path) -> None:
+    """Create a private folder that belongs to the user as whom Postgres runs."""
+    path.mkdir(mode=0o700, exist_ok=True)
+    if os.geteuid() == 0:
+        nobody = pwd.getpwnam("nobody")
+        os.chown(path, nobody.pw_uid, nobody.pw_gid)
+
+
+def _major_version(programs: Path) -> str:
+    output = _run([str(programs / "postgres"), "--version"])  # For example: postgres (PostgreSQL) 18.1
+    _program, _product, version, *_build = output.split()
+    major, _, _ = version.partition(".")
+    return major
+
+
+def _is_live_postgres(pid: str) -> bool:
     import psutil
 
     try:
@@ -97,30 +154,14 @@ def _is_postgres(pid: str) -> bool:
         return False
 
 
-def _run(command: list[str], **options: Any) -> str:
+def _run(command: list[str], **popen_options: Any) -> str:
+    """Run one of Postgres's programs to its end, and return its output."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, check=True, **options)
+        finished = subprocess.run(command, capture_output=True, text=True, check=True, **popen_options)
     except (OSError, subprocess.CalledProcessError) as error:
-        cause = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else error.strerror
-        cure = " Under root it runs as nobody, who must be able to reach it." if options.get("user") else ""
-        raise UnavailableError(f"Cannot run {command[0]}: {cause}.{cure}") from error
-    return str(done.stdout)
-
-
-def _make_own_folder(path: Path) -> None:
-    path.mkdir(mode=0o700, exist_ok=True)
-    if os.geteuid() == 0:
-        nobody = pwd.getpwnam("nobody")
-        os.chown(path, nobody.pw_uid, nobody.pw_gid)
-
-
-def _entering(data: Path) -> tuple[str, dict[str, Any]]:
-    """How Postgres names its data folder, and the options that start it there.
-
-    Postgres refuses root, so under root it runs as nobody, who may not be let through the folders above
-    the data. It starts inside the data instead, and names it by Linux's link to the working folder.
-    """
-    if os.geteuid() != 0:
-        return str(data), {"cwd": data}
-    nobody = pwd.getpwnam("nobody")
-    return "/proc/self/cwd", {"cwd": data, "user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        cause = error.strerror if isinstance(error, OSError) else error.stderr.strip()
+        message = f"Cannot run {command[0]}: {cause}."
+        if popen_options.get("user"):
+            message += " Under root, Postgres runs as the user nobody, who must be able to reach that program."
+        raise UnavailableError(message, code="server_start_failed") from error
+    return str(finished.stdout)

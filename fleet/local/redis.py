@@ -1,39 +1,51 @@
-"""The local Redis. It keeps nothing on disk, and listens on a private socket, and on the network only if asked."""
+"""The local Redis. It keeps nothing on disk, and listens on a private Unix socket, and on the network if asked to."""
 
 import socket
 from pathlib import Path
 
 from fleet.local.daemon import Daemon, stop_all
 from fleet.local.home import Home
-from fleet.local.network import listening_of, write_secret
+from fleet.local.network import network_access, write_secret
 
 
 class LocalRedis:
+    """The Redis of one home."""
+
     def __init__(self, home: Home) -> None:
         self.daemon = Daemon(home, "redis")
-        self._socket = home.sockets / "redis.sock"
         self._home = home
+        self._socket = home.sockets / "redis.sock"
 
     @property
     def url(self) -> str:
-        listening = listening_of(self._home)
-        return f"unix://{f':{listening.redis_password}@' if listening else ''}{self._socket}"
+        access = network_access(self._home)
+        if access:
+            return f"unix://:{access.redis_password}@{self._socket}"
+        return f"unix://{self._socket}"
 
     def start(self, programs: Path) -> None:
+        """Start the server from this folder of programs."""
         settings = {
-            "port": "0",
+            "port": "0",  # Port 0 turns TCP off.
             "unixsocket": str(self._socket),
             "unixsocketperm": "700",
             "save": "",
             "maxmemory-policy": "noeviction",
             "locale-collate": "C",  # Redis will not start under a locale that is not installed.
         }
-        secret, listening = self._socket.with_name("redis.conf"), listening_of(self._home)
-        write_secret(secret, f"requirepass {listening.redis_password}" if listening else "")  # All can read a flag.
-        if listening:
-            settings |= {"port": str(listening.redis_port), "bind": str(listening.address)}
-        flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
-        self.daemon.start([programs / "redis-server", secret, *flags], cwd=self._socket.parent)
+        # The password goes into a file, because every user of the machine can read a process's flags.
+        config = ""
+        access = network_access(self._home)
+        if access:
+            settings["port"] = str(access.redis_port)
+            settings["bind"] = str(access.address)
+            config = f"requirepass {access.redis_password}"
+        config_file = self._socket.with_name("redis.conf")
+        write_secret(config_file, config)
+        command = [str(programs / "redis-server"), str(config_file)]
+        for name, value in settings.items():
+            command += [f"--{name}", value]
+        self.daemon.start(command, cwd=self._socket.parent)
 
     def is_ready(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:

@@ -1,24 +1,36 @@
-"""Workers in the background, one for each device."""
+"""Starting and stopping workers in the background, one for each of this machine's devices."""
 
 import logging
 import os
 import subprocess
+import threading
 from collections.abc import Mapping
 from hashlib import blake2b
 from pathlib import Path
 
 from fleet.errors import InputError, UnavailableError
-from fleet.local.daemon import Daemon, last_lines, own_command, stop_all
+from fleet.local.daemon import Daemon, own_command, stop_all
 from fleet.local.home import Home
 from fleet.settings import Settings
+from fleet.wording import join_with_and
 
 log = logging.getLogger(__name__)
 
-_KEPT, _TEMPORARY = "worker", "run-worker"
+# A daemon's name begins with one of these. `fleet down` stops the persistent workers.
+_PERSISTENT_PREFIX = "worker"
+_TEMPORARY_PREFIX = "run-worker"
+
+_MAX_NAME_LENGTH = 60
+_MAX_OUTPUT_SHOWN = 500
+_LOG_LINES_SEARCHED = 3
+_ERROR_PREFIX = "Error: "
 
 
 class LocalWorkers:
-    """A `temporary` worker ends with the command that started it, even if that is killed."""
+    """This machine's workers for one model. Any number of threads may share the object.
+
+    Temporary workers end with the process that started them, even if that is killed. Others run until `fleet down`.
+    """
 
     def __init__(
         self,
@@ -33,70 +45,102 @@ class LocalWorkers:
         self._model = model
         self._temporary = temporary
         self._engine_flags = engine_flags or {}
-        flag_variables = {
-            f"TOKENMILL_{name.upper()}": str(value) for name, value in self._engine_flags.items() if value is not None
-        }
-        self._environment = os.environ | settings.as_variables() | flag_variables
+        self._environment = os.environ | settings.as_variables() | _flag_variables(self._engine_flags)
+        self._lock = threading.Lock()
         self.daemons: list[Daemon] = []
-
-    def warn_of_unused_flags(self) -> None:
-        """Engine flags reach only the workers that this object has started."""
-        if self._engine_flags and not (self.daemons and all(daemon.child for daemon in self.daemons)):
-            names = ", ".join(f"--{name.replace('_', '-')}" for name in self._engine_flags)
-            log.warning(
-                "%s had no effect on workers that were running already, or on results that were stored already."
-                " To restart the workers with other settings, run `fleet down` first.",
-                names,
-            )
+        """One for each device, once `start` has been called."""
 
     def start(self) -> None:
-        """Start those that do not run yet."""
-        if not self.daemons:
-            digest = blake2b(self._model.encode(), digest_size=2).hexdigest()
-            name = f"{_TEMPORARY if self._temporary else _KEPT}-{Path(self._model).name[:60]}-{digest}"
-            self.daemons = [Daemon(self._home, f"{name}-{index}") for index in range(_count_devices(self._environment))]
-        command = own_command("worker", "start", f"--model={self._model}")
-        with self._home.control():
-            for daemon in self.daemons:
-                if daemon.pid or daemon.child:
-                    continue
-                if self._temporary:
-                    daemon.start([*command, "--stop-with-stdin"], stdin=subprocess.PIPE, env=self._environment)
-                else:
-                    daemon.start(command, env=self._environment)
+        """Start a worker for each device that has none. One that this object has started before is not restarted."""
+        with self._lock:
+            if not self.daemons:
+                self.daemons = self._daemon_for_each_device()
+            with self._home.control():
+                for daemon in self.daemons:
+                    if not daemon.pid and not daemon.child:
+                        self._start_worker(daemon)
 
     def check(self) -> None:
-        """Raise the cause if every worker that was started here has ended."""
-        started = [daemon for daemon in self.daemons if daemon.child]
-        if started and not any(daemon.pid for daemon in started):
-            raise ending_of(started[0])
+        """If every worker that this object has started has exited, raise the cause."""
+        with self._lock:
+            started = self._started_here()
+            if started and not any(daemon.pid for daemon in started):
+                raise exit_error(started[0])
 
     def stop(self) -> None:
-        stop_all([daemon for daemon in self.daemons if daemon.child])
+        """Stop the workers that this object has started, and wait until they have saved their jobs."""
+        with self._lock:
+            stop_all([daemon for daemon in self._started_here() if not _was_replaced(daemon)])
+
+    def warn_of_unused_flags(self) -> None:
+        """Engine flags reach only the workers that this object has started. Log a warning if there are others."""
+        if not self._engine_flags:
+            return
+        with self._lock:
+            if self.daemons and self._started_here() == self.daemons:
+                return
+        flags = [f"--{name.replace('_', '-')}" for name in self._engine_flags]
+        log.warning(
+            "%s had no effect on workers that were running already, or on results that were stored already."
+            " To restart the workers with other settings, run `fleet down` first.",
+            join_with_and(flags),
+        )
+
+    def _started_here(self) -> list[Daemon]:
+        return [daemon for daemon in self.daemons if daemon.child]
+
+    def _daemon_for_each_device(self) -> list[Daemon]:
+        prefix = _TEMPORARY_PREFIX if self._temporary else _PERSISTENT_PREFIX
+        short_name = Path(self._model).name[:_MAX_NAME_LENGTH]
+        digest = blake2b(self._model.encode(), digest_size=2).hexdigest()
+        devices = _count_devices(self._environment)
+        return [Daemon(self._home, f"{prefix}-{short_name}-{digest}-{index}") for index in range(devices)]
+
+    def _start_worker(self, daemon: Daemon) -> None:
+        command = own_command("worker", "start", f"--model={self._model}")
+        if self._temporary:
+            # The system closes the pipe when this process ends, however it ends, and then the worker stops.
+            daemon.start([*command, "--stop-with-stdin"], stdin=subprocess.PIPE, env=self._environment)
+        else:
+            daemon.start(command, env=self._environment)
 
 
 def kept_workers(home: Home) -> list[Daemon]:
-    return [Daemon(home, path.name) for path in sorted(home.pids.glob(f"{_KEPT}-*"))]
+    """The workers that `fleet up` has started, for any model."""
+    return [Daemon(home, path.name) for path in sorted(home.pids.glob(f"{_PERSISTENT_PREFIX}-*"))]
 
 
-def ending_of(daemon: Daemon) -> InputError | UnavailableError:
-    errors = [line for line in last_lines(daemon.log, 3) if line.startswith("Error: ")]
+def exit_error(daemon: Daemon) -> InputError | UnavailableError:
+    """Why a worker has exited: its own message if it refused its model or settings, or else the end of its log."""
+    errors = [line for line in daemon.last_log_lines(_LOG_LINES_SEARCHED) if line.startswith(_ERROR_PREFIX)]
     if errors and daemon.child and daemon.child.wait() == InputError.exit_status:
-        return InputError(errors[-1].removeprefix("Error: "))
-    return UnavailableError(daemon.last_words())
+        return InputError(errors[-1].removeprefix(_ERROR_PREFIX), code="worker_refused")
+    return UnavailableError(daemon.describe_exit(), code="worker_exited")
+
+
+def _was_replaced(daemon: Daemon) -> bool:
+    """Whether the process that was started here has exited, and someone else has started another under its name."""
+    pid = daemon.pid
+    return pid is not None and daemon.child is not None and pid != daemon.child.pid
+
+
+def _flag_variables(engine_flags: Mapping[str, object]) -> dict[str, str]:
+    return {f"TOKENMILL_{name.upper()}": str(value) for name, value in engine_flags.items() if value is not None}
 
 
 def _count_devices(environment: Mapping[str, str]) -> int:
-    done = subprocess.run(
-        own_command("worker", "devices"), env=environment, capture_output=True, text=True, check=False
-    )
-    said = done.stderr.strip()
-    if done.returncode == UnavailableError.exit_status:
-        raise UnavailableError(said.rpartition("Error: ")[2])
-    if done.returncode:
-        raise UnavailableError(f"Cannot list this machine's devices: {said[-500:]}")
-    if said:
-        log.warning(
-            "%s", said.split(" WARNING ", 1)[-1]
-        )  # Such as a GPU that cannot be used. The workers say it too, but only in their logs.
-    return len(done.stdout.split())
+    """It asks `worker devices`, so that this process need not import torch."""
+    command = own_command("worker", "devices")
+    listing = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    stderr = listing.stderr.strip()
+    if listing.returncode == UnavailableError.exit_status:
+        _, _, message = stderr.rpartition(_ERROR_PREFIX)
+        raise UnavailableError(message, code="device_unavailable")
+    if listing.returncode:
+        message = f"Cannot list this machine's devices. `worker devices` failed with: {stderr[-_MAX_OUTPUT_SHOWN:]}"
+        raise UnavailableError(message, code="device_unavailable")
+    if stderr:
+        # This may be about a GPU that cannot be used. The workers warn of it too, but only in their own logs.
+        without_timestamp = stderr.split(" WARNING ", maxsplit=1)[-1]
+        log.warning("%s", without_timestamp)
+    return len(listing.stdout.split())

@@ -1,1 +1,1 @@
-"""Redis as Celery's broker: connections, and the queue of tickets for each model."""
+"""The queue: Redis as Celery's broker, and the tickets that it carries to each model's workers."""

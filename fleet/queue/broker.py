@@ -1,4 +1,4 @@
-"""Connections to Redis."""
+"""Connections to Redis, and its failures as errors that a user can act on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,22 +15,29 @@ SOCKET_TIMEOUT_S = 5
 
 @contextmanager
 def redis_errors(url: str, kind: type[Exception] = RedisError) -> Iterator[None]:
+    """Within this block, redis-py's errors and those of `kind` become an `UnavailableError`."""
     try:
         yield
     except (RedisError, kind) as error:
         raise UnavailableError(
-            f"Cannot use Redis at {masked(url)}. Check that it runs, and that the URL is right. ({error})"
+            f"Cannot use Redis at {masked(url)}. Check that it is running, and that the URL is right. ({error})",
+            code="redis_unavailable",
         ) from error
 
 
 def connect_redis(url: str, *, check: bool = True) -> Redis:
-    """The client does not retry, which could publish a frame twice."""
+    """A Redis client. With `check`, the server must answer a ping first.
+
+    The client never retries a command, because that could publish a stream frame twice.
+    """
+    no_retries = Retry(NoBackoff(), retries=0)
     try:
         client: Redis = Redis.from_url(
-            url, socket_timeout=SOCKET_TIMEOUT_S, socket_connect_timeout=SOCKET_TIMEOUT_S, retry=Retry(NoBackoff(), 0)
+            url, socket_timeout=SOCKET_TIMEOUT_S, socket_connect_timeout=SOCKET_TIMEOUT_S, retry=no_retries
         )
     except ValueError:
-        raise InputError("TOKENMILL_REDIS_URL must look like redis://:PASSWORD@HOST:6379/0.") from None
+        message = "TOKENMILL_REDIS_URL is not valid. It must look like redis://:PASSWORD@HOST:6379/0."
+        raise InputError(message, code="invalid_setting") from None
     if check:
         with redis_errors(url):
             client.ping()

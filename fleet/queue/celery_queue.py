@@ -1,8 +1,7 @@
-"""The Celery side of the queue: its settings, and tickets as tasks."""
+"""The Celery app's settings, the names of its queues, and publishing tickets as tasks."""
 
 import ssl
 from hashlib import blake2b
-from itertools import groupby
 
 from celery import Celery
 from kombu.exceptions import OperationalError
@@ -10,41 +9,80 @@ from kombu.utils.url import parse_url
 
 from fleet.queue.broker import SOCKET_TIMEOUT_S, redis_errors
 from fleet.store.database import Database
-from fleet.store.tickets import LANES, issue_tickets
+from fleet.store.tickets import LANES, Ticket, issue_tickets
+from fleet.wording import plural
 
 TASK_NAME = "tokenmill.chunk"
 
+_MAX_NAME_LENGTH = 60
+_MAX_RANGES_SHOWN = 5
+
+
+class Queue:
+    """The Celery queue of one model."""
+
+    def __init__(self, db: Database, redis_url: str, model: str) -> None:
+        self.name = queue_name(model)
+        self.app = celery_app(redis_url)
+        self._db = db
+        self._redis_url = redis_url
+        self._model = model
+
+    def top_up(self, waiting: list[tuple[int, int]] | None = None) -> None:
+        """Issue as many tickets as the queue has room for, and publish them. See `issue_tickets` for `waiting`.
+
+        Tickets are committed before they are published, so one that is lost on the way lapses and is issued again.
+        """
+        for ticket in issue_tickets(self._db, self._model, waiting):
+            self._publish(ticket)
+
+    def _publish(self, ticket: Ticket) -> None:
+        queue = own_queue(ticket.worker) if ticket.worker else self.name
+        # Celery's workers ignore a task id that was once revoked, so each epoch gets another id.
+        task_id = f"chunk-{ticket.chunk}-{ticket.epoch}"
+        with redis_errors(self._redis_url, OperationalError):
+            # This names no exchange. After Redis has been flushed, a task with an explicit exchange is dropped.
+            self.app.send_task(
+                TASK_NAME,
+                args=(ticket.chunk, ticket.epoch),
+                queue=queue,
+                priority=ticket.lane,
+                task_id=task_id,
+                argsrepr=describe_ticket(ticket),
+                ignore_result=True,
+            )
+
 
 def queue_name(model: str) -> str:
-    """Celery splits a queue's name at commas, which a folder's name may hold."""
-    readable = "".join(c if c.isalnum() else "-" for c in model.rsplit("/", 1)[-1])[:60]
-    return f"tokenmill.{readable}.{blake2b(model.encode(), digest_size=4).hexdigest()}"
+    """The name of the queue that all workers of a model read."""
+    _, _, short_name = model.rpartition("/")
+    # Celery splits a queue's name at commas, which a folder's name may hold.
+    readable = "".join(character if character.isalnum() else "-" for character in short_name)
+    digest = blake2b(model.encode(), digest_size=4).hexdigest()
+    return f"tokenmill.{readable[:_MAX_NAME_LENGTH]}.{digest}"
 
 
 def own_queue(worker: str) -> str:
-    return f"tokenmill.worker.{blake2b(worker.encode(), digest_size=8).hexdigest()}"
-
-
-def _tls_options(redis_url: str) -> dict[str, object]:
-    """Left to itself, kombu checks no certificate, and Flower reads no option from the URL."""
-    return {"ssl_cert_reqs": ssl.CERT_REQUIRED, **parse_url(redis_url).get("ssl", {})}
+    """The name of the queue that only this worker reads."""
+    digest = blake2b(worker.encode(), digest_size=8).hexdigest()
+    return f"tokenmill.worker.{digest}"
 
 
 def celery_app(redis_url: str) -> Celery:
-    if redis_url.startswith("unix://"):  # kombu has its own spelling for a socket and its database.
-        redis_url = redis_url.replace("unix", "redis+socket", 1).replace("?db=", "?virtual_host=")
+    """The Celery app, as producers, workers and Flower all configure it."""
+    broker_url = _kombu_url(redis_url)
     app = Celery("tokenmill", set_as_current=False, fixups=[])
     app.conf.update(
-        # Unlike `broker_url`, these are not overridden by another application's CELERY_BROKER_URL.
-        broker_url=redis_url,
-        broker_read_url=redis_url,
-        broker_write_url=redis_url,
-        broker_use_ssl=redis_url.startswith("rediss://") and _tls_options(redis_url),
+        broker_url=broker_url,
+        # Unlike `broker_url`, these two are not overridden by another application's CELERY_BROKER_URL.
+        broker_read_url=broker_url,
+        broker_write_url=broker_url,
+        broker_use_ssl=_tls_options(broker_url),
         accept_content=["json"],
         task_ignore_result=True,
-        # Leases in Postgres bring lost work back. Redis's own redelivery cannot be renewed,
-        # and with it a restart of Redis crashes a busy worker.
         broker_transport_options={
+            # Leases in Postgres bring lost work back. Redis's own redelivery has a timeout that cannot be renewed,
+            # and with it a restart of Redis crashes a busy worker.
             "ack_emulation": False,
             "priority_steps": list(range(LANES)),
             "socket_timeout": SOCKET_TIMEOUT_S,
@@ -62,32 +100,39 @@ def celery_app(redis_url: str) -> Celery:
     return app
 
 
-def _ranges(numbers: tuple[int, ...]) -> str:
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
-    names = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
-    return ", ".join(names if len(names) <= 5 else [*names[:3], "...", names[-1]])
+def describe_ticket(ticket: Ticket) -> str:
+    """What Flower shows as a task's arguments, such as "my-run: 5 jobs, rows 1-4, 9"."""
+    names = []
+    for numbers in _consecutive_ranges(ticket.numbers):
+        if len(numbers) == 1:
+            names.append(str(numbers[0]))
+        else:
+            names.append(f"{numbers[0]}-{numbers[-1]}")
+    if len(names) > _MAX_RANGES_SHOWN:
+        names = [*names[: _MAX_RANGES_SHOWN - 2], "...", names[-1]]
+    rows = "row" if len(ticket.numbers) == 1 else "rows"
+    return f"{ticket.run}: {plural(len(ticket.numbers), 'job')}, {rows} {', '.join(names)}"
 
 
-class Queue:
-    """One model's tickets."""
+def _consecutive_ranges(numbers: tuple[int, ...]) -> list[range]:
+    ranges: list[range] = []
+    for number in sorted(numbers):
+        if ranges and ranges[-1].stop == number:
+            ranges[-1] = range(ranges[-1].start, number + 1)
+        else:
+            ranges.append(range(number, number + 1))
+    return ranges
 
-    def __init__(self, db: Database, redis_url: str, model: str) -> None:
-        self.name = queue_name(model)
-        self.app = celery_app(redis_url)
-        self._db, self._redis_url, self._model = db, redis_url, model
 
-    def top_up(self, waiting: list[tuple[int, int]] | None = None) -> None:
-        """Tickets are committed before they are published, so one that is lost on the way only expires."""
-        for ticket in issue_tickets(self._db, self._model, waiting):
-            with redis_errors(self._redis_url, OperationalError):
-                # An explicit exchange would be dropped after a flush. A worker ignores an id that
-                # was once revoked, so the id holds the epoch.
-                self.app.send_task(
-                    TASK_NAME,
-                    args=(ticket.chunk, ticket.epoch),
-                    queue=own_queue(ticket.worker) if ticket.worker else self.name,
-                    priority=ticket.lane,
-                    task_id=f"chunk-{ticket.chunk}-{ticket.epoch}",
-                    argsrepr=f"{ticket.run}: {len(ticket.numbers)} jobs, rows {_ranges(ticket.numbers)}",
-                    ignore_result=True,
-                )
+def _kombu_url(redis_url: str) -> str:
+    """kombu has its own spelling for a Unix socket, and for the database behind one."""
+    if not redis_url.startswith("unix://"):
+        return redis_url
+    return redis_url.replace("unix", "redis+socket", 1).replace("?db=", "?virtual_host=")
+
+
+def _tls_options(broker_url: str) -> dict[str, object] | bool:
+    """Without these options, kombu checks no certificate, and Flower reads none of the URL's own options."""
+    if not broker_url.startswith("rediss://"):
+        return False
+    return {"ssl_cert_reqs": ssl.CERT_REQUIRED, **parse_url(broker_url).get("ssl", {})}

@@ -1,43 +1,64 @@
-"""Cancelling one job."""
+"""Cancelling one job. To cancel a whole run, see `control.py`."""
 
-from sqlalchemy import text
+from typing import Any
+
+from sqlalchemy import Connection, Row, text
 
 from engine.results import Result
 from fleet.protocol.results import load_result
 from fleet.store.closing import close_runs
 from fleet.store.database import Database
-from fleet.store.results import JobResult, insert_results
+from fleet.store.results import NO_WORKER, JobResult, insert_results
 from fleet.store.runs import LIVE_LEASE, StoredRun
 
-_CHUNK_OF_JOB = text(f"""
-    SELECT id, round, {LIVE_LEASE} AS owned FROM chunks WHERE run_id = :run AND :number = ANY(numbers) FOR UPDATE
+# The lock keeps a worker from claiming the chunk, or from storing the job's result, until the cancellation commits.
+_LOCK_CHUNK_OF_JOB = text(f"""
+    SELECT id, round, {LIVE_LEASE} AS is_leased FROM chunks WHERE run_id = :run AND :number = ANY(numbers) FOR UPDATE
 """)
-_TELL_OWNER = text("UPDATE chunks SET cancelled = array_append(cancelled, :number) WHERE id = :chunk")
-# A lapsed lease ends here, or its owner might wake and put the job back.
-_TAKE_OUT = text("""
+
+# The lease holder reads this list when it next renews its lease, and then ends the job itself.
+_ASK_LEASE_HOLDER_TO_CANCEL = text("UPDATE chunks SET cancelled = array_append(cancelled, :number) WHERE id = :chunk")
+
+# This also ends a lease that has lapsed. Otherwise its holder might wake up and put the job back into the chunk.
+_REMOVE_JOB_FROM_CHUNK = text("""
     UPDATE chunks SET numbers = array_remove(numbers, :number), state = replace(state, 'leased', 'pending')
     WHERE id = :chunk
 """)
-_DROP_IF_EMPTY = text("DELETE FROM chunks WHERE id = :chunk AND numbers = '{}'")
-_PARTIAL = text("SELECT partial FROM snapshots WHERE run_id = :run AND number = :number")
+
+_DELETE_CHUNK_IF_EMPTY = text("DELETE FROM chunks WHERE id = :chunk AND numbers = '{}'")
+
+_PARTIAL_RESULT = text("SELECT partial FROM snapshots WHERE run_id = :run AND number = :number")
 
 
 def cancel_job(db: Database, run: StoredRun, number: int) -> bool:
-    """False if the job has ended already."""
-    job = {"run": run.id, "number": number}
+    """Cancel the job at once, or ask the worker that runs it to. Return False if the job has ended already."""
     with db.transaction() as connection:
-        # If the job moves to a new chunk while this waits for the old one's lock, a second look finds it.
-        chunk = connection.execute(_CHUNK_OF_JOB, job).first() or connection.execute(_CHUNK_OF_JOB, job).first()
+        chunk = _lock_chunk_of_job(connection, run, number)
         if chunk is None:
             return False
-        job["chunk"] = chunk.id
-        if chunk.owned:
-            connection.execute(_TELL_OWNER, job)
+        if chunk.is_leased:
+            connection.execute(_ASK_LEASE_HOLDER_TO_CANCEL, {"chunk": chunk.id, "number": number})
         else:
-            partial = connection.scalar(_PARTIAL, job)
-            outcome = load_result(partial) if partial else Result(status="cancelled")
-            insert_results(connection, "", [JobResult(run.id, number, chunk.round, outcome)])
-            connection.execute(_TAKE_OUT, job)
-            connection.execute(_DROP_IF_EMPTY, job)
+            result = _cancelled_result(connection, run, number)
+            insert_results(connection, NO_WORKER, [JobResult(run.id, number, chunk.round, result)])
+            connection.execute(_REMOVE_JOB_FROM_CHUNK, {"chunk": chunk.id, "number": number})
+            connection.execute(_DELETE_CHUNK_IF_EMPTY, {"chunk": chunk.id})
     close_runs(db, run.model)
     return True
+
+
+def _lock_chunk_of_job(connection: Connection, run: StoredRun, number: int) -> Row[Any] | None:
+    job = {"run": run.id, "number": number}
+    chunk = connection.execute(_LOCK_CHUNK_OF_JOB, job).first()
+    if chunk is None:
+        # The job may have moved to a new chunk while the first look waited for the old chunk's lock.
+        chunk = connection.execute(_LOCK_CHUNK_OF_JOB, job).first()
+    return chunk
+
+
+def _cancelled_result(connection: Connection, run: StoredRun, number: int) -> Result:
+    """A job that a worker has handed back keeps the text that it had by then."""
+    partial = connection.scalar(_PARTIAL_RESULT, {"run": run.id, "number": number})
+    if partial:
+        return load_result(partial)
+    return Result(status="cancelled")

@@ -1,38 +1,65 @@
-"""What a user can do to a run. Each changes one row, which the owners of its jobs read when they renew."""
+"""Pausing, resuming, cancelling and deleting a run.
+
+Each takes effect by changing the run's one row. Workers read that row whenever they renew their leases.
+"""
 
 from fleet.store.database import Database
 from fleet.store.runs import RUN_STATE, RunState, StoredRun
 
-_PURGED_AT_ONCE = 100_000
+_JOBS_PER_DELETE = 100_000
 
-# Resuming a run that paused itself says that its failures are accepted.
-_CHANGE = f"""
+# A run that has ended stays as it is. A user who resumes a run that paused itself accepts its failures,
+# so it does not pause itself again.
+_CHANGE_STATE = f"""
     UPDATE runs SET state = %(state)s, watch_failures = watch_failures AND state <> 'halted'
     WHERE id = %(run)s AND finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted') RETURNING id
 """
 
-# No run's own name has a colon.
-_HIDE = "UPDATE runs SET state = 'deleted', name = ':' || id, work = '' WHERE id = %(run)s"
-_UNSTARTED = """
+# This frees the run's name and its digest at once. The new name cannot be taken, since no user's has a colon.
+_MARK_DELETED = "UPDATE runs SET state = 'deleted', name = ':' || id, work = '' WHERE id = %(run)s"
+
+# A run is unstarted while no worker has stored a result for it or claimed one of its chunks.
+_MARK_DELETED_IF_UNSTARTED = f"""
+    {_MARK_DELETED}
     AND NOT EXISTS (SELECT FROM usage WHERE run_id = %(run)s AND worker <> '')
     AND NOT EXISTS (SELECT FROM chunks WHERE run_id = %(run)s AND attempt > 0)
 """
 
+_DELETED_RUNS = "SELECT id, total FROM runs WHERE state = 'deleted'"
+
+# The chunks are locked in the order of their ids, as workers lock them, so the two cannot deadlock.
+_DELETE_CHUNKS = """
+    DELETE FROM chunks WHERE id IN (SELECT id FROM chunks WHERE run_id = %(run)s ORDER BY id FOR UPDATE)
+"""
+
+_JOB_RANGE = "run_id = %(run)s AND number >= %(first)s AND number < %(end)s"
+_DELETE_RESULTS = f"DELETE FROM results WHERE {_JOB_RANGE}"
+_DELETE_SNAPSHOTS = f"DELETE FROM snapshots WHERE {_JOB_RANGE}"
+_DELETE_JOBS = f"DELETE FROM jobs WHERE {_JOB_RANGE}"
+
+# The run's usage and its other sums go with it, by their foreign keys.
+_DELETE_RUN = "DELETE FROM runs WHERE id = %(run)s"
+
 
 def change_state(db: Database, run: StoredRun, state: RunState) -> bool:
-    """False if the run has ended already."""
-    return bool(db.rows(_CHANGE, run=run.id, state=state))
+    """Pause, resume or cancel a run. Return False if it has ended already."""
+    return bool(db.rows(_CHANGE_STATE, run=run.id, state=state))
 
 
 def delete_run(db: Database, run: StoredRun, *, only_unstarted: bool = False) -> None:
-    """The run is gone at once. Its rows go afterwards, with any that an interrupted delete has left."""
-    db.rows(_HIDE + _UNSTARTED * only_unstarted, run=run.id)
-    for run_id, total in db.rows("SELECT id, total FROM runs WHERE state = 'deleted'"):
-        # Chunks first: every write is fenced by one. In id order, as workers lock them.
-        chunks = "SELECT id FROM chunks WHERE run_id = %(run)s ORDER BY id FOR UPDATE"
-        db.rows(f"DELETE FROM chunks WHERE id IN ({chunks})", run=run_id)
-        for first in range(1, total + 1, _PURGED_AT_ONCE):
-            for table in ("results", "snapshots", "jobs"):
-                purge = f"DELETE FROM {table} WHERE run_id = %(run)s AND number >= %(first)s AND number < %(end)s"
-                db.rows(purge, run=run_id, first=first, end=first + _PURGED_AT_ONCE)
-        db.rows("DELETE FROM runs WHERE id = %(run)s", run=run_id)
+    """Hide the run at once, and then delete its rows, along with any that an interrupted delete has left behind."""
+    if only_unstarted:
+        db.rows(_MARK_DELETED_IF_UNSTARTED, run=run.id)
+    else:
+        db.rows(_MARK_DELETED, run=run.id)
+    for run_id, total in db.rows(_DELETED_RUNS):
+        _delete_rows(db, run_id, total)
+
+
+def _delete_rows(db: Database, run_id: int, total: int) -> None:
+    # The chunks go first. A worker can write only under a chunk's lease, so after this nothing adds rows.
+    db.rows(_DELETE_CHUNKS, run=run_id)
+    for first in range(1, total + 1, _JOBS_PER_DELETE):
+        for statement in (_DELETE_RESULTS, _DELETE_SNAPSHOTS, _DELETE_JOBS):
+            db.rows(statement, run=run_id, first=first, end=first + _JOBS_PER_DELETE)
+    db.rows(_DELETE_RUN, run=run_id)

@@ -1,16 +1,17 @@
-"""Connections to Postgres, and the schema's version."""
+"""Connections to Postgres, which any number of threads may share."""
 
 import logging
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psycopg
-from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import RowFactory, class_row, tuple_row
 
 from fleet.errors import InputError, UnavailableError
 from fleet.settings import masked
@@ -20,75 +21,96 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SCHEMA_VERSION = "0003"
-"""The newest migration. It is stated here because importing Alembic would slow every command."""
+T = TypeVar("T")
 
-_DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30000, "client_encoding": "utf8"}
-_RETRY_S = 0.5
+POOL_SIZE = 3
+"""The most transactions that one `Database` has open. It is small because every worker of a fleet has as many."""
+
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "tcp_user_timeout": 30000,
+    "client_encoding": "utf8",
+}
+_RECONNECT_INTERVAL_S = 0.5
+_CLOSE_TIMEOUT_S = 5
+
+
+@dataclass(slots=True)
+class _PatientBlocks:
+    """How many `Database.patiently` blocks one thread is inside."""
+
+    depth: int = 0
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.patient_blocks = _PatientBlocks()
 
 
 class Database:
-    """Transactions go through SQLAlchemy. Lone statements do not: importing it would double the time of `status`."""
+    """One Postgres database. It connects when it is first used.
+
+    Transactions go through SQLAlchemy and its pool. Single statements go through one psycopg connection of their own,
+    because importing SQLAlchemy would double the time of `producer status`. Threads take turns at both.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self._patient = 0
-        try:
-            self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(
-                re.sub(r"^postgresql\+\w+", "postgresql", url)
-            )
-        except psycopg.Error:
-            raise InputError(
-                "TOKENMILL_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/DATABASE."
-            ) from None
-        self._lock = threading.Lock()
-        self._single: psycopg.Connection[Any] | None = None
+        self._connection_settings = _parse_url(url)
+        self._thread = _ThreadState()
+        self._closed = False
+        self._connection: psycopg.Connection[Any] | None = None
+        self._connection_lock = threading.Lock()
         self._pool: Engine | None = None
+        self._pool_lock = threading.Lock()
 
     def close(self) -> None:
-        if self._single:
-            self._single.close()
+        """Close the connections. Threads that are waiting for the server to come back get an error."""
+        self._closed = True
+        # A connection must not be closed under another thread's statement. If that hangs, the connection stays open.
+        if self._connection_lock.acquire(timeout=_CLOSE_TIMEOUT_S):
+            try:
+                if self._connection:
+                    self._connection.close()
+            finally:
+                self._connection_lock.release()
         if self._pool:
             self._pool.dispose()
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
-        """Within this, `rows` waits for a server that has gone away."""
-        self._patient += 1
+        """Within this block, the calling thread's single statements wait for a server that has gone away."""
+        # The count is looked up once, because another thread may close a generator that is inside the block.
+        blocks = self._thread.patient_blocks
+        blocks.depth += 1
         try:
             yield
         finally:
-            self._patient -= 1
+            blocks.depth -= 1
 
     def rows(self, statement: str, **parameters: object) -> list[Any]:
-        """Run one statement that is safe to repeat. Its parameters are written %(name)s."""
-        warned = False
-        while True:
-            try:
-                with self._lock:
-                    if self._single is None or self._single.closed:
-                        self._single = psycopg.connect(autocommit=True, **self._settings)
-                    cursor = self._single.execute(statement.encode(), parameters)
-                    return cursor.fetchall() if cursor.description else []
-            except psycopg.OperationalError as error:
-                if not self._patient:
-                    raise self._unavailable(error) from error
-                if not warned:
-                    log.warning("Postgres has gone away. Waiting for it; if it is the local one, `fleet up` starts it.")
-                warned = True
-                time.sleep(_RETRY_S)
+        """Run one statement that is safe to repeat, and return its rows as tuples. Parameters are written %(name)s."""
+        return self._execute(statement, parameters, tuple_row)
+
+    def rows_as(self, row_class: type[T], statement: str, **parameters: object) -> list[T]:
+        """Like `rows`, but each row becomes an object, whose fields are named as the columns are."""
+        return self._execute(statement, parameters, class_row(row_class))
+
+    def column(self, statement: str, **parameters: object) -> list[Any]:
+        """Like `rows`, for a statement with one column. It returns that column's values."""
+        return [value for (value,) in self.rows(statement, **parameters)]
 
     @contextmanager
     def transaction(self, *, stall_s: int = 0) -> Iterator["Connection"]:
-        """If the caller stalls for `stall_s`, the server ends the transaction, so a frozen worker keeps no locks."""
-        from sqlalchemy import create_engine, exc
+        """A transaction, which commits if the block ends without an error.
 
-        with self._lock:
-            self._pool = self._pool or create_engine(
-                "postgresql+psycopg://", connect_args=self._settings, pool_size=3, max_overflow=0, hide_parameters=True
-            )
+        If the caller stalls for `stall_s` seconds, the server ends the transaction, so a frozen worker keeps no locks.
+        """
+        from sqlalchemy import exc
+
         try:
-            with self._pool.begin() as connection:
+            with self._get_pool().begin() as connection:
                 if stall_s:
                     connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {stall_s * 1000}")
                 yield connection
@@ -96,52 +118,70 @@ class Database:
             if error.connection_invalidated or isinstance(error, exc.OperationalError):
                 raise self._unavailable(error.orig) from error
             raise
-        except (exc.TimeoutError, psycopg.OperationalError) as error:
+        except psycopg.OperationalError as error:
             raise self._unavailable(error) from error
 
-    def schema_version(self) -> str | None:
-        if not self.rows("SELECT to_regclass('tokenmill_version')")[0][0]:
-            return None
-        version: str | None = self.rows("SELECT max(version_num) FROM tokenmill_version")[0][0]
-        if version and version > SCHEMA_VERSION:
-            raise UnavailableError("The database belongs to a newer Tokenmill. Upgrade this installation.")
-        return version
+    def _execute(self, statement: str, parameters: Mapping[str, object], row_factory: RowFactory[T]) -> list[T]:
+        has_warned = False
+        while True:
+            try:
+                return self._execute_once(statement, parameters, row_factory)
+            except psycopg.OperationalError as error:
+                if self._closed or not self._thread.patient_blocks.depth:
+                    raise self._unavailable(error) from error
+            if not has_warned:
+                log.warning(
+                    "Postgres has gone away, and this waits until it is back."
+                    " If it is the local one, `fleet up` starts it again."
+                )
+                has_warned = True
+            time.sleep(_RECONNECT_INTERVAL_S)
 
-    def require_current_schema(self) -> None:
-        if self.schema_version() != SCHEMA_VERSION:
-            raise UnavailableError("The database lacks this version's tables. Run `fleet migrate`.")
+    def _execute_once(self, statement: str, parameters: Mapping[str, object], row_factory: RowFactory[T]) -> list[T]:
+        with self._connection_lock:
+            if self._connection is None or self._connection.closed:
+                self._connection = psycopg.connect(autocommit=True, **self._connection_settings)
+            cursor = self._connection.cursor(row_factory=row_factory)
+            cursor.execute(statement.encode(), parameters)
+            if not cursor.description:
+                return []
+            return cursor.fetchall()
 
-    def migrate(self, version: str = SCHEMA_VERSION) -> None:
-        from importlib import resources
+    def _get_pool(self) -> "Engine":
+        from sqlalchemy import create_engine
 
-        from alembic import command
-        from alembic.config import Config
-
-        config = Config()
-        config.set_main_option("script_location", str(resources.files("migrations")).replace("%", "%%"))
-        with self.transaction() as connection:
-            lock(connection, "migrate")
-            self.schema_version()
-            config.attributes["connection"] = connection
-            command.upgrade(config, version)
-
-    def admit_remote(self, user: str, password: str) -> None:
-        """Give other machines a role that reaches the rows, and nothing else of this machine."""
-        with self.transaction() as connection:
-            lock(connection, "roles")
-            if not self.rows("SELECT FROM pg_roles WHERE rolname = %(user)s", user=user):
-                create = sql.SQL("CREATE ROLE {} LOGIN IN ROLE pg_read_all_data, pg_write_all_data")
-                connection.exec_driver_sql(create.format(sql.Identifier(user)).as_string())
-            alter = sql.SQL("ALTER ROLE {} PASSWORD {}").format(sql.Identifier(user), sql.Literal(password))
-            connection.exec_driver_sql(alter.as_string())
+        with self._pool_lock:
+            if self._pool is None:
+                # Storing a large run holds a connection for minutes, so the wait for a free one has no time limit.
+                self._pool = create_engine(
+                    "postgresql+psycopg://",
+                    connect_args=self._connection_settings,
+                    pool_size=POOL_SIZE,
+                    max_overflow=0,
+                    pool_timeout=None,
+                    hide_parameters=True,
+                )
+            return self._pool
 
     def _unavailable(self, error: object) -> UnavailableError:
-        cause = str(error).strip().partition("\n")[0]
+        first_line, _, _ = str(error).strip().partition("\n")
         return UnavailableError(
-            f"Cannot use Postgres at {masked(self.url)}. Check that it runs, and that the URL is right. ({cause})"
+            f"Cannot use Postgres at {masked(self.url)}. Check that it is running, and that the URL is right."
+            f" ({first_line})",
+            code="database_unavailable",
         )
 
 
 def lock(connection: "Connection", name: str) -> None:
-    """Wait for a lock that lasts as long as the transaction."""
+    """Wait for the advisory lock with this name, and hold it until the transaction ends."""
     connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext(%s))", (f"tokenmill:{name}",))
+
+
+def _parse_url(url: str) -> dict[str, Any]:
+    """The keywords for `psycopg.connect`. A URL in SQLAlchemy's style, which names a driver, is accepted too."""
+    without_driver = re.sub(r"^postgresql\+\w+", "postgresql", url)
+    try:
+        return _CONNECTION_DEFAULTS | conninfo_to_dict(without_driver)
+    except psycopg.Error:
+        message = "TOKENMILL_DATABASE_URL is not valid. It must look like postgresql://USER:PASSWORD@HOST/DATABASE."
+        raise InputError(message, code="invalid_setting") from None

@@ -1,4 +1,4 @@
-"""Storing a new run: all of it in one transaction, or none."""
+"""Storing a new run with its jobs and chunks. One transaction stores all of it, or none."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -9,32 +9,43 @@ from sqlalchemy import Connection, text
 from engine.results import Result
 from fleet.errors import InputError
 from fleet.store.database import Database, lock
-from fleet.store.results import JobResult, insert_results
+from fleet.store.name_conflict import WorkSummary, name_taken_error
+from fleet.store.results import NO_WORKER, JobResult, insert_results
 from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
 
 JobRow = tuple[int, int, str, int, str, str | None]
-"""Number, line, custom id, seed, input and request. The texts are JSON."""
+"""A job's number, line, custom id, seed, input and request. The texts are JSON.
+
+It is a plain tuple because intake makes one for each of millions of rows.
+"""
 
 _DEADLINE = "now() + make_interval(secs => :deadline_s)"
 
-_FIND = text(f"""
-    SELECT {RUN_COLUMNS}, work FROM runs
+# This finds the run with the name or, if the user chose no name, the newest run of the same work.
+_FIND_EXISTING_RUN = text(f"""
+    SELECT {RUN_COLUMNS}, work, options, seed FROM runs
     WHERE name = :name OR (work = :work AND NOT :named) ORDER BY work = :work DESC, id DESC LIMIT 1
 """)
 
-_INSERT = text(f"""
+# The default priority, 1, is "normal".
+_INSERT_RUN = text(f"""
     INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at)
     VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE})
     RETURNING {RUN_COLUMNS}
 """)
 
-_UPDATE = text(f"""
+# Only what was given changes. A run that has finished or expired stays as it is, so a new deadline cannot revive it.
+_UPDATE_LIMITS_AND_PRIORITY = text(f"""
     UPDATE runs SET timeout_s = coalesce(:timeout_s, timeout_s), priority = coalesce(:priority, priority),
                     deadline_at = coalesce({_DEADLINE}, deadline_at)
     WHERE id = :run AND finished_at IS NULL AND {RUN_STATE} <> 'expired'
 """)
 
-_REPEATED_IDS = text("""
+_COPY_JOBS = "COPY jobs (number, line, custom_id, seed, input, request, run_id) FROM STDIN (NULL '')"
+_COPY_CHUNKS = "COPY chunks (numbers, run_id) FROM STDIN (NULL '')"
+
+# This gives up to five custom ids that several rows have, each with up to five of its lines.
+_REPEATED_CUSTOM_IDS = text("""
     SELECT custom_id, (array_agg(line ORDER BY line))[1:5] FROM jobs WHERE run_id = :run AND custom_id = ANY(ARRAY(
         SELECT custom_id FROM jobs WHERE run_id = :run GROUP BY custom_id HAVING count(*) > 1 LIMIT 5))
     GROUP BY custom_id ORDER BY min(line)
@@ -43,73 +54,114 @@ _REPEATED_IDS = text("""
 
 @dataclass(frozen=True, slots=True)
 class NewRun:
+    """A run that is to be stored, without its jobs."""
+
     name: str
     named: bool
-    """Whether the user chose the name. If not, any run of the same work is this run."""
+    """Whether the user chose the name. If not, any stored run of the same work counts as this run."""
     work: str
+    """A digest of everything that decides the results: the rows, the model, its weights, the options and so on."""
     model: str
     options: str
+    """The run's default options, as JSON."""
     seed: int
     timeout_s: float | None
     total: int
     priority: int | None = None
+    """An index into `PRIORITIES`."""
     deadline_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedJobs:
-    """Consecutive jobs, with the chunks that hold the valid ones and the outcomes of the rest."""
+    """A batch of consecutive jobs, ready to be copied into Postgres."""
 
     jobs: str
-    """From `encode_jobs`."""
+    """The text that `encode_jobs` gives."""
     chunks: list[list[int]]
+    """The numbers of the valid jobs, cut into chunks."""
     skipped: list[tuple[int, Result]]
+    """The number and the failed result of each invalid job."""
 
 
 def store_run(
     db: Database, new: NewRun, batches: Iterable[EncodedJobs], name_lines: Callable[..., str]
 ) -> tuple[StoredRun, bool]:
-    """Return the run, and whether it is new. Of a run that exists, only the timeout, priority and deadline change."""
+    """Store the run, and return it with whether it is new.
+
+    If the same work is stored already, only that run's timeout, priority and deadline change. `name_lines` turns line
+    numbers into words for an error message, such as "lines 1 and 3".
+    """
     with db.transaction() as connection:
+        # If two producers enqueue the same work, or use the same name, the second waits here and finds the first's run.
         lock(connection, f"work:{new.work}")
         lock(connection, f"name:{new.name}")
-        if found := connection.execute(_FIND, asdict(new)).first():
-            if found.work != new.work:
-                raise InputError(
-                    f"The run {new.name!r} has other rows, options, weights or another model. Choose another --name."
-                )
-            connection.execute(_UPDATE, {**asdict(new), "run": found.id})
-            return StoredRun(*found[:-1]), False
-        run = StoredRun(*connection.execute(_INSERT, asdict(new)).one())
+        existing = _attach_to_existing_run(connection, new)
+        if existing:
+            return existing, False
+        run = StoredRun.from_row(connection.execute(_INSERT_RUN, asdict(new)).one())
         for batch in batches:
-            _copy(connection, "jobs (number, line, custom_id, seed, input, request, run_id)", run, batch.jobs)
-            chunks = "".join(f"{{{str(numbers)[1:-1]}}}\n" for numbers in batch.chunks)
-            _copy(connection, "chunks (numbers, run_id)", run, chunks)
-            insert_results(connection, "", [JobResult(run.id, number, 0, outcome) for number, outcome in batch.skipped])
-        if repeated := connection.execute(_REPEATED_IDS, {"run": run.id}).all():
-            places = "".join(
-                f"\n  {name_lines(*lines)} have the custom_id {custom_id}" for custom_id, lines in repeated
-            )
-            raise InputError(f"Nothing was enqueued. Give each row a custom_id of its own:{places}")
+            _store_batch(connection, run, batch)
+        _refuse_repeated_custom_ids(connection, run, name_lines)
         return run, True
 
 
 def encode_jobs(rows: Iterable[JobRow]) -> str:
-    """COPY's text format. In JSON a tab can only be white space, and there is no newline."""
-    lines = (
-        "\t".join((f"{number}\t{line}\t{custom_id}\t{seed}", row.replace("\t", " "), request or ""))
-        for number, line, custom_id, seed, row, request in rows
-    )
-    return "".join([f"{line}\n" for line in lines]).replace("\\", "\\\\")
+    """The jobs in the text format of Postgres's COPY: a line for each, with tabs between the columns."""
+    lines = []
+    for number, line, custom_id, seed, input_json, request in rows:
+        # The input is the user's own JSON. It has no newline, and a tab in it can only be white space.
+        without_tabs = input_json.replace("\t", " ")
+        lines.append(f"{number}\t{line}\t{custom_id}\t{seed}\t{without_tabs}\t{request or ''}\n")
+    return "".join(lines).replace("\\", "\\\\")
 
 
 def decode_jobs(encoded: str) -> Iterator[JobRow]:
-    for row in encoded.replace("\\\\", "\\").split("\n")[:-1]:
-        number, line, custom_id, seed, input_json, request = row.split("\t")
+    """The inverse of `encode_jobs`."""
+    lines = encoded.replace("\\\\", "\\").split("\n")
+    lines.pop()  # Nothing follows the last newline.
+    for job in lines:
+        number, line, custom_id, seed, input_json, request = job.split("\t")
         yield int(number), int(line), custom_id, int(seed), input_json, request or None
 
 
-def _copy(connection: Connection, target: str, run: StoredRun, lines: str) -> None:
-    driver: Any = connection.connection.driver_connection
-    with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN (NULL '')") as copy:
+def _attach_to_existing_run(connection: Connection, new: NewRun) -> StoredRun | None:
+    found = connection.execute(_FIND_EXISTING_RUN, asdict(new)).first()
+    if found is None:
+        return None
+    if found.work != new.work:
+        stored = WorkSummary(found.model, found.options, found.seed, found.total)
+        wanted = WorkSummary(new.model, new.options, new.seed, new.total)
+        raise name_taken_error(new.name, stored, wanted)
+    connection.execute(_UPDATE_LIMITS_AND_PRIORITY, {**asdict(new), "run": found.id})
+    return StoredRun.from_row(found)
+
+
+def _store_batch(connection: Connection, run: StoredRun, batch: EncodedJobs) -> None:
+    _copy(connection, _COPY_JOBS, run, batch.jobs)
+    chunk_lines = "".join(f"{_array_literal(numbers)}\n" for numbers in batch.chunks)
+    _copy(connection, _COPY_CHUNKS, run, chunk_lines)
+    skipped = [JobResult(run.id, number, round=0, result=result) for number, result in batch.skipped]
+    insert_results(connection, NO_WORKER, skipped)
+
+
+def _array_literal(numbers: list[int]) -> str:
+    """Postgres writes the list [1, 2] as {1, 2}."""
+    return "{" + str(numbers).strip("[]") + "}"
+
+
+def _copy(connection: Connection, statement: str, run: StoredRun, lines: str) -> None:
+    """Run a COPY statement on these lines, with the run's id added to each as its last column."""
+    psycopg_connection: Any = connection.connection.driver_connection
+    with psycopg_connection.cursor() as cursor, cursor.copy(statement) as copy:
         copy.write(lines.replace("\n", f"\t{run.id}\n"))
+
+
+def _refuse_repeated_custom_ids(connection: Connection, run: StoredRun, name_lines: Callable[..., str]) -> None:
+    repeated = connection.execute(_REPEATED_CUSTOM_IDS, {"run": run.id}).all()
+    if not repeated:
+        return
+    message = ["Nothing was enqueued, because some rows share a custom_id. Give each row one of its own:"]
+    for custom_id, lines in repeated:
+        message.append(f"  {name_lines(*lines)} have the custom_id {custom_id}")
+    raise InputError("\n".join(message), code="duplicate_custom_id")

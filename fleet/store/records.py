@@ -1,40 +1,41 @@
-"""Reading jobs back, with their outcomes."""
+"""Reading a run's jobs back with their results, a page at a time."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from engine.results import Result
+from engine.results import Result, Status
 from fleet.errors import InputError
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import JobRecord, dump_result, dump_status, load_result, merge_retry
 from fleet.store.database import Database
-from fleet.store.runs import LIVE_LEASE, RUN_STATE, StoredRun, unstarted_status
+from fleet.store.runs import LIVE_LEASE, RUN_STATE, StoredRun, run_deleted_error, unstarted_status
 
 PAGE_JOBS = 1000
-_PAGE_BYTES = 8 << 20
+"""The most jobs in a page."""
+_PAGE_BYTES = 8 * 1024 * 1024
 
-# A page also ends once it is large, as it soon is with log-probabilities.
+# Each job comes with its latest result. `is_current` is false if that is from before a retry, and null if there is
+# none. The last column is 'running' if a worker holds the job, and otherwise the run's state.
+# A page also ends once it has passed `_PAGE_BYTES`, as it soon does with log-probabilities.
 _PAGE = f"""
-    SELECT number, custom_id, seed, input, outcome, request, current,
+    SELECT number, custom_id, seed, input, outcome, request, is_current,
            CASE WHEN number IN (SELECT unnest(numbers) FROM chunks WHERE run_id = %(run)s AND {LIVE_LEASE})
                 THEN 'running' ELSE (SELECT {RUN_STATE} FROM runs WHERE id = %(run)s) END
     FROM (
         SELECT number, custom_id, seed, input, outcome, CASE WHEN %(requests)s THEN request END AS request,
-               latest.round = j.round AS current, sum(size) OVER (ORDER BY number) - size AS before
+               latest.round = j.round AS is_current, sum(size) OVER (ORDER BY number) - size AS bytes_before
         FROM jobs j LEFT JOIN LATERAL (
             SELECT outcome, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
             ORDER BY round DESC LIMIT 1
         ) latest ON true, LATERAL (SELECT octet_length(input) + coalesce(octet_length(outcome), 0) AS size) sizes
-        WHERE run_id = %(run)s AND {{which}}
-    ) page WHERE before < {_PAGE_BYTES} ORDER BY number
+        WHERE run_id = %(run)s AND {{which_jobs}}
+    ) page WHERE bytes_before < {_PAGE_BYTES} ORDER BY number
 """
-_RANGE, _LISTED = (
-    _PAGE.format(which="number BETWEEN %(first)s AND %(last)s"),
-    _PAGE.format(which="number = ANY(%(numbers)s)"),
-)
+_PAGE_BY_RANGE = _PAGE.format(which_jobs="number BETWEEN %(first)s AND %(last)s")
+_PAGE_BY_LIST = _PAGE.format(which_jobs="number = ANY(%(numbers)s)")
 
-_ENDED_IN = f"""
+_ENDED_JOBS_IN_RANGES = f"""
     SELECT number FROM unnest(%(firsts)s::int[], %(lasts)s::int[]) AS gap (first, last), LATERAL (
         SELECT number FROM results r WHERE run_id = %(run)s AND number BETWEEN first AND last
             AND round = (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (r.run_id, r.number))
@@ -42,42 +43,41 @@ _ENDED_IN = f"""
     LIMIT {PAGE_JOBS}
 """
 
-_FIRST_FAILED = """
+_FIRST_FAILED_JOB = """
     SELECT number FROM results JOIN jobs USING (run_id, number, round)
     WHERE run_id = %(run)s AND status = 'failed' ORDER BY number LIMIT 1
 """
-_FIND_JOB = "SELECT number FROM jobs WHERE run_id = %(run)s AND custom_id = %(custom_id)s"
+
+_JOB_BY_CUSTOM_ID = "SELECT number FROM jobs WHERE run_id = %(run)s AND custom_id = %(custom_id)s"
 
 
 def read_pages(
     db: Database, run: StoredRun, numbers: Sequence[int] | None = None, requests: bool = False
 ) -> Iterator[list[JobRecord]]:
-    """Jobs in input order, as `numbers` must be. No transaction stays open while the caller works."""
-    numbers = range(1, run.total + 1) if numbers is None else numbers
-    while page := numbers[:PAGE_JOBS]:
-        if isinstance(page, range):
-            rows = db.rows(_RANGE, run=run.id, requests=requests, first=page[0], last=page[-1])
-        else:
-            rows = db.rows(_LISTED, run=run.id, requests=requests, numbers=list(page))
-        if not rows or rows[0][-1] == "deleted":
-            raise InputError(f"The run {run.name} has been deleted.")
-        yield [JobRecord._make(row[:6]) if row[6] else _without_result(row) for row in rows]
-        numbers = numbers[len(rows) :]
+    """The run's jobs in input order, or only those with these `numbers`, which must be sorted.
 
-
-def _without_result(row: tuple[Any, ...]) -> JobRecord:
-    """A job whose retry was stopped before it ran keeps its earlier text."""
-    number, custom_id, seed, written, earlier, request, _, state = row
-    status = "running" if state == "running" else unstarted_status(state)
-    outcome = dump_status(status)
-    if earlier and status in ("cancelled", "expired"):
-        outcome = dump_result(merge_retry(Result(status=status), load_result(earlier)))
-    return JobRecord(number, custom_id, seed, written, outcome, request)
+    With `requests`, each record has its request too. No transaction stays open while the caller works on a page.
+    """
+    remaining = range(1, run.total + 1) if numbers is None else numbers
+    while remaining:
+        rows = _read_page(db, run, remaining[:PAGE_JOBS], requests)
+        if not rows:
+            raise run_deleted_error(run)
+        page = []
+        for number, custom_id, seed, input_json, result_json, request, is_current, state in rows:
+            if state == "deleted":
+                raise run_deleted_error(run)
+            if not is_current:
+                result_json = _stand_in_result(state, earlier_json=result_json)
+            page.append(JobRecord(number, custom_id, seed, input_json, result_json, request))
+        yield page
+        remaining = remaining[len(rows) :]
 
 
 def read_records(
     db: Database, run: StoredRun, numbers: Sequence[int] | None = None, requests: bool = False
 ) -> Iterator[JobRecord]:
+    """Like `read_pages`, one job at a time."""
     return chain.from_iterable(read_pages(db, run, numbers, requests))
 
 
@@ -86,17 +86,44 @@ def read_record(db: Database, run: StoredRun, number: int) -> JobRecord:
 
 
 def ended_in(db: Database, run: StoredRun, gaps: list[range]) -> list[int]:
-    """Some of the jobs in these ranges that have a result. Commits land out of order, so no cursor would do."""
-    firsts, lasts = [gap[0] for gap in gaps], [gap[-1] for gap in gaps]
-    return sorted(number for (number,) in db.rows(_ENDED_IN, run=run.id, firsts=firsts, lasts=lasts))
+    """The numbers of up to `PAGE_JOBS` jobs in these ranges that have a result.
+
+    A reader that follows a run asks for the ranges that it has not seen. It cannot use a cursor instead, because
+    results are committed out of order.
+    """
+    firsts = [gap[0] for gap in gaps]
+    lasts = [gap[-1] for gap in gaps]
+    return sorted(db.column(_ENDED_JOBS_IN_RANGES, run=run.id, firsts=firsts, lasts=lasts))
 
 
 def find_job(db: Database, run: StoredRun, custom_id: str) -> int:
-    stored = to_json(custom_id.encode(errors="replace").decode())  # An argument can hold any bytes.
-    if not (rows := db.rows(_FIND_JOB, run=run.id, custom_id=stored)):
-        raise InputError(f"The run {run.name} has no job {custom_id!r}. `producer show` lists its jobs.")
-    return int(rows[0][0])
+    """The number of the job with this custom id."""
+    valid_text = custom_id.encode(errors="replace").decode()  # A command-line argument can hold any bytes.
+    numbers: list[int] = db.column(_JOB_BY_CUSTOM_ID, run=run.id, custom_id=to_json(valid_text))
+    if not numbers:
+        message = f"The run {run.name} has no job {custom_id!r}. `producer show` lists its jobs."
+        raise InputError(message, code="job_not_found")
+    return numbers[0]
 
 
 def first_failure(db: Database, run: StoredRun) -> JobRecord | None:
-    return read_record(db, run, rows[0][0]) if (rows := db.rows(_FIRST_FAILED, run=run.id)) else None
+    """The failed job that comes first in the input, if any has failed."""
+    numbers = db.column(_FIRST_FAILED_JOB, run=run.id)
+    if not numbers:
+        return None
+    return read_record(db, run, numbers[0])
+
+
+def _read_page(db: Database, run: StoredRun, numbers: Sequence[int], requests: bool) -> list[Any]:
+    if isinstance(numbers, range):
+        return db.rows(_PAGE_BY_RANGE, run=run.id, requests=requests, first=numbers[0], last=numbers[-1])
+    return db.rows(_PAGE_BY_LIST, run=run.id, requests=requests, numbers=list(numbers))
+
+
+def _stand_in_result(state: str, earlier_json: str | None) -> str:
+    """The JSON to show for a job that has no result in its current round."""
+    status: Status = "running" if state == "running" else unstarted_status(state)
+    if earlier_json and status in ("cancelled", "expired"):
+        # The job's retry was stopped before it ran, so it keeps its earlier text.
+        return dump_result(merge_retry(Result(status=status), load_result(earlier_json)))
+    return dump_status(status)

@@ -1,4 +1,4 @@
-"""Writing results exactly once."""
+"""Storing each job's result exactly once, together with the sums that reports read."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,14 +10,19 @@ from engine.results import Result
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import dump_result, load_result, merge_retry
 
-# The first write wins, and only rows that were inserted count as usage.
-_INSERT = text("""
+NO_WORKER = ""
+"""The worker that is stored with a result that no worker made, such as that of a job cancelled in the queue."""
+
+# The primary key lets the first write of a job's result win. Only the rows that were really inserted count as usage,
+# so a repeated write changes nothing. A job with a result has no more use for its snapshot.
+# The results' JSON comes as one text with a line for each, because psycopg is slow to quote a list of texts.
+_INSERT_RESULTS = text("""
     WITH inserted AS (
         INSERT INTO results
             (run_id, number, round, status, outcome, prompt_tokens, completion_tokens, cached_tokens, worker)
         SELECT *, :worker FROM unnest(
             CAST(:runs AS bigint[]), CAST(:numbers AS int[]), CAST(:rounds AS int[]), CAST(:statuses AS text[]),
-            string_to_array(:outcomes, chr(10)),
+            string_to_array(:json_lines, chr(10)),
             CAST(:prompt AS bigint[]), CAST(:completion AS bigint[]), CAST(:cached AS bigint[]))
         ON CONFLICT DO NOTHING
         RETURNING run_id, number, status, prompt_tokens, completion_tokens, cached_tokens, worker
@@ -37,20 +42,22 @@ _INSERT = text("""
     SELECT run_id, number FROM inserted
 """)
 
-_EARLIER = text("""
+_LATEST_RESULTS = text("""
     SELECT DISTINCT ON (run_id, number) run_id, number, outcome
     FROM results JOIN unnest(CAST(:runs AS bigint[]), CAST(:numbers AS int[])) AS job (run_id, number)
         USING (run_id, number)
     ORDER BY run_id, number, round DESC
 """)
 
-_TALLY = text("""
+# A counter of an error code keeps the first message as its example.
+_ADD_TO_COUNTER = text("""
     INSERT INTO tallies (run_id, worker, kind, label, count, example)
     VALUES (:run, :worker, :kind, :label, :count, :example)
     ON CONFLICT (run_id, worker, kind, label) DO UPDATE SET count = tallies.count + excluded.count
 """)
 
-_REPLACED = text("""
+# Progress subtracts `replaced` from `jobs`. The tokens stay in the usage, since they were spent.
+_COUNT_AS_REPLACED = text("""
     INSERT INTO usage (run_id, worker, day, status, replaced, jobs, prompt_tokens, completion_tokens, cached_tokens)
     VALUES (:run, '', (now() AT TIME ZONE 'UTC')::date, :status, :count, 0, 0, 0, 0)
     ON CONFLICT (run_id, worker, day, status) DO UPDATE SET replaced = usage.replaced + excluded.replaced
@@ -58,54 +65,70 @@ _REPLACED = text("""
 
 
 class JobResult(NamedTuple):
+    """A result, with the job and the retry round that it belongs to."""
+
     run_id: int
     number: int
     round: int
-    outcome: Result
+    result: Result
 
 
-def insert_results(connection: Connection, worker: str, endings: list[JobResult]) -> None:
-    """A retried job's result holds the choices that it keeps too, but only what it spent counts as usage."""
-    if not endings:
+def insert_results(connection: Connection, worker: str, jobs: list[JobResult]) -> None:
+    """Store the results of those jobs that have none in their round yet.
+
+    A retried job's stored result also holds the earlier choices that it keeps, but its usage counts only the new ones.
+    """
+    if not jobs:
         return
-    runs, numbers, rounds, spent = zip(*endings, strict=True)
-    whole = {(e.run_id, e.number): e.outcome for e in endings}
-    if retried := [e for e in endings if e.round]:
-        jobs = {"runs": [e.run_id for e in retried], "numbers": [e.number for e in retried]}
-        for run_id, number, earlier in connection.execute(_EARLIER, jobs):
-            whole[run_id, number] = merge_retry(whole[run_id, number], load_result(earlier))
-    columns = {
-        "runs": list(runs),
-        "numbers": list(numbers),
-        "rounds": list(rounds),
-        "statuses": [outcome.status for outcome in spent],
-        "outcomes": "\n".join([dump_result(outcome) for outcome in whole.values()]),  # psycopg is slow to quote a list.
-        "prompt": [outcome.usage.prompt_tokens for outcome in spent],
-        "completion": [outcome.usage.completion_tokens for outcome in spent],
-        "cached": [outcome.usage.cached_tokens for outcome in spent],
+    merged = _merge_with_earlier_rounds(connection, jobs)
+    parameters = {
+        "worker": worker,
+        "runs": [job.run_id for job in jobs],
+        "numbers": [job.number for job in jobs],
+        "rounds": [job.round for job in jobs],
+        "statuses": [job.result.status for job in jobs],
+        "json_lines": "\n".join([dump_result(result) for result in merged.values()]),
+        "prompt": [job.result.usage.prompt_tokens for job in jobs],
+        "completion": [job.result.usage.completion_tokens for job in jobs],
+        "cached": [job.result.usage.cached_tokens for job in jobs],
     }
-    inserted = connection.execute(_INSERT, {"worker": worker, **columns}).all()
-    _tally(connection, worker, [(run_id, whole[run_id, number]) for run_id, number in inserted], 1)
+    inserted = connection.execute(_INSERT_RESULTS, parameters).all()
+    new_results = [(run_id, merged[run_id, number]) for run_id, number in inserted]
+    _update_counters(connection, worker, new_results, change=1)
 
 
-def mark_replaced(connection: Connection, run_id: int, outcomes: list[Result]) -> None:
-    """Take results out of the run's counts. Their tokens stay in its usage."""
-    for status, count in Counter(outcome.status for outcome in outcomes).items():
-        connection.execute(_REPLACED, {"run": run_id, "status": status, "count": count})
-    _tally(connection, "", [(run_id, outcome) for outcome in outcomes], -1)
+def mark_replaced(connection: Connection, run_id: int, results: list[Result]) -> None:
+    """Take results that a retry replaces out of the run's counts. Their tokens stay in its usage."""
+    for status, count in Counter(result.status for result in results).items():
+        connection.execute(_COUNT_AS_REPLACED, {"run": run_id, "status": status, "count": count})
+    _update_counters(connection, NO_WORKER, [(run_id, result) for result in results], change=-1)
 
 
-def _tally(connection: Connection, worker: str, outcomes: Iterable[tuple[int, Result]], step: int) -> None:
-    counts, examples = Counter[tuple[int, str, str]](), dict[tuple[int, str, str], str]()
-    for run_id, outcome in outcomes:
-        for choice in outcome.choices:
-            counts[run_id, "finish_reason", choice.finish_reason] += step
-        if outcome.error:
-            counts[key := (run_id, "error", outcome.error.code)] += step
-            examples.setdefault(key, to_json(outcome.error.message))
-    rows = [
-        {"run": key[0], "worker": worker, "kind": key[1], "label": key[2], "count": count, "example": examples.get(key)}
-        for key, count in sorted(counts.items())
-    ]
+def _merge_with_earlier_rounds(connection: Connection, jobs: list[JobResult]) -> dict[tuple[int, int], Result]:
+    """The results to store, by run id and job number, in the order of `jobs`."""
+    merged = {(job.run_id, job.number): job.result for job in jobs}
+    retried = [job for job in jobs if job.round > 0]
+    if retried:
+        parameters = {"runs": [job.run_id for job in retried], "numbers": [job.number for job in retried]}
+        for run_id, number, earlier_json in connection.execute(_LATEST_RESULTS, parameters):
+            merged[run_id, number] = merge_retry(merged[run_id, number], load_result(earlier_json))
+    return merged
+
+
+def _update_counters(connection: Connection, worker: str, results: Iterable[tuple[int, Result]], change: int) -> None:
+    """Add `change` to a run's counter for each finish reason and error code. Each result comes with its run's id."""
+    counts: Counter[tuple[int, str, str]] = Counter()
+    examples: dict[tuple[int, str, str], str] = {}
+    for run_id, result in results:
+        for choice in result.choices:
+            counts[run_id, "finish_reason", choice.finish_reason] += change
+        if result.error:
+            key = (run_id, "error", result.error.code)
+            counts[key] += change
+            examples.setdefault(key, to_json(result.error.message))
+    rows = []
+    for (run_id, kind, label), count in sorted(counts.items()):  # A fixed order of row locks cannot deadlock.
+        example = examples.get((run_id, kind, label))
+        rows.append({"run": run_id, "worker": worker, "kind": kind, "label": label, "count": count, "example": example})
     if rows:
-        connection.execute(_TALLY, rows)
+        connection.execute(_ADD_TO_COUNTER, rows)

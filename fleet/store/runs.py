@@ -1,8 +1,8 @@
-"""Finding runs, and how far they are."""
+"""Runs: their states, finding them, and reading their progress."""
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from engine.results import Status
 from fleet.errors import InputError
@@ -10,38 +10,112 @@ from fleet.protocol.results import STATUSES
 from fleet.store.database import Database
 
 RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
-"""A halted run has paused itself."""
+"""A halted run has paused itself, because nearly all its first jobs failed."""
+
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 RUN_COLUMNS = "id, name, model, total"
-# Expiry is read off the clock, so it needs no living process.
+"""SQL for the fields of a `StoredRun`."""
+
 RUN_STATE = """(CASE WHEN runs.state IN ('active', 'paused', 'halted') AND runs.deadline_at < now() THEN 'expired'
                      ELSE runs.state END)"""
-LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
+"""SQL for a run's `RunState`. Expiry is read off the clock, so a run expires even when no process is alive."""
 
-_TALLY = f"""
-    SELECT {RUN_STATE}, tally.* FROM runs, (
-        SELECT status, sum(jobs - replaced)::bigint, sum(prompt_tokens)::bigint, sum(completion_tokens)::bigint,
-               sum(cached_tokens)::bigint
-        FROM usage WHERE run_id = %(run)s GROUP BY status
-        UNION ALL
-        SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0
-        FROM chunks WHERE run_id = %(run)s AND {LIVE_LEASE}
-    ) AS tally WHERE id = %(run)s AND state <> 'deleted'
-"""
+LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
+"""SQL for whether a worker holds a chunk."""
+
+_RUN_BY_NAME = f"SELECT {RUN_COLUMNS} FROM runs WHERE name = %(name)s AND state <> 'deleted'"
 
 
 @dataclass(frozen=True, slots=True)
 class StoredRun:
+    """What identifies a run in the store."""
+
     id: int
     name: str
     model: str
     total: int
+    """The number of its jobs, which are numbered from 1."""
+
+    @classmethod
+    def from_row(cls, row: Any) -> Self:
+        """From a SQLAlchemy row that has `RUN_COLUMNS`."""
+        return cls(row.id, row.name, row.model, row.total)
+
+
+def unstarted_status(state: str) -> Status:
+    """The status of a job that has neither a result nor a worker, in a run with this state.
+
+    Such a job takes its status from its run, so stopping a run of any size writes one row.
+    """
+    if state == "cancelled":
+        return "cancelled"
+    if state == "expired":
+        return "expired"
+    return "queued"
+
+
+def run_deleted_error(run: StoredRun) -> InputError:
+    return InputError(f"The run {run.name} has been deleted.", code="run_deleted")
+
+
+def find_run(db: Database, name: str) -> StoredRun:
+    # No run has an unprintable name, and Postgres would refuse some of those.
+    if name.isprintable():
+        found = db.rows_as(StoredRun, _RUN_BY_NAME, name=name)
+        if found:
+            return found[0]
+    raise InputError(f"There is no run called {name!r}. `producer status` lists the runs.", code="run_not_found")
+
+
+def list_runs(db: Database) -> list[StoredRun]:
+    """The runs that users have enqueued, oldest first."""
+    from fleet.store.sessions import NOT_A_SESSION  # That module imports this one.
+
+    statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' AND {NOT_A_SESSION} ORDER BY id"
+    return db.rows_as(StoredRun, statement)
+
+
+# This gives a row for each status that some result has, and always one for the running jobs.
+_SUMS_BY_STATUS = f"""
+    SELECT {RUN_STATE} AS run_state, sums.* FROM runs, (
+        SELECT status, sum(jobs - replaced)::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
+               sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens
+        FROM usage WHERE run_id = %(run)s GROUP BY status
+        UNION ALL
+        SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0
+        FROM chunks WHERE run_id = %(run)s AND {LIVE_LEASE}
+    ) AS sums WHERE id = %(run)s AND state <> 'deleted'
+"""
+
+_OPEN_RUNS = f"""
+    SELECT {RUN_COLUMNS} FROM runs WHERE finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted')
+        AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id) ORDER BY id
+"""
+
+_MODELS_KEPT_WAITING = f"""
+    SELECT DISTINCT model FROM runs WHERE finished_at IS NULL AND {RUN_STATE} = 'active' AND EXISTS (
+        SELECT FROM chunks WHERE run_id = runs.id AND state IN ('pending', 'queued')
+            AND created_at < now() - make_interval(secs => %(seconds)s))
+"""
+
+_ANY_SNAPSHOT = "SELECT 1 FROM snapshots WHERE run_id = %(run)s LIMIT 1"
+
+
+class _StatusSums(NamedTuple):
+    run_state: RunState
+    status: Status
+    jobs: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """How far a run is: how many of its jobs have each status, and the tokens that they have used."""
+
     run: StoredRun
     run_state: RunState
     counts: dict[Status, int]
@@ -49,10 +123,11 @@ class Progress:
     completion_tokens: int
     cached_tokens: int
     open_tokens: int
-    """Generated by running jobs, and so not in the usage yet."""
+    """The tokens that running jobs have generated. They are not in `completion_tokens` yet."""
 
     @property
     def finished(self) -> int:
+        """The number of jobs that have ended, in any way."""
         return self.run.total - self.counts["queued"] - self.counts["running"]
 
     @property
@@ -61,22 +136,34 @@ class Progress:
 
     @property
     def halted(self) -> bool:
+        """Whether the run has paused itself, and still has jobs to do."""
         return self.run_state == "halted" and not self.ended
 
     @property
     def state(self) -> str:
-        if self.run_state == "cancelled" or (
-            self.run_state == "expired" and (self.counts["expired"] or not self.ended)
-        ):
-            return self.run_state
+        """The state that users see: queued, running, paused, done, cancelled or expired."""
+        if self.run_state == "cancelled":
+            return "cancelled"
+        # A run whose jobs all ended before its deadline is done, even once the deadline has passed.
+        ended_in_time = self.ended and not self.counts["expired"]
+        if self.run_state == "expired" and not ended_in_time:
+            return "expired"
         if self.ended:
             return "done"
-        return "paused" if self.run_state != "active" else "running" if self.counts["running"] else "queued"
+        if self.run_state != "active":
+            return "paused"
+        if self.counts["running"]:
+            return "running"
+        return "queued"
 
     def counts_with_total(self) -> dict[str, int]:
-        return {"total": self.run.total, **{str(status): count for status, count in self.counts.items()}}
+        counts = {"total": self.run.total}
+        for status, count in self.counts.items():
+            counts[status] = count
+        return counts
 
     def as_dict(self) -> dict[str, Any]:
+        """The run as `--json` shows it."""
         return {
             "name": self.run.name,
             "state": self.state,
@@ -91,56 +178,43 @@ class Progress:
         }
 
 
-def unstarted_status(state: str) -> Status:
-    """A job with neither a result nor an owner takes its status from its run, so stopping a run writes one row."""
-    return "cancelled" if state == "cancelled" else "expired" if state == "expired" else "queued"
-
-
-def find_run(db: Database, name: str) -> StoredRun:
-    query = f"SELECT {RUN_COLUMNS} FROM runs WHERE name = %(name)s AND state <> 'deleted'"
-    if not (name.isprintable() and (rows := db.rows(query, name=name))):
-        raise InputError(f"There is no run called {name!r}. `producer status` lists the runs.")
-    return StoredRun(*rows[0])
-
-
-def list_runs(db: Database) -> list[StoredRun]:
-    query = f"SELECT {RUN_COLUMNS} FROM runs WHERE state <> 'deleted' AND session IS NULL ORDER BY id"
-    return [StoredRun(*row) for row in db.rows(query)]
+def read_progress(db: Database, run: StoredRun) -> Progress:
+    """It reads stored sums and never the jobs, so it is as quick for any size of run."""
+    rows = db.rows_as(_StatusSums, _SUMS_BY_STATUS, run=run.id)
+    if not rows:
+        raise run_deleted_error(run)
+    run_state = rows[0].run_state
+    counts = dict.fromkeys(STATUSES, 0)
+    for row in rows:
+        counts[row.status] = row.jobs
+    unstarted = run.total - sum(counts.values())
+    counts[unstarted_status(run_state)] += unstarted
+    ended = [row for row in rows if row.status != "running"]
+    return Progress(
+        run=run,
+        run_state=run_state,
+        counts=counts,
+        prompt_tokens=sum(row.prompt_tokens for row in ended),
+        completion_tokens=sum(row.completion_tokens for row in ended),
+        cached_tokens=sum(row.cached_tokens for row in ended),
+        open_tokens=sum(row.completion_tokens for row in rows if row.status == "running"),
+    )
 
 
 def open_runs(db: Database) -> list[Progress]:
-    """The runs and sessions that have jobs to do, paused or not."""
-    query = f"""
-        SELECT {RUN_COLUMNS} FROM runs WHERE finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted')
-            AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id) ORDER BY id
-    """
-    found = []
-    for row in db.rows(query):
-        with suppress(InputError):  # It has just been deleted.
-            found.append(read_progress(db, StoredRun(*row)))
-    return found
+    """The progress of every run that has jobs to do, whether it is paused or not."""
+    progress = []
+    for run in db.rows_as(StoredRun, _OPEN_RUNS):
+        with suppress(InputError):  # The run has just been deleted.
+            progress.append(read_progress(db, run))
+    return progress
 
 
 def models_kept_waiting(db: Database, seconds: float) -> set[str]:
-    """Those with jobs that no worker has taken in so long."""
-    query = f"""
-        SELECT DISTINCT model FROM runs WHERE finished_at IS NULL AND {RUN_STATE} = 'active' AND EXISTS (
-            SELECT FROM chunks WHERE run_id = runs.id AND state IN ('pending', 'queued')
-                AND created_at < now() - make_interval(secs => %(seconds)s))
-    """
-    return {model for (model,) in db.rows(query, seconds=seconds)}
-
-
-def read_progress(db: Database, run: StoredRun) -> Progress:
-    """Reads sums, never jobs, so it is as quick for any size of run."""
-    if not (rows := db.rows(_TALLY, run=run.id)):
-        raise InputError(f"The run {run.name} has been deleted.")
-    state = rows[0][0]
-    counts = dict.fromkeys(STATUSES, 0) | {row[1]: row[2] for row in rows}
-    counts[unstarted_status(state)] += run.total - sum(counts.values())
-    prompt, completion, cached = (sum(row[i] for row in rows if row[1] != "running") for i in (3, 4, 5))
-    return Progress(run, state, counts, prompt, completion, cached, sum(row[4] for row in rows) - completion)
+    """The models with jobs that are older than this, and that no worker holds."""
+    return set(db.column(_MODELS_KEPT_WAITING, seconds=seconds))
 
 
 def has_saved_text(db: Database, run: StoredRun) -> bool:
-    return bool(db.rows("SELECT 1 FROM snapshots WHERE run_id = %(run)s LIMIT 1", run=run.id))
+    """Whether some job of the run was handed back with its partial text, and has no result yet."""
+    return bool(db.rows(_ANY_SNAPSHOT, run=run.id))

@@ -1,4 +1,8 @@
-"""The tables. Users' rows, ids and outputs are serialised JSON in text columns: see `fleet.protocol.json_text`."""
+"""The tables, as the migrations leave them. A test checks that the two agree.
+
+Users' rows, ids and outputs are stored as JSON in text columns. JSON escapes NUL, which Postgres refuses both in plain
+text and in jsonb.
+"""
 
 from sqlalchemy import (
     ARRAY,
@@ -21,29 +25,31 @@ from sqlalchemy import (
 
 metadata = MetaData()
 
+# A run is a set of jobs that were enqueued together, for one model.
 Table(
     "runs",
     metadata,
     Column("id", BigInteger, Identity(), primary_key=True),
     Column("name", Text, nullable=False, unique=True),
-    Column("work", Text, nullable=False, index=True),  # a digest of what was asked for
+    Column("work", Text, nullable=False, index=True),  # a digest of everything that decides the results
     Column("model", Text, nullable=False),
-    Column("options", Text, nullable=False),  # the defaults given at enqueue
+    Column("options", Text, nullable=False),  # the default options that were given at enqueue
     Column("seed", BigInteger, nullable=False),
     Column("timeout_s", Float),
     Column("total", Integer, nullable=False),
     Column("state", Text, nullable=False, server_default="active"),  # see `RunState`
-    Column("priority", Integer, nullable=False),  # a place in `PRIORITIES`
+    Column("priority", Integer, nullable=False),  # an index into `PRIORITIES`
     Column("deadline_at", DateTime(timezone=True)),
-    Column("watch_failures", Boolean, nullable=False, server_default="true"),
+    Column("watch_failures", Boolean, nullable=False, server_default="true"),  # whether it may still pause itself
     Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
     Column("finished_at", DateTime(timezone=True)),
     Column("round", Integer, nullable=False, server_default="0"),  # rises with each retry
-    Column("retry_options", Text),  # of the last retry
-    Column("session", Text),  # open or closed; null for a run of a file
+    Column("retry_options", Text),  # the options of the last retry
+    Column("session", Text),  # see `sessions.py`
 )
 
-# The tables with a row per job have no foreign key, which would cost a trigger for every row.
+# A job is one row of the input. The tables with a row for each job have no foreign key to `runs`,
+# because that would cost a trigger for every row.
 Table(
     "jobs",
     metadata,
@@ -54,10 +60,11 @@ Table(
     Column("seed", BigInteger, nullable=False),
     Column("input", Text, nullable=False),
     Column("request", Text),  # null for a row that was skipped as invalid
-    Column("round", Integer, nullable=False, server_default="0"),  # the one that its seed and request are for
+    Column("round", Integer, nullable=False, server_default="0"),  # the retry round of its seed and request
     Index("ix_jobs_custom_id", "run_id", "custom_id"),
 )
 
+# A result never changes. A retry adds another in a later round, and the one of the job's own round counts.
 Table(
     "results",
     metadata,
@@ -65,7 +72,7 @@ Table(
     Column("number", Integer, primary_key=True),
     Column("round", Integer, primary_key=True, server_default="0"),
     Column("status", Text, nullable=False),
-    Column("outcome", Text, nullable=False),
+    Column("outcome", Text, nullable=False),  # the whole result, as JSON
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
@@ -73,16 +80,18 @@ Table(
     Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
 )
 
+# A snapshot holds the tokens of a job that a worker has handed back, so that the next worker can go on from them.
 Table(
     "snapshots",
     metadata,
     Column("run_id", BigInteger, primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("snapshot", Text, nullable=False),
-    Column("partial", Text, nullable=False),  # the outcome if the job never goes on
+    Column("partial", Text, nullable=False),  # the result to use if the job never goes on
 )
 
-# Sums of `results`, changed in the same statement. Each worker has its own rows, so none waits for another.
+# These are sums over `results`, and the statement that inserts a result also changes them.
+# Each worker has its own rows, so none waits for another.
 Table(
     "usage",
     metadata,
@@ -97,7 +106,8 @@ Table(
     Column("replaced", BigInteger, nullable=False, server_default="0"),  # jobs that a retry took out of this status
 )
 
-# How the choices and jobs that a run shows have ended. A retry takes away with a negative count.
+# These are counters of the finish reasons and error codes in a run's current results.
+# A retry takes the results that it replaces away again, by adding negative counts.
 Table(
     "tallies",
     metadata,
@@ -109,7 +119,7 @@ Table(
     Column("example", Text),  # an error's message
 )
 
-# A worker's time on a run, and what it generated with.
+# This is the time that each worker has spent on a run, and the setup that it generated with.
 Table(
     "stints",
     metadata,
@@ -121,7 +131,8 @@ Table(
     Column("has_results", Boolean, nullable=False),
 )
 
-# Every job without a result is in exactly one chunk. A chunk is deleted with its last job.
+# A chunk is a group of jobs that travel to a worker as one Celery task. Every job without a result is in exactly
+# one chunk, and a chunk is deleted when its last job has a result.
 Table(
     "chunks",
     metadata,
@@ -132,18 +143,19 @@ Table(
     Column("epoch", Integer, nullable=False, server_default="0"),  # rises with each ticket
     Column("attempt", Integer, nullable=False, server_default="0"),  # rises with each claim
     Column("worker", Text),
-    Column("expires_at", DateTime(timezone=True)),  # of the ticket or the lease
+    Column("expires_at", DateTime(timezone=True)),  # when its ticket or its lease lapses
     Column("open_tokens", BigInteger, nullable=False, server_default="0"),  # generated, not yet in a result
-    Column("crashes", Integer, nullable=False, server_default="0"),  # of engines that held it
-    Column("cancelled", ARRAY(Integer), nullable=False, server_default="{}"),  # jobs that its owner must end
-    Column("recovered", Boolean, nullable=False, server_default="false"),  # from a dead worker
+    Column("crashes", Integer, nullable=False, server_default="0"),  # of engines, while they held its jobs
+    Column("cancelled", ARRAY(Integer), nullable=False, server_default="{}"),  # jobs that its worker must cancel
+    Column("recovered", Boolean, nullable=False, server_default="false"),  # urgent, as after a worker's death
     Column("round", Integer, nullable=False, server_default="0"),
-    Column("prefers", Text),  # the worker with a session's cache
+    Column("prefers", Text),  # see `sessions.py`
     Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
     Index("ix_chunks_recovered", "run_id", postgresql_where=text("recovered")),
     Index("ix_chunks_state", "run_id", "state", "id"),
 )
 
+# Each worker writes its heartbeat here.
 Table(
     "workers",
     metadata,
@@ -157,7 +169,8 @@ Table(
     Column("figures", Text, nullable=False, server_default="{}"),  # the other fields of `Worker`
 )
 
-# Other weights for a model. The first worker to load them sets the revision. If all fail, one sets the refusal.
+# A reload asks a model's workers to serve other weights. The first worker to load them sets the revision.
+# If every worker fails to, one of them sets the refusal.
 Table(
     "reloads",
     metadata,

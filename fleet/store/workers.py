@@ -1,4 +1,4 @@
-"""The workers that are alive."""
+"""Workers' heartbeats, which say who is alive and what each is doing, and the length of a lease."""
 
 import json
 import socket
@@ -9,66 +9,93 @@ from fleet.store.database import Database
 
 LEASE_S = 8
 """How long a lease, a ticket or a worker's heartbeat counts without being renewed."""
-EXPIRY = f"now() + interval '{LEASE_S}s'"
+
 STALL_S = 5
-"""How long a worker may sit in a transaction, holding locks."""
+"""How long a worker may sit idle in a transaction, holding locks, before Postgres ends it."""
+
+LEASE_EXPIRY = f"now() + interval '{LEASE_S}s'"
+"""SQL for when a lease or a ticket lapses if it is renewed at this moment."""
+
 LIVE_WORKER = f"seen_at > now() - interval '{LEASE_S}s'"
+"""SQL for whether a worker is alive."""
 
 State = Literal["loading", "ready", "reloading", "draining", "restarting", "stuck", "unfit"]
 """An unfit worker cannot load the weights that the fleet serves."""
 
+# These fields of `Worker` have columns of their own. The others are stored together, as JSON in `figures`.
 _COLUMNS = ("name", "model", "pid", "device", "ready", "hungry")
-_BEAT = """
+
+# A worker's first heartbeat creates its row.
+_RECORD_HEARTBEAT = """
     INSERT INTO workers (name, model, pid, device, ready, hungry, figures, seen_at)
     VALUES (%(name)s, %(model)s, %(pid)s, %(device)s, %(ready)s, %(hungry)s, %(figures)s, now())
     ON CONFLICT (name) DO UPDATE SET model = excluded.model, device = excluded.device, ready = excluded.ready,
         hungry = excluded.hungry, figures = excluded.figures, seen_at = now()
 """
-_LEAVE = "DELETE FROM workers WHERE name = %(name)s OR seen_at < now() - interval '1 day'"
-_LIVE = f"SELECT {', '.join(_COLUMNS)}, figures FROM workers WHERE {LIVE_WORKER} ORDER BY name"
+
+# A worker that was killed cannot remove its own row, so those that leave in good order remove old rows too.
+_REMOVE_WORKER = "DELETE FROM workers WHERE name = %(name)s OR seen_at < now() - interval '1 day'"
+
+_LIVE_WORKERS = f"SELECT {', '.join(_COLUMNS)}, figures FROM workers WHERE {LIVE_WORKER} ORDER BY name"
 
 
 @dataclass(frozen=True, slots=True)
 class Worker:
+    """A worker, as its last heartbeat describes it."""
+
     name: str
     model: str
     pid: int
     device: str | None = None
     ready: bool = False
     hungry: bool = False
-    """Its batch is less than half full, and it has nothing to add."""
+    """Whether its batch is less than half full, and it has no jobs to add."""
     state: State = "loading"
     trouble: str | None = None
+    """Why it is stuck, restarting or unfit."""
     metrics_url: str | None = None
     revision: str | None = None
     tried: int = 0
-    """The number of the reload that it serves, or if it is unfit, of the one that it cannot load."""
+    """The number of the reload that it serves or, if it is unfit, of the one that it cannot load."""
     running: int = 0
+    """The sequences in its batch."""
     waiting: int = 0
+    """The sequences that wait in its scheduler."""
     max_sequences: int = 0
     kv_use: float = 0.0
+    """The share of its KV cache that is in use."""
     prefix_hit_rate: float = 0.0
     tokens_per_second: float = 0.0
 
 
 def worker_name(pid: int) -> str:
-    """Of the worker with this process id on this machine."""
+    """The name of the worker that has this process id on this machine."""
     return f"worker-{pid}@{socket.gethostname()}"
 
 
 def beat(db: Database, worker: Worker) -> None:
+    """Record a heartbeat. The worker counts as alive for the next `LEASE_S` seconds."""
     figures = asdict(worker)
-    columns = {name: figures.pop(name) for name in _COLUMNS}
-    db.rows(_BEAT, **columns, figures=json.dumps(figures))
+    columns = {}
+    for name in _COLUMNS:
+        columns[name] = figures.pop(name)
+    db.rows(_RECORD_HEARTBEAT, **columns, figures=json.dumps(figures))
 
 
 def leave(db: Database, worker: Worker) -> None:
-    db.rows(_LEAVE, name=worker.name)
+    """Take a worker that is stopping off the list at once."""
+    db.rows(_REMOVE_WORKER, name=worker.name)
 
 
 def live_workers(db: Database, model: str | None = None) -> list[Worker]:
-    workers = (Worker(*columns, **json.loads(figures)) for *columns, figures in db.rows(_LIVE))
-    return [worker for worker in workers if model in (None, worker.model)]
+    """The workers that are alive, sorted by name: all of them, or those of one model."""
+    workers = [
+        Worker(name, served_model, pid, device, ready, hungry, **json.loads(figures))
+        for name, served_model, pid, device, ready, hungry, figures in db.rows(_LIVE_WORKERS)
+    ]
+    if model is None:
+        return workers
+    return [worker for worker in workers if worker.model == model]
 
 
 def served_models(db: Database) -> list[str]:

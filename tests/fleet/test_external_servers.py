@@ -1,4 +1,4 @@
-"""With the URLs set."""
+"""Using the user's own Postgres and Redis, which the two URL variables name."""
 
 import json
 from contextlib import closing

@@ -1,3 +1,5 @@
+"""When the local servers start and stop."""
+
 import json
 from contextlib import closing
 

@@ -1,3 +1,5 @@
+"""Tickets, leases and the writes under them, and how runs are stopped, on the real store."""
+
 import pytest
 
 from benchmarks.sandbox import until
@@ -20,26 +22,30 @@ SAVED = Snapshot("r", ((4, 5),), 1.5, 0, 0.2), PARTIAL
 
 
 def new_run(db, name="run", chunks=1, model="m", **more):
-    """Chunks of two jobs."""
+    """Store a run whose chunks have two jobs each."""
     jobs = [(n, n, f'"{n}"', n, "{}", dump_request("Hi", "{}", False)) for n in range(1, 2 * chunks + 1)]
     batch = EncodedJobs(encode_jobs(jobs), [[n, n + 1] for n in range(1, 2 * chunks, 2)], [])
     return store_run(db, NewRun(name, True, name, model, "{}", 0, None, len(jobs), **more), [batch], str)[0]
 
 
 def take(db, worker="a"):
+    """Issue the only ticket that is due, and claim it."""
     (ticket,) = issue_tickets(db, "m", waiting=[])
-    return claim(db, worker, "m", ticket.chunk, ticket.epoch)[:2]
+    claimed = claim(db, worker, "m", ticket.chunk, ticket.epoch)
+    return claimed.lease, claimed.jobs
 
 
-def entry(lease, texts, remaining, **more):
-    outcomes = {
+def update(lease, texts, remaining, **more):
+    """An update with a successful result for each job in `texts`."""
+    results = {
         n: Result(status="succeeded", choices=(Choice(0, text, "stop"),), usage=Usage(3, 5, 8, 1))
         for n, text in texts.items()
     }
-    return LeaseUpdate(lease, outcomes, remaining, **more)
+    return LeaseUpdate(lease, results, remaining, **more)
 
 
 def lapse(site):
+    """Let every ticket and lease lapse. Postgres must have been up for one lease, or none is taken back."""
     until(lambda: site.sql("SELECT pg_postmaster_start_time() < now() - interval '8s'")[0][0])
     site.sql("UPDATE chunks SET expires_at = now() - interval '1s' WHERE state <> 'pending'")
 
@@ -58,7 +64,7 @@ def test_a_repeated_write_counts_once_and_the_first_wins(fleet):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
     for text in ("first\0", "second"):
-        assert settle(fleet.db, "a", [entry(lease, {1: text}, [2])]).keys() == {lease}
+        assert settle(fleet.db, "a", [update(lease, {1: text}, [2])]).keys() == {lease}
     progress = read_progress(fleet.db, run)
     assert (progress.counts["succeeded"], progress.counts["running"], progress.completion_tokens) == (1, 1, 5)
     done, running = read_records(fleet.db, run)
@@ -68,26 +74,26 @@ def test_a_repeated_write_counts_once_and_the_first_wins(fleet):
 def test_a_lapsed_lease_goes_to_another_worker_and_late_writes_are_refused(fleet, idle):
     run = new_run(fleet.db)
     old, _ = take(fleet.db)
-    settle(fleet.db, "a", [entry(old, {1: "kept"}, [2])])
+    settle(fleet.db, "a", [update(old, {1: "kept"}, [2])])
     assert issue_tickets(fleet.db, "m", waiting=[]) == []
     lapse(idle)
     new, jobs = take(fleet.db, "b")
     assert ([job.number for job in jobs], new.attempt) == ([2], 2)
-    assert settle(fleet.db, "a", [entry(old, {2: "late"}, [])]) == {}
+    assert settle(fleet.db, "a", [update(old, {2: "late"}, [])]) == {}
     assert close_runs(fleet.db, "m") == []
-    settle(fleet.db, "b", [entry(new, {2: "in time"}, [])])
+    settle(fleet.db, "b", [update(new, {2: "in time"}, [])])
     assert [record.outcome.choices[0].text for record in read_records(fleet.db, run)] == ["kept", "in time"]
     assert [close_runs(fleet.db, "m") for _ in range(2)] == [[run], []]
 
 
-def test_a_hand_back_brings_its_snapshot_to_the_next_owner(fleet, idle):
+def test_a_hand_back_brings_its_snapshot_to_the_next_worker(fleet, idle):
     new_run(fleet.db)
     lease, _ = take(fleet.db)
     snapshot = Snapshot("r", ((4, 5), ()), 1.5, 0, 0.2)
-    settle(fleet.db, "a", [entry(lease, {}, [], returned=[[1, 2]], snapshots={2: (snapshot, PARTIAL)})])
+    settle(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={2: (snapshot, PARTIAL)})])
     lease, jobs = take(fleet.db, "b")
     assert [job.snapshot for job in jobs] == [None, snapshot]
-    settle(fleet.db, "b", [entry(lease, {1: "x", 2: "y"}, [])])
+    settle(fleet.db, "b", [update(lease, {1: "x", 2: "y"}, [])])
     assert idle.sql("SELECT (SELECT count(*) FROM snapshots), (SELECT count(*) FROM chunks)") == [(0, 0)]
 
 
@@ -132,7 +138,7 @@ def test_jobs_that_are_given_away_twice_make_one_chunk(fleet, idle):
     new_run(fleet.db)
     lease, _ = take(fleet.db)
     for _ in range(2):
-        settle(fleet.db, "a", [entry(lease, {}, [1], returned=[[2]])])
+        settle(fleet.db, "a", [update(lease, {}, [1], returned=[[2]])])
     assert idle.sql("SELECT numbers, state FROM chunks ORDER BY id") == [([1], "leased"), ([2], "pending")]
 
 
@@ -140,7 +146,7 @@ def test_jobs_that_are_given_away_twice_make_one_chunk(fleet, idle):
 def test_stopping_a_run_with_no_worker_keeps_its_saved_text(fleet, idle, how, reason):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
-    settle(fleet.db, "a", [entry(lease, {}, [], returned=[[1, 2]], snapshots={1: SAVED})])
+    settle(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={1: SAVED})])
     if how == "cancelled":
         assert change_state(fleet.db, run, "cancelled")
     else:
@@ -153,23 +159,23 @@ def test_stopping_a_run_with_no_worker_keeps_its_saved_text(fleet, idle, how, re
     assert not change_state(fleet.db, run, "active")
 
 
-def test_a_job_is_cancelled_by_its_owner_or_at_once_if_it_has_none(fleet):
+def test_a_job_is_cancelled_by_its_lease_holder_or_at_once_if_it_has_none(fleet):
     run = new_run(fleet.db)
     assert cancel_job(fleet.db, run, 1)
     assert not cancel_job(fleet.db, run, 1)
     lease, jobs = take(fleet.db)
     assert [job.number for job in jobs] == [2]
     assert cancel_job(fleet.db, run, 2)
-    assert settle(fleet.db, "a", [entry(lease, {}, [2])])[lease].cancelled == (2,)
+    assert settle(fleet.db, "a", [update(lease, {}, [2])])[lease].cancelled == (2,)
     assert [record.outcome.status for record in read_records(fleet.db, run)] == ["cancelled", "running"]
 
 
 def test_a_deleted_run_takes_no_write_and_frees_its_name(fleet, idle):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
-    settle(fleet.db, "a", [entry(lease, {1: "x"}, [2])])
+    settle(fleet.db, "a", [update(lease, {1: "x"}, [2])])
     delete_run(fleet.db, run)
-    assert settle(fleet.db, "a", [entry(lease, {2: "late"}, [])]) == {}
+    assert settle(fleet.db, "a", [update(lease, {2: "late"}, [])]) == {}
     assert not any(idle.sql(f"SELECT 1 FROM {table}") for table in ("runs", "jobs", "results", "usage", "chunks"))
     assert new_run(fleet.db).id != run.id
 

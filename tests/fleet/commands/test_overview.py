@@ -1,3 +1,5 @@
+"""The problems that `fleet status` names."""
+
 from dataclasses import replace
 
 import pytest

@@ -1,3 +1,5 @@
+"""The migrations, and opening a store of another version."""
+
 import subprocess
 import sys
 from contextlib import closing
@@ -9,9 +11,10 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from fleet.errors import UnavailableError
-from fleet.store.database import SCHEMA_VERSION, Database
+from fleet.store.database import Database
 from fleet.store.leases import claim
 from fleet.store.schema import metadata
+from fleet.store.schema_version import SCHEMA_VERSION, migrate_schema
 from fleet.store.tickets import issue_tickets
 
 
@@ -29,7 +32,7 @@ def test_a_newer_schema_is_refused(fleet, idle):
     idle.sql("UPDATE tokenmill_version SET version_num = '9999'")
     try:
         with pytest.raises(UnavailableError, match="newer"):
-            fleet.db.migrate()
+            migrate_schema(fleet.db)
     finally:
         idle.sql("UPDATE tokenmill_version SET version_num = %s", SCHEMA_VERSION)
 
@@ -46,7 +49,7 @@ def test_a_store_of_the_first_release_opens_whole(site):
     cut = r'{"status":"succeeded","choices":[{"index":0,"text":"\u0000\"finish_reason\":\"stop\"",'
     cut += '"finish_reason":"length"}],"usage":{"completion_tokens":5},"revision":"r","error":null,"attempt":1}'
     with site.servers.in_use(with_redis=True), closing(Database(site.servers.postgres.url)) as db:
-        db.migrate("0001")
+        migrate_schema(db, "0001")
         site.sql(
             "INSERT INTO runs (name, work, model, options, seed, total, priority)"
             " VALUES ('old', '', 'm', '{}', 0, 3, 1)"
@@ -64,6 +67,6 @@ def test_a_store_of_the_first_release_opens_whole(site):
         assert report["errors"] == [{"code": "invalid_token", "count": 1, "example": 'a "b"\0'}]
         assert [row["text"] for row in site.export("old")] == ["", '\0"finish_reason":"stop"', None]
         (ticket,) = issue_tickets(db, "m")
-        assert claim(db, "w", "m", ticket.chunk, ticket.epoch)[1][0].snapshot.token_ids == ((4,),)
+        assert claim(db, "w", "m", ticket.chunk, ticket.epoch).jobs[0].snapshot.token_ids == ((4,),)
         site.run("producer", "retry", "old")
         assert site.status("old")["counts"]["failed"] == 0
