@@ -119,7 +119,9 @@ class Run:
         shard_rows: int | None = None,
     ) -> Exported:
         """Write the results to a file, in input order. Without `format`, the file's extension chooses it."""
-        return self.write(ExportPlan.of(os.fspath(target), format, status, finish_reason, per_choice, shard_rows))
+        return self.write(
+            ExportPlan.from_arguments(os.fspath(target), format, status, finish_reason, per_choice, shard_rows)
+        )
 
     def write(self, plan: ExportPlan) -> Exported:
         """Do what `export` does, with its arguments gathered in one value."""

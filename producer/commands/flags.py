@@ -134,7 +134,7 @@ def read_export_flags(
 ) -> ExportPlan | None:
     if output is None:
         return None
-    return ExportPlan.of(output, format, status or (), finish_reason or (), per_choice, shard_rows)
+    return ExportPlan.from_arguments(output, format, status or (), finish_reason or (), per_choice, shard_rows)
 
 
 def require_output(plan: ExportPlan | None) -> ExportPlan:

@@ -49,7 +49,7 @@ def run_rows(
             job_display.print_preview(client.preview(request))
             return
         plan = require_output(plan)
-        plan.check_spares(request.source.local_files())
+        plan.check_not_an_input(request.source.local_files())
         run = _submit(client, request)
         try:
             # Only the operator chooses what a worker loads, so a model that only the rows name is not started.

@@ -33,7 +33,7 @@ class Exported:
 
 @dataclass(frozen=True, slots=True)
 class ExportPlan:
-    """An export's target, format and filters. Make one with `of`, which checks them."""
+    """An export's target, format and filters. Make one with `from_arguments`, which checks them."""
 
     target: str
     format: Format
@@ -45,7 +45,7 @@ class ExportPlan:
     shard_rows: int | None = None
 
     @classmethod
-    def of(
+    def from_arguments(
         cls,
         target: str,
         format: Format | None,
@@ -92,7 +92,7 @@ class ExportPlan:
         path = Path(self.target)
         return path.absolute().is_relative_to("/dev/fd") or path.is_char_device() or path.is_fifo()
 
-    def check_spares(self, inputs: list[Path]) -> None:
+    def check_not_an_input(self, inputs: list[Path]) -> None:
         """Raise an error if the export would overwrite one of the run's input files."""
         if self.is_stream:
             return

@@ -128,7 +128,7 @@ class Spool:
             raise InputError(
                 f"Cannot write the checked rows to a temporary file in {tempfile.gettempdir()}: {error.strerror}."
                 " Set TMPDIR to a folder with more room.",
-                code="unwritable_file",
+                code="temporary_file_failed",
             ) from error
         self._page_count += 1
 

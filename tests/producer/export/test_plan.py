@@ -12,7 +12,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 
 def plan(target, format=None, statuses=(), per_choice=False, shard_rows=None):
-    return ExportPlan.of(target, format, statuses, (), per_choice, shard_rows)
+    return ExportPlan.from_arguments(target, format, statuses, (), per_choice, shard_rows)
 
 
 @pytest.mark.parametrize("target", ["out.json", "OUT.JSON.gz"])

@@ -28,7 +28,7 @@ def export(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "read_pages", lambda *_, **__: [records[:2], records[2:]])
 
     def export(name, format=None, per_choice=False, on_progress=None):
-        plan = ExportPlan.of(str(tmp_path / name), format, (), (), per_choice, None)
+        plan = ExportPlan.from_arguments(str(tmp_path / name), format, (), (), per_choice, None)
         return writing.write_export(None, StoredRun(1, "run", "model", len(records)), plan, on_progress)
 
     return export
