@@ -23,7 +23,7 @@ from torch import Tensor
 
 from benchmarks.synthetic import Heads, model_config, save_without_weights
 from engine.config import EngineConfig
-from engine.core.loop import Drawn
+from engine.core.loop import StepOutput
 from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
 from engine.kernels.inputs import SamplingBatch
@@ -91,7 +91,7 @@ def time_steps(jobs: list[Submit], sequences: int) -> StepTimings:
 
     seconds = []
     reports = []
-    in_flight: Callable[[], Drawn] | None = None
+    in_flight: Callable[[], StepOutput] | None = None
     while not scheduler.idle:
         started = time.perf_counter()
         # As in the step loop, a step is launched before the tokens of the previous one are read.

@@ -36,7 +36,7 @@ def main(model: str = DEFAULT_MODEL, rounds: int = 3, largest: int = 16) -> None
         Engine(model, kernel_cache=kernel_cache, speculate=False) as baseline,
         Engine(model, kernel_cache=kernel_cache, speculate=True) as speculative,
     ):
-        print("| Task | Jobs at once | Speed-up | Guesses right | Same output |\n|---|---|---|---|---|")
+        print("| Task | Jobs at once | Speed-up | Draft tokens accepted | Same output |\n|---|---|---|---|---|")
         for task, template in _TASKS.items():
             for batch_size in batch_sizes:
                 batches = []

@@ -20,7 +20,7 @@ from engine.core.messages import (
     Submit,
 )
 from engine.errors import EngineError, ModelError
-from engine.handle import Handle
+from engine.job_handle import Handle
 from engine.options import Options, parse_options
 from engine.prompts import Chat, Prompt, parse_prompt
 from engine.results import Snapshot

@@ -14,7 +14,7 @@ from engine.config import EngineConfig, ModelInfo
 from engine.core.messages import Command, ReloadRefused, Report
 from engine.errors import EngineError
 from engine.executor.parallel_config import ParallelConfig
-from engine.processes import start_module
+from engine.subprocesses import start_module
 
 
 class StepLoopClient:

@@ -49,7 +49,7 @@ class Retry:
         custom_id = json.loads(job.custom_id_json)
         if self.ids is not None and custom_id not in self.ids:
             return None
-        request = Request.loads(job.request)
+        request = Request.loads(job.request_json)
         choices = self._choices_to_redo(job, request)
         if choices is None:
             return None
@@ -62,9 +62,9 @@ class Retry:
             raise InputError(message, code="invalid_option") from None
 
         # The other choices can be kept only if all of them are stored. Beams depend on each other, so none is kept.
-        stored_count = len(job.outcome.choices)
+        stored_count = len(job.result.choices)
         if 0 < len(choices) < stored_count and stored_count == options.n and options.beam_width == 1:
-            request = replace(request, options=options, choices=choices, kept_from=job.outcome.revision)
+            request = replace(request, options=options, choices=choices, kept_from=job.result.revision)
         else:
             request = replace(request, options=options, choices=None, kept_from=None)
         seed = job_seed(job.seed, -round_number) if self.reseed else job.seed
@@ -72,7 +72,7 @@ class Retry:
 
     def _choices_to_redo(self, job: Candidate, request: Request) -> tuple[int, ...] | None:
         """Return the indexes of the choices, or `_WHOLE_JOB`, or None if nothing of the job is to be redone."""
-        stored = job.outcome.choices
+        stored = job.result.choices
         if self.finish_reasons:
             matching = tuple(choice.index for choice in stored if choice.finish_reason in self.finish_reasons)
             return matching or None

@@ -130,11 +130,11 @@ def measure(flags: EngineFlags, model: Model) -> None:
     It prints the model's context length, and then a JSON line for each request on stdin: its tokens or its error.
     """
     from engine.config import EngineConfig
-    from engine.measure import Measure
+    from engine.token_counter import TokenCounter
     from fleet.protocol.jobs import Request
 
     with translate_engine_errors():
-        token_counter = Measure(EngineConfig(model_name(model), **flags.engine_settings()))
+        token_counter = TokenCounter(EngineConfig(model_name(model), **flags.engine_settings()))
     print(token_counter.context_tokens)
     for line in sys.stdin.buffer:
         request = Request.loads(line.decode())

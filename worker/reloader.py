@@ -12,7 +12,7 @@ from contextlib import suppress
 from engine.errors import EngineError, ModelError
 from fleet.errors import InputError
 from fleet.store.database import Database
-from fleet.store.reloads import Reload, judge, wanted_reload
+from fleet.store.reloads import Reload, record_verdict, wanted_reload
 from fleet.store.workers import live_workers
 from worker.backends.base import Backend
 from worker.leases.manager import LeaseManager
@@ -58,7 +58,7 @@ class Reloader:
         if backend.failure or lease_manager.draining or not self._current:
             return
         if self._current.on_trial:
-            self._current = judge(self._db, self._model, self._current.number, revision=backend.info.revision)
+            self._current = record_verdict(self._db, self._model, self._current.number, revision=backend.info.revision)
         wanted = wanted_reload(self._db, self._model)
         if wanted.number == self._current.number and not _revision_mismatch(wanted, backend):
             self.error = None
@@ -69,7 +69,7 @@ class Reloader:
         is_waiting_to_retry = wanted.number == self._failed_number and time.monotonic() < self._retry_at
         if is_waiting_to_retry:
             if wanted.on_trial and self._all_workers_failed(wanted):
-                judge(self._db, self._model, wanted.number, refusal=self.error)
+                record_verdict(self._db, self._model, wanted.number, refusal=self.error)
             return
 
         self.error = None

@@ -18,7 +18,7 @@ from benchmarks.gpu.machine import Machine, kernels_without_splitting
 from benchmarks.gpu.tasks import SkippedError
 from engine.kernels.gpu.tiles import read_tiles
 from engine.kernels.inputs import SPAN_TOKENS
-from engine.model.paged.prefixes import LEAST_SHARERS
+from engine.model.paged.prefixes import MIN_SHARING_SEQUENCES
 
 _OTHER_KERNELS = "norm, activation, sampling and fp8"
 _HEADS: dict[str, checks.HeadShape] = {
@@ -64,7 +64,7 @@ def _check_attention(machine: Machine, heads: checks.HeadShape) -> None:
     if machine.smoke:
         kernel_sets = [machine.kernels()]
         extras = checks.EXTRAS[:1]
-        sharers = LEAST_SHARERS
+        sharers = MIN_SHARING_SEQUENCES
     else:
         kernel_sets = [machine.kernels(), kernels_without_splitting(read_tiles(machine.card))]
         extras = [*checks.EXTRAS, {"window": 200}]

@@ -17,11 +17,11 @@ from benchmarks.gpu.tasks import SkippedError
 from benchmarks.roofline import Peaks, measure_peaks
 from engine.api import Engine
 from engine.config import EngineConfig
-from engine.gpus import find_gpus
+from engine.gpu_discovery import find_gpus
 from engine.kernels.gpu.kernels import TritonKernels
 from engine.kernels.gpu.tiles import Card, TileTable, read_tiles
 from engine.model.loading.device import choose_device, choose_dtype, describe_card
-from engine.processes import allocator_defaults
+from engine.subprocesses import allocator_defaults
 
 _FIRST_FP8_CAPABILITY = 89
 _SMOKE_SETTINGS = {

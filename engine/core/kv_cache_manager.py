@@ -7,7 +7,7 @@ from engine.config import BLOCK_TOKENS
 from engine.core.block_pool import BlockPool, blocks_for
 from engine.core.sequence import NO_SLOT, Sequence, int_array
 from engine.core.sessions import SessionPins
-from engine.core.step import ProcessedSlot, StepDraft
+from engine.core.step import LogitsProcessorSlot, StepBuilder
 
 
 class KvCacheManager:
@@ -28,7 +28,7 @@ class KvCacheManager:
         self._clock = clock
         self._prefix_caching = prefix_caching
 
-    def admit(self, builder: StepDraft) -> Sequence | None:
+    def admit(self, builder: StepBuilder) -> Sequence | None:
         """Move the first waiting sequence into the batch and return it, or return None if it must go on waiting."""
         if not self.waiting or not self._free_slots:
             return None
@@ -48,10 +48,10 @@ class KvCacheManager:
         self._start_first_waiting(shared, builder)
         if partial_hit:
             sequence.computed = partial_hit.cached_tokens
-            builder.restores.append((partial_hit.block, sequence.blocks[len(shared)]))
+            builder.copies_before.append((partial_hit.block, sequence.blocks[len(shared)]))
         return sequence
 
-    def fork(self, parent: Sequence, builder: StepDraft) -> list[Sequence]:
+    def fork(self, parent: Sequence, builder: StepBuilder) -> list[Sequence]:
         """Start as many of the job's other choices as fit, from the prompt that `parent` completes in this step."""
         full_blocks, remainder = divmod(parent.computed, BLOCK_TOKENS)
         forks = []
@@ -63,11 +63,11 @@ class KvCacheManager:
             fork.computed = parent.computed
             fork.block_hashes = parent.block_hashes[:full_blocks]
             if remainder:
-                builder.copies.append((parent.blocks[full_blocks], fork.blocks[full_blocks]))
+                builder.copies_after.append((parent.blocks[full_blocks], fork.blocks[full_blocks]))
             forks.append(fork)
         return forks
 
-    def reserve_next_token(self, sequence: Sequence, builder: StepDraft) -> bool:
+    def reserve_next_token(self, sequence: Sequence, builder: StepBuilder) -> bool:
         """Make sure that a running sequence has a block for its next token, by preempting the newest if need be.
 
         Returns False if the sequence itself was preempted.
@@ -106,7 +106,7 @@ class KvCacheManager:
         # Leave one spare block for each running sequence, or the new sequence would be preempted at once.
         return blocks + len(self.running) <= self.pool.free
 
-    def _start_first_waiting(self, shared: list[int], builder: StepDraft) -> Sequence:
+    def _start_first_waiting(self, shared: list[int], builder: StepBuilder) -> Sequence:
         """Give the first waiting sequence a slot, and blocks for all its tokens, beginning with the `shared` ones."""
         sequence = self.waiting.popleft()
         self.pool.share(shared)
@@ -123,8 +123,8 @@ class KvCacheManager:
         spec = sequence.job.spec
         builder.admitted.append((slot, spec.sampling, sequence.index))
         if spec.logits_options:
-            processed = ProcessedSlot(slot, spec, spec.logits_options, sequence.index, tuple(sequence.tokens))
-            builder.steered.append(processed)
+            processed = LogitsProcessorSlot(slot, spec, spec.logits_options, sequence.index, tuple(sequence.tokens))
+            builder.with_logits_processors.append(processed)
         builder.block_tables.append((slot, int_array(sequence.blocks)))
         return sequence
 

@@ -10,7 +10,7 @@ from engine.core.scheduler import Scheduler
 from engine.core.step import Step
 
 Hidden = TypeVar("Hidden")
-Drawn = tuple[list[int], list[Note]]
+StepOutput = tuple[list[int], list[Note]]
 """What a step yields: the sampled token ids, and any log-probabilities and faults."""
 
 
@@ -24,7 +24,7 @@ class StepRunner(Protocol[Hidden]):
     def forward(self, step: Step) -> Hidden:
         """Launch the step's forward pass."""
 
-    def sample(self, step: Step, hidden: Hidden) -> Callable[[], Drawn]:
+    def sample(self, step: Step, hidden: Hidden) -> Callable[[], StepOutput]:
         """Launch the step's sampling, and return a function that waits for the tokens."""
 
 
@@ -35,7 +35,7 @@ def run_loop(
 
     Up to `max_in_flight` steps are launched before the oldest one's tokens are read, which keeps the device busy.
     """
-    in_flight: deque[Callable[[], Drawn]] = deque()
+    in_flight: deque[Callable[[], StepOutput]] = deque()
     reload: ReloadWeights | None = None
     while not (reload and scheduler.idle):
         while front_end.poll(timeout=None if scheduler.idle else 0):

@@ -23,9 +23,9 @@ class Constraint:
     grammar: str
     """The grammar, in llguidance's format."""
     eos_token_ids: tuple[int, ...]
-    thought_opening: int | None = None
+    reasoning_opening: int | None = None
     """The token with which the model may begin to reason. None means that the prompt has begun the reasoning."""
-    thought_closing: tuple[int, ...] = ()
+    reasoning_closing: tuple[int, ...] = ()
     """The tokens that end the reasoning. If there are any, the grammar does not apply until they have come."""
 
 

@@ -9,7 +9,7 @@ from engine.core.messages import LogitsOptions, Sampling, Submit
 
 
 @dataclass(frozen=True, slots=True)
-class ProcessedSlot:
+class LogitsProcessorSlot:
     """A sequence that needs logits processors, at the moment when it is given a slot."""
 
     slot: int
@@ -21,7 +21,7 @@ class ProcessedSlot:
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class PromptScoring:
     """Prompt tokens whose log-probabilities a step computes."""
 
     job_id: int
@@ -66,19 +66,19 @@ class Step:
 
     admitted: tuple[tuple[int, Sampling, int], ...]
     """The slot, the sampling parameters and the choice's index of each sequence that has just been given a slot."""
-    steered: tuple[ProcessedSlot, ...]
+    with_logits_processors: tuple[LogitsProcessorSlot, ...]
     """Those of the admitted sequences that need logits processors."""
     released: tuple[int, ...]
     """The slots whose sequences have left the batch since the last step. Some may be in `admitted` again."""
-    scored: tuple[Scored, ...]
+    scored: tuple[PromptScoring, ...]
 
     block_tables: tuple[tuple[int, "array[int]"], ...]
     """The slot and the blocks of each admitted sequence."""
     new_blocks: tuple[int, ...]
     """The slot, the index in its block table and the block, for each block in turn that a running sequence gains."""
-    restores: tuple[tuple[int, int], ...]
+    copies_before: tuple[tuple[int, int], ...]
     """The source and the target of each block to copy before the pass."""
-    copies: tuple[tuple[int, int], ...]
+    copies_after: tuple[tuple[int, int], ...]
     """The source and the target of each block to copy after the pass."""
 
 
@@ -86,7 +86,7 @@ _get_step_fields = attrgetter(*(step_field.name for step_field in fields(Step)))
 
 
 @dataclass(slots=True)
-class StepDraft:
+class StepBuilder:
     """Builds a `Step`. It has the same fields, as lists."""
 
     carried_slots: list[int] = field(default_factory=list)
@@ -99,13 +99,13 @@ class StepDraft:
     sample_rows: list[int] = field(default_factory=list)
     sample_slots: list[int] = field(default_factory=list)
     admitted: list[tuple[int, Sampling, int]] = field(default_factory=list)
-    steered: list[ProcessedSlot] = field(default_factory=list)
+    with_logits_processors: list[LogitsProcessorSlot] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
-    scored: list[Scored] = field(default_factory=list)
+    scored: list[PromptScoring] = field(default_factory=list)
     block_tables: list[tuple[int, "array[int]"]] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
-    restores: list[tuple[int, int]] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
+    copies_before: list[tuple[int, int]] = field(default_factory=list)
+    copies_after: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -141,10 +141,12 @@ class StepDraft:
         tokens = spec.prompt[start + 1 : end + 1]
         if not tokens:
             return
-        self.scored.append(Scored(spec.job_id, len(self.logit_rows), start + 1, tokens, spec.prompt_logprobs or 0))
+        self.scored.append(
+            PromptScoring(spec.job_id, len(self.logit_rows), start + 1, tokens, spec.prompt_logprobs or 0)
+        )
         first_row = len(self.token_ids) - (end - start)
         self.logit_rows += range(first_row, first_row + len(tokens))
 
-    def freeze(self) -> Step:
+    def build(self) -> Step:
         """The finished step."""
         return Step(*map(tuple, _get_step_fields(self)))

@@ -8,7 +8,7 @@ from engine.config import BLOCK_TOKENS
 from engine.core.kv_cache_manager import KvCacheManager
 from engine.core.sequence import NO_SLOT, Sequence
 from engine.core.speculation import NgramSpeculator
-from engine.core.step import Step, StepDraft
+from engine.core.step import Step, StepBuilder
 
 
 class StepPlanner:
@@ -37,7 +37,7 @@ class StepPlanner:
         kv_cache = self._kv_cache
         if self.in_flight and self._speculator.needs_last_tokens(len(kv_cache.running)):
             return None
-        builder = StepDraft()
+        builder = StepBuilder()
         preemptions_before = kv_cache.preemptions
         carried = self._continue_running(builder)
         if kv_cache.preemptions == preemptions_before:
@@ -47,9 +47,9 @@ class StepPlanner:
         builder.released = kv_cache.take_released_slots()
         sampled = [kv_cache.running[slot] for slot in builder.sample_slots]
         self.in_flight.append(sampled + carried)
-        return builder.freeze()
+        return builder.build()
 
-    def _continue_running(self, builder: StepDraft) -> list[Sequence]:
+    def _continue_running(self, builder: StepBuilder) -> list[Sequence]:
         """Add the running sequences to the step, and return those that are carried.
 
         This loop runs for every sequence in every step, so a carried sequence is handled inline.
@@ -80,7 +80,7 @@ class StepPlanner:
             budget -= 1
         return carried
 
-    def _admit_waiting(self, builder: StepDraft, on_admission: Callable[[Sequence], None]) -> None:
+    def _admit_waiting(self, builder: StepBuilder, on_admission: Callable[[Sequence], None]) -> None:
         while builder.size < self._step_tokens:
             sequence = self._kv_cache.admit(builder)
             if sequence is None:
@@ -88,7 +88,7 @@ class StepPlanner:
             on_admission(sequence)
             self._add_known_tokens(sequence, builder)
 
-    def _add_known_tokens(self, sequence: Sequence, builder: StepDraft) -> None:
+    def _add_known_tokens(self, sequence: Sequence, builder: StepBuilder) -> None:
         """Add as many of the sequence's uncomputed tokens as fit, and sample after them if they are its last."""
         length = len(sequence.tokens)
         budget = self._step_tokens - builder.size if self._paged else length
@@ -109,7 +109,7 @@ class StepPlanner:
         if end == length:
             self._add_samples(sequence, builder)
 
-    def _add_samples(self, sequence: Sequence, builder: StepDraft) -> None:
+    def _add_samples(self, sequence: Sequence, builder: StepBuilder) -> None:
         """Sample the sequence's next token. At the end of a prompt, the job's other choices fork and sample too."""
         builder.add_logits()
         sequences = [sequence]
@@ -119,7 +119,7 @@ class StepPlanner:
             builder.add_sample(sampled.slot)
             sampled.pending += 1
 
-    def _add_draft_tokens(self, sequence: Sequence, builder: StepDraft, budget: int) -> bool:
+    def _add_draft_tokens(self, sequence: Sequence, builder: StepBuilder, budget: int) -> bool:
         """Add the sequence's last token and draft tokens after it. Without drafts, adds nothing and returns False."""
         if self.in_flight or not sequence.has_output:
             return False

@@ -123,10 +123,10 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LeaseUpdate:
-    """A worker's report on one chunk. Each job without a stored result is in `outcomes`, `kept` or `returned`."""
+    """A worker's report on one chunk. Each job without a stored result is in `results`, `kept` or `returned`."""
 
     lease: Lease
-    outcomes: dict[int, Result]
+    results: dict[int, Result]
     """The new results, by job number."""
     kept: list[int]
     """The jobs that the worker goes on with."""
@@ -177,7 +177,7 @@ def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> Clai
     return Claim(lease, jobs, ControlMessage("active", tuple(claimed.cancelled)))
 
 
-def settle(db: Database, worker: str, updates: list[LeaseUpdate]) -> dict[Lease, ControlMessage]:
+def write_updates(db: Database, worker: str, updates: list[LeaseUpdate]) -> dict[Lease, ControlMessage]:
     """Store results, renew leases and hand jobs back, in one transaction that is safe to repeat.
 
     It returns a control message for each lease that the worker still held. Updates for other leases are dropped.
@@ -209,7 +209,7 @@ def _lock_leases_still_held(connection: Connection, leases: list[Lease]) -> dict
 def _store_results(connection: Connection, worker: str, updates: list[LeaseUpdate]) -> None:
     results = []
     for update in updates:
-        for number, result in update.outcomes.items():
+        for number, result in update.results.items():
             results.append(JobResult(update.lease.run_id, number, update.lease.round, result))
     insert_results(connection, worker, results)
 
@@ -219,7 +219,7 @@ def _add_worker_time(connection: Connection, worker: str, updates: list[LeaseUpd
     for update in updates:
         spent = by_run_and_setup[update.lease.run_id, update.setup]
         spent.seconds += update.seconds
-        if any(result.usage.completion_tokens for result in update.outcomes.values()):
+        if any(result.usage.completion_tokens for result in update.results.values()):
             spent.has_results = True
     rows = [
         {"run": run_id, "worker": worker, "setup": setup, "seconds": spent.seconds, "has_results": spent.has_results}

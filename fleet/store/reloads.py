@@ -66,7 +66,9 @@ def read_reload(db: Database, model: str, number: int) -> Reload:
     return reload
 
 
-def judge(db: Database, model: str, number: int, revision: str | None = None, refusal: str | None = None) -> Reload:
+def record_verdict(
+    db: Database, model: str, number: int, revision: str | None = None, refusal: str | None = None
+) -> Reload:
     """Record that the weights were loaded or refused. The first verdict stands, and the reload is returned with it."""
     db.rows(_RECORD_VERDICT, model=model, number=number, revision=revision, refusal=refusal)
     return read_reload(db, model, number)

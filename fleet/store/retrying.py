@@ -83,8 +83,8 @@ class Candidate:
     number: int
     custom_id_json: str
     seed: int
-    request: str
-    outcome: Result
+    request_json: str
+    result: Result
 
 
 Redo = Callable[[Candidate, int], tuple[int, str] | None]
@@ -168,13 +168,13 @@ class _NewRound:
         highest_attempt = 0
         for row in rows:
             candidate = _to_candidate(row, self._unstarted_status)
-            highest_attempt = max(highest_attempt, candidate.outcome.attempt)
+            highest_attempt = max(highest_attempt, candidate.result.attempt)
             seed_and_request = redo(candidate, self._number)
             if seed_and_request is not None:
                 seed, request_json = seed_and_request
                 retried.append(_RetriedJob(row.number, seed, request_json))
                 if row.has_result:
-                    replaced_results.append(candidate.outcome)
+                    replaced_results.append(candidate.result)
             elif not row.has_result:
                 # This job takes its status from the run, which will be active again. So it needs a result of its own.
                 result = Result(status=self._unstarted_status)

@@ -193,7 +193,7 @@ def test_flower_in_a_browser(homes):
         page = browser.new_page(http_credentials={"username": flower["user"], "password": flower["password"]})
         task, worker = generating("watched")
         page.goto(flower["url"] + "/tasks")
-        expect(page.get_by_text("watched: 1 jobs, rows 1")).to_be_visible()
+        expect(page.get_by_text("watched: 1 job, row 1")).to_be_visible()
         until(lambda: seen(f"/worker/{worker}", "Running\t1"))
         for label in ("Model", "Device", "Waiting", "Kv use", "Prefix hit rate", "Tokens per second"):
             assert label in page.inner_text("body")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from engine.gpus import find_gpus, gpu_maker
+from engine.gpu_discovery import find_gpus, gpu_maker
 from fleet.errors import InputError, UnavailableError
 from fleet.local.locks import hold, try_hold
 from fleet.wording import plural

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from engine.errors import EngineError
-from engine.handle import Handle
+from engine.job_handle import Handle
 from engine.options import Options
 from fleet.errors import TokenmillError
 from worker.backends.base import Backend

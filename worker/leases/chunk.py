@@ -158,7 +158,7 @@ class HeldChunk:
             requeue = self._plan_requeue()
             return LeaseUpdate(
                 self.lease,
-                outcomes=dict(self._results),
+                results=dict(self._results),
                 kept=list(self._unfinished),
                 returned=requeue.chunks if self._to_hand_back else [],
                 snapshots={number: saved for number, saved in self._to_hand_back.items() if saved},
@@ -172,7 +172,7 @@ class HeldChunk:
         """Forget what Postgres has committed. Only now are the results announced on the streams and counted."""
         with self._lock:
             self._unstored_worker_s -= update.seconds
-            for number, result in update.outcomes.items():
+            for number, result in update.results.items():
                 del self._results[number]
                 self._stored_statuses[result.status] += 1
                 self._stored_tokens += result.usage.completion_tokens

@@ -223,7 +223,7 @@ class LeaseManager:
         if not chunks:
             return
         updates = [chunk.pending_update() for chunk in chunks]
-        control_by_lease = leases.settle(self._db, self._worker.name, updates)
+        control_by_lease = leases.write_updates(self._db, self._worker.name, updates)
         for chunk, update in zip(chunks, updates, strict=True):
             control = control_by_lease.get(chunk.lease)
             if control is None:
@@ -238,7 +238,7 @@ class LeaseManager:
 
     def _note_results(self, update: leases.LeaseUpdate) -> None:
         """Tell the supervisor of successes. Note failures among a run's first jobs, too many of which halt the run."""
-        for number, result in update.outcomes.items():
+        for number, result in update.results.items():
             if result.status == "succeeded":
                 self._supervisor.note_success()
             elif result.status == "failed" and number <= closing.WATCHED_JOBS:

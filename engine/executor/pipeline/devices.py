@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
-from engine.gpus import find_gpus
+from engine.gpu_discovery import find_gpus
 
 
 def config_for_stage(config: EngineConfig, rank: int) -> EngineConfig:

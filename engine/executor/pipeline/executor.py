@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from engine.config import EngineConfig, ModelInfo
-from engine.core.loop import Drawn
+from engine.core.loop import StepOutput
 from engine.core.step import Step
 from engine.errors import ModelError
 from engine.executor.parallel_config import ParallelConfig
@@ -67,15 +67,15 @@ class PipelineExecutor:
 
     def forward(self, step: Step) -> None:
         """Run the first stage's layers, and send the step on to the next stage."""
-        hidden_states = self._first_stage.runner.relay(step)
+        hidden_states = self._first_stage.runner.forward_all_states(step)
         self._ring.send(step, hidden_states)
 
-    def sample(self, step: Step, hidden: None) -> Callable[[], Drawn]:
+    def sample(self, step: Step, hidden: None) -> Callable[[], StepOutput]:
         """The last stage samples by itself, and its tokens arrive in the order in which the steps were sent."""
         return self._receive_tokens
 
-    def _receive_tokens(self) -> Drawn:
-        tokens_and_notes: Drawn = self._ring.receive().message
+    def _receive_tokens(self) -> StepOutput:
+        tokens_and_notes: StepOutput = self._ring.receive().message
         return tokens_and_notes
 
     def _load_in_every_stage(self, config: EngineConfig, only_check: bool) -> list[ModelInfo]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from engine.errors import EngineError, ModelError
-from engine.processes import start_module
+from engine.subprocesses import start_module
 
 EXIT_NO_FIRST_STAGE = 3
 """The exit status of a stage that found no first stage to join."""

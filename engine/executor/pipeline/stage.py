@@ -54,7 +54,7 @@ class StageWorker:
             elif self._rendezvous.is_last_stage:
                 self._sample(message, hidden_states)
             else:
-                self._ring.send(message, self.runner.relay(message, hidden_states))
+                self._ring.send(message, self.runner.forward_all_states(message, hidden_states))
 
     def _sample(self, step: Step, hidden_states: Tensor | None) -> None:
         hidden = self.runner.forward(step, hidden_states)

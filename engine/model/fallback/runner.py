@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.loop import Drawn
+from engine.core.loop import StepOutput
 from engine.core.step import Step
 from engine.kernels.reference import Kernels
 from engine.model.fallback.caches import BatchedCache, SequenceState
-from engine.model.loading.support import longrope_threshold
+from engine.model.loading.model_config import longrope_threshold
 from engine.model.paged.inputs import Tokens
 from engine.model.sampling.logits_processors.base import LogitsProcessor
 from engine.model.sampling.sampler import ForwardOutput, Sampler, rows_needing_logits
@@ -73,7 +73,7 @@ class FallbackRunner:
         return ForwardOutput.of(step, tokens, logit_rows, logits)
 
     @torch.inference_mode()
-    def sample(self, step: Step, hidden: ForwardOutput) -> Callable[[], Drawn]:
+    def sample(self, step: Step, hidden: ForwardOutput) -> Callable[[], StepOutput]:
         return self._sampler.sample(step, hidden)
 
     @torch.inference_mode()

@@ -9,8 +9,8 @@ from engine.kernels.inputs import AttentionSpec, LayerMatrices, LayerSpec, Linea
 from engine.kernels.reference import Kernels, Projection
 from engine.model import transformers_internals
 from engine.model.layers.kv_cache import PagedPass
+from engine.model.loading.model_config import layer_window
 from engine.model.loading.offload import HostLinear
-from engine.model.loading.support import layer_window
 
 _EXPERT_ROUTER_NAMES = ("gate", "router")
 

@@ -8,7 +8,7 @@ from transformers import AttentionInterface
 
 from engine.kernels.inputs import AttentionMetadata, AttentionSpec, KvShape, Pages, Rotary
 from engine.kernels.reference import Kernels
-from engine.model.loading.support import layer_window
+from engine.model.loading.model_config import layer_window
 from engine.model.transformers_internals import attention_options
 
 PAGED_ATTENTION = "tokenmill"

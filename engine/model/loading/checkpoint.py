@@ -16,8 +16,8 @@ from engine.model import transformers_internals
 from engine.model.layers.split import choose_stage, count_weights
 from engine.model.loading import model_kinds
 from engine.model.loading.fingerprint import fingerprint
+from engine.model.loading.model_config import cannot_run
 from engine.model.loading.offload import projections
-from engine.model.loading.support import cannot_run
 from engine.options import UNSUPPORTED, Options, parse_options
 
 _USED_GENERATION_SETTINGS = (

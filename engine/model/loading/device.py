@@ -8,7 +8,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.errors import ModelError, SlowerPathError
-from engine.gpus import Gpus, find_gpus
+from engine.gpu_discovery import Gpus, find_gpus
 from engine.kernels.disk_cache import use_kernel_cache
 from engine.kernels.gpu.tiles import Card, read_tiles
 from engine.kernels.reference import Kernels

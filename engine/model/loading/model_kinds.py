@@ -8,7 +8,7 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from engine.errors import ModelError
-from engine.model.loading.support import cannot_run
+from engine.model.loading.model_config import cannot_run
 from engine.model.transformers_internals import optional_file
 
 _WHAT_TO_CHOOSE = (

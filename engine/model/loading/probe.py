@@ -11,10 +11,10 @@ from torch import Tensor
 from engine.config import BLOCK_TOKENS
 from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
-from engine.core.step import StepDraft
+from engine.core.step import StepBuilder
 from engine.kernels.reference import Kernels
 from engine.model.fallback.runner import FallbackRunner
-from engine.model.paged.prefixes import LEAST_SHARED_BLOCKS, LEAST_SHARERS
+from engine.model.paged.prefixes import MIN_SHARED_BLOCKS, MIN_SHARING_SEQUENCES
 from engine.model.paged.runner import Limits, PagedRunner
 from engine.model.sampling.sampler import ForwardOutput, Sampler
 from engine.model.transfer import int64_array
@@ -80,9 +80,9 @@ class PagedProbe:
         # These two prompts share steps and cross blocks. They are chunked so that later steps read the cache, and so
         # that the last step has a single token.
         self._batches = [_Batch([random_prompt(21), random_prompt(31)], step_tokens=17)]
-        if kernels.needs_spans and limits.sequences >= LEAST_SHARERS:
-            prefix = random_prompt(LEAST_SHARED_BLOCKS * BLOCK_TOKENS)
-            sharing_prompts = [(*prefix, index % 2) for index in range(LEAST_SHARERS + 1)]
+        if kernels.needs_spans and limits.sequences >= MIN_SHARING_SEQUENCES:
+            prefix = random_prompt(MIN_SHARED_BLOCKS * BLOCK_TOKENS)
+            sharing_prompts = [(*prefix, index % 2) for index in range(MIN_SHARING_SEQUENCES + 1)]
             self._batches.append(_Batch(sharing_prompts, step_tokens=256))
         largest = self._batches[-1]
         self.limits = Limits(
@@ -125,14 +125,14 @@ class PagedProbe:
         """Sample one token in each of the ways in `_SAMPLINGS`, half of them from each of the first two rows."""
         rows = 2
         slots = len(_SAMPLINGS)
-        draft = StepDraft(logit_rows=list(range(rows)))
+        builder = StepBuilder(logit_rows=list(range(rows)))
         for slot, sampling in enumerate(_SAMPLINGS):
-            draft.admitted.append((slot, sampling, 0))
-            draft.sample_slots.append(slot)
-            draft.sample_rows.append(slot * rows // slots)
+            builder.admitted.append((slot, sampling, 0))
+            builder.sample_slots.append(slot)
+            builder.sample_rows.append(slot * rows // slots)
         sampler = Sampler(lambda states: states, kernels, slots, self._device)
         output = ForwardOutput(logits[:rows], carried_slots=int64_array(()), positions=np.arange(rows))
-        wait_for_tokens = sampler.sample(draft.freeze(), output)
+        wait_for_tokens = sampler.sample(builder.build(), output)
         tokens, _notes = wait_for_tokens()
         return tokens
 
@@ -162,16 +162,16 @@ class FallbackProbe:
         """Return what is wrong with the runner, as a clause that can follow "because", or else None."""
         computed_tokens = [0] * self.slots
         for slots in self._SLOTS_IN_EACH_STEP:
-            draft = StepDraft()
+            builder = StepBuilder()
             expected = []
             for slot in slots:
                 start = computed_tokens[slot]
                 end = start + 1 if start else self._prompt_lengths[slot]
-                draft.add_tokens(slot, start, self._sequences[slot][start:end])
-                draft.add_logits()
+                builder.add_tokens(slot, start, self._sequences[slot][start:end])
+                builder.add_logits()
                 expected.append(self._expected[slot][end - 1])
                 computed_tokens[slot] = end
-            logits = runner.forward(draft.freeze()).states
+            logits = runner.forward(builder.build()).states
             fault = _compare_logits(logits, torch.stack(expected), self._tolerance)
             if fault:
                 return fault

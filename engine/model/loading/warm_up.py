@@ -1,7 +1,7 @@
 """The steps that run at start-up, so that no job waits for a compiler and the largest step's memory is reserved."""
 
 from engine.core.messages import LogitsOptions, Sampling, Submit
-from engine.core.step import ProcessedSlot, Step, StepDraft
+from engine.core.step import LogitsProcessorSlot, Step, StepBuilder
 from engine.model.paged.runner import Limits, PagedRunner
 
 _SAMPLING = Sampling(temperature=1, top_k=50, top_p=0.9, seed=0)
@@ -20,7 +20,7 @@ def warm_up(runner: PagedRunner, limits: Limits) -> None:
 
 def largest_step(limits: Limits) -> Step:
     """Make the step with the most tokens and the most samples, all with log-probabilities. Its output means nothing."""
-    draft = StepDraft()
+    builder = StepBuilder()
     logits_options = LogitsOptions(top_logprobs=1)
     spec = Submit(
         job_id=0,
@@ -34,20 +34,22 @@ def largest_step(limits: Limits) -> Step:
     sequences = min(limits.sequences, limits.step_tokens)
     for slot in range(sequences):
         later_sequences = sequences - slot - 1  # Each of them needs at least one token.
-        tokens_left = limits.step_tokens - draft.size - later_sequences
-        _add_sequence(draft, slot, length=min(limits.context_tokens, tokens_left))
-        draft.steered.append(ProcessedSlot(slot, spec, logits_options, choice=slot, tokens=spec.prompt))
-    return draft.freeze()
+        tokens_left = limits.step_tokens - builder.size - later_sequences
+        _add_sequence(builder, slot, length=min(limits.context_tokens, tokens_left))
+        builder.with_logits_processors.append(
+            LogitsProcessorSlot(slot, spec, logits_options, choice=slot, tokens=spec.prompt)
+        )
+    return builder.build()
 
 
 def _one_token_step() -> Step:
-    draft = StepDraft(released=[0])
-    _add_sequence(draft, slot=0, length=1)
-    return draft.freeze()
+    builder = StepBuilder(released=[0])
+    _add_sequence(builder, slot=0, length=1)
+    return builder.build()
 
 
-def _add_sequence(draft: StepDraft, slot: int, length: int) -> None:
-    draft.admitted.append((slot, _SAMPLING, slot))
-    draft.add_tokens(slot, 0, [0] * length)
-    draft.add_logits()
-    draft.add_sample(slot)
+def _add_sequence(builder: StepBuilder, slot: int, length: int) -> None:
+    builder.admitted.append((slot, _SAMPLING, slot))
+    builder.add_tokens(slot, 0, [0] * length)
+    builder.add_logits()
+    builder.add_sample(slot)

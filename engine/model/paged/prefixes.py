@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEAST_SHARED_BLOCKS = 8
+MIN_SHARED_BLOCKS = 8
 """A prefix with fewer blocks than this is not treated as shared."""
-LEAST_SHARERS = 32
+MIN_SHARING_SEQUENCES = 32
 """How many sequences of a pass must have a shared prefix. With fewer, the prefixes' kernel has too few programs."""
 NO_GROUP = -1
 
@@ -46,7 +46,7 @@ class SharedPrefixes:
 
     def find(self, slots: np.ndarray, full_blocks: np.ndarray) -> PrefixGroups | None:
         """Group the sequences in these slots, given how many full blocks each has. Return None if too few share any."""
-        if len(slots) < LEAST_SHARERS:
+        if len(slots) < MIN_SHARING_SEQUENCES:
             return None
         is_new = ~self._is_known[slots]
         if is_new.any():
@@ -56,7 +56,7 @@ class SharedPrefixes:
             else:
                 self._join_known_groups(slots[is_new], full_blocks[is_new])
         depths = self._depths[slots]
-        if np.count_nonzero(depths) < LEAST_SHARERS:
+        if np.count_nonzero(depths) < MIN_SHARING_SEQUENCES:
             return None
         return PrefixGroups(depths, self._groups[slots])
 
@@ -89,15 +89,15 @@ def _shared_depths(block_table: np.ndarray, slots: np.ndarray, full_blocks: np.n
     a block share all the blocks before it, so a binary search finds the depths, for all the sequences at once.
     """
     depths = np.zeros(len(slots), np.int64)
-    long_enough = np.flatnonzero(full_blocks >= LEAST_SHARED_BLOCKS)
-    group_sizes = _count_occurrences(block_table[slots[long_enough], LEAST_SHARED_BLOCKS - 1])
+    long_enough = np.flatnonzero(full_blocks >= MIN_SHARED_BLOCKS)
+    group_sizes = _count_occurrences(block_table[slots[long_enough], MIN_SHARED_BLOCKS - 1])
     is_in_group = group_sizes > 1
     sharers = long_enough[is_in_group]
-    if len(sharers) < LEAST_SHARERS:
+    if len(sharers) < MIN_SHARING_SEQUENCES:
         return depths
     required_group_sizes = np.minimum(group_sizes[is_in_group], _LARGE_GROUP)
-    depths[sharers] = LEAST_SHARED_BLOCKS
-    most_extra_blocks = int(full_blocks[sharers].max()) - LEAST_SHARED_BLOCKS
+    depths[sharers] = MIN_SHARED_BLOCKS
+    most_extra_blocks = int(full_blocks[sharers].max()) - MIN_SHARED_BLOCKS
     for bit in reversed(range(most_extra_blocks.bit_length())):
         stride = 1 << bit
         tried_depths = depths[sharers] + stride

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.core.block_pool import blocks_for
-from engine.core.loop import Drawn
+from engine.core.loop import StepOutput
 from engine.core.step import Step
 from engine.model.layers.kv_cache import KvCache, PagedPass
 from engine.model.layers.network import Network
@@ -76,20 +76,20 @@ class PagedRunner:
         states = self._run_step(step, tokens, logit_rows, input_states)
         return ForwardOutput.of(step, tokens, logit_rows, states)
 
-    def relay(self, step: Step, input_states: Tensor | None = None) -> Tensor:
+    def forward_all_states(self, step: Step, input_states: Tensor | None = None) -> Tensor:
         """Launch a step's forward pass, and return every token's hidden states, for layers that run elsewhere."""
         tokens = Tokens.of(step)
         return self._run_step(step, tokens, np.arange(len(tokens)), input_states)
 
     @torch.inference_mode()
-    def sample(self, step: Step, hidden: ForwardOutput) -> Callable[[], Drawn]:
+    def sample(self, step: Step, hidden: ForwardOutput) -> Callable[[], StepOutput]:
         """Launch a step's sampling, and return a function that waits for its tokens."""
         return self._sampler.sample(step, hidden)
 
     @torch.inference_mode()
     def _run_step(self, step: Step, tokens: Tokens, output_rows: np.ndarray, input_states: Tensor | None) -> Tensor:
         """Apply the step's changes to the KV cache, compute its tokens, and return the states of `output_rows`."""
-        self._copy_blocks(step.restores)
+        self._copy_blocks(step.copies_before)
         if step.block_tables:
             self._inputs.set_block_tables(step.block_tables)
         if step.new_blocks:
@@ -106,7 +106,7 @@ class PagedRunner:
         states = self._oom_backoff.run(len(tokens), run_part)
         if self.has_graphs:
             self.graph_steps += 1
-        self._copy_blocks(step.copies)
+        self._copy_blocks(step.copies_after)
         return states
 
     def _copy_blocks(self, source_target_pairs: tuple[tuple[int, int], ...]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.loop import Drawn
+from engine.core.loop import StepOutput
 from engine.core.step import Step
 from engine.kernels.inputs import SamplingBatch
 from engine.kernels.noise import choice_key, step_keys
@@ -69,7 +69,7 @@ class Sampler:
         self._random_keys = np.zeros((slots, 2), np.int64)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
 
-    def sample(self, step: Step, output: ForwardOutput) -> Callable[[], Drawn]:
+    def sample(self, step: Step, output: ForwardOutput) -> Callable[[], StepOutput]:
         """Launch the sampling, and return a function that waits for the tokens and for notes such as logprobs."""
         self._admit(step)
         # `rows`, `slots` and `positions` have an entry for each token to sample. Forked choices share a row.
@@ -99,7 +99,7 @@ class Sampler:
             self.last_tokens[upload(slots, self._device)] = tokens.int()
             wait_for_tokens = download(tokens)
 
-        def wait() -> Drawn:
+        def wait() -> StepOutput:
             token_ids = wait_for_tokens() if wait_for_tokens else []
             notes = [note for wait_for_notes in pending_notes for note in wait_for_notes()]
             return token_ids, notes

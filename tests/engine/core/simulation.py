@@ -51,7 +51,7 @@ class Simulation:
         self.tables |= {slot: dict(enumerate(blocks)) for slot, blocks in step.block_tables}
         for slot, place, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
             self.tables[slot][place] = block
-        for source, target in step.restores:
+        for source, target in step.copies_before:
             self.cache[target] = list(self.cache[source])
         rows = [
             (slot, start + offset)
@@ -68,7 +68,7 @@ class Simulation:
         ]
         for scored in step.scored:
             self.scored[scored.job_id] += zip(histories[scored.first_row :], scored.tokens, strict=False)
-        for source, target in step.copies:
+        for source, target in step.copies_after:
             self.cache[target] = list(self.cache[source])
         slots = step.sample_slots + step.carried_slots
         drawn = []

@@ -11,7 +11,7 @@ from fleet.store.cancelling import cancel_job
 from fleet.store.closing import close_runs, halt_failing
 from fleet.store.control import change_state, delete_run
 from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
-from fleet.store.leases import LeaseUpdate, claim, settle
+from fleet.store.leases import LeaseUpdate, claim, write_updates
 from fleet.store.records import read_records
 from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets
@@ -64,7 +64,7 @@ def test_a_repeated_write_counts_once_and_the_first_wins(fleet):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
     for text in ("first\0", "second"):
-        assert settle(fleet.db, "a", [update(lease, {1: text}, [2])]).keys() == {lease}
+        assert write_updates(fleet.db, "a", [update(lease, {1: text}, [2])]).keys() == {lease}
     progress = read_progress(fleet.db, run)
     assert (progress.counts["succeeded"], progress.counts["running"], progress.completion_tokens) == (1, 1, 5)
     done, running = read_records(fleet.db, run)
@@ -74,14 +74,14 @@ def test_a_repeated_write_counts_once_and_the_first_wins(fleet):
 def test_a_lapsed_lease_goes_to_another_worker_and_late_writes_are_refused(fleet, idle):
     run = new_run(fleet.db)
     old, _ = take(fleet.db)
-    settle(fleet.db, "a", [update(old, {1: "kept"}, [2])])
+    write_updates(fleet.db, "a", [update(old, {1: "kept"}, [2])])
     assert issue_tickets(fleet.db, "m", waiting=[]) == []
     lapse(idle)
     new, jobs = take(fleet.db, "b")
     assert ([job.number for job in jobs], new.attempt) == ([2], 2)
-    assert settle(fleet.db, "a", [update(old, {2: "late"}, [])]) == {}
+    assert write_updates(fleet.db, "a", [update(old, {2: "late"}, [])]) == {}
     assert close_runs(fleet.db, "m") == []
-    settle(fleet.db, "b", [update(new, {2: "in time"}, [])])
+    write_updates(fleet.db, "b", [update(new, {2: "in time"}, [])])
     assert [record.outcome.choices[0].text for record in read_records(fleet.db, run)] == ["kept", "in time"]
     assert [close_runs(fleet.db, "m") for _ in range(2)] == [[run], []]
 
@@ -90,10 +90,10 @@ def test_a_hand_back_brings_its_snapshot_to_the_next_worker(fleet, idle):
     new_run(fleet.db)
     lease, _ = take(fleet.db)
     snapshot = Snapshot("r", ((4, 5), ()), 1.5, 0, 0.2)
-    settle(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={2: (snapshot, PARTIAL)})])
+    write_updates(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={2: (snapshot, PARTIAL)})])
     lease, jobs = take(fleet.db, "b")
     assert [job.snapshot for job in jobs] == [None, snapshot]
-    settle(fleet.db, "b", [update(lease, {1: "x", 2: "y"}, [])])
+    write_updates(fleet.db, "b", [update(lease, {1: "x", 2: "y"}, [])])
     assert idle.sql("SELECT (SELECT count(*) FROM snapshots), (SELECT count(*) FROM chunks)") == [(0, 0)]
 
 
@@ -138,7 +138,7 @@ def test_jobs_that_are_given_away_twice_make_one_chunk(fleet, idle):
     new_run(fleet.db)
     lease, _ = take(fleet.db)
     for _ in range(2):
-        settle(fleet.db, "a", [update(lease, {}, [1], returned=[[2]])])
+        write_updates(fleet.db, "a", [update(lease, {}, [1], returned=[[2]])])
     assert idle.sql("SELECT numbers, state FROM chunks ORDER BY id") == [([1], "leased"), ([2], "pending")]
 
 
@@ -146,7 +146,7 @@ def test_jobs_that_are_given_away_twice_make_one_chunk(fleet, idle):
 def test_stopping_a_run_with_no_worker_keeps_its_saved_text(fleet, idle, how, reason):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
-    settle(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={1: SAVED})])
+    write_updates(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={1: SAVED})])
     if how == "cancelled":
         assert change_state(fleet.db, run, "cancelled")
     else:
@@ -166,16 +166,16 @@ def test_a_job_is_cancelled_by_its_lease_holder_or_at_once_if_it_has_none(fleet)
     lease, jobs = take(fleet.db)
     assert [job.number for job in jobs] == [2]
     assert cancel_job(fleet.db, run, 2)
-    assert settle(fleet.db, "a", [update(lease, {}, [2])])[lease].cancelled == (2,)
+    assert write_updates(fleet.db, "a", [update(lease, {}, [2])])[lease].cancelled == (2,)
     assert [record.outcome.status for record in read_records(fleet.db, run)] == ["cancelled", "running"]
 
 
 def test_a_deleted_run_takes_no_write_and_frees_its_name(fleet, idle):
     run = new_run(fleet.db)
     lease, _ = take(fleet.db)
-    settle(fleet.db, "a", [update(lease, {1: "x"}, [2])])
+    write_updates(fleet.db, "a", [update(lease, {1: "x"}, [2])])
     delete_run(fleet.db, run)
-    assert settle(fleet.db, "a", [update(lease, {2: "late"}, [])]) == {}
+    assert write_updates(fleet.db, "a", [update(lease, {2: "late"}, [])]) == {}
     assert not any(idle.sql(f"SELECT 1 FROM {table}") for table in ("runs", "jobs", "results", "usage", "chunks"))
     assert new_run(fleet.db).id != run.id
 
@@ -185,7 +185,9 @@ def test_a_run_halts_if_nearly_all_its_first_jobs_fail_and_only_once(fleet, fail
     run = new_run(fleet.db, chunks=200)
     ticket = issue_tickets(fleet.db, "m")[0]
     lease, *_ = claim(fleet.db, "a", "m", ticket.chunk, ticket.epoch)
-    settle(fleet.db, "a", [LeaseUpdate(lease, dict.fromkeys(failed, failed_result(RequestError("y", "x"))), [2])])
+    write_updates(
+        fleet.db, "a", [LeaseUpdate(lease, dict.fromkeys(failed, failed_result(RequestError("y", "x"))), [2])]
+    )
     halt_failing(fleet.db, [run.id])
     assert read_progress(fleet.db, run).halted == halts
     change_state(fleet.db, run, "active")

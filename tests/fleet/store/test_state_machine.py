@@ -10,7 +10,7 @@ from engine.errors import RequestError
 from engine.results import Choice, Result, Usage
 from fleet.protocol.results import failed_result
 from fleet.store.cancelling import cancel_job
-from fleet.store.leases import Lease, LeaseUpdate, claim, settle
+from fleet.store.leases import Lease, LeaseUpdate, claim, write_updates
 from fleet.store.records import read_records
 from fleet.store.retrying import RetryFilter, open_round
 from fleet.store.runs import read_progress
@@ -80,7 +80,9 @@ class StoreMachine(RuleBasedStateMachine):
                 ended[job] = failed_result(RequestError("no"))
             else:
                 (kept if fate == "keep" else returned).append(job)
-        controls = settle(self.db, "worker", [LeaseUpdate(holder.lease, ended, kept, [returned] if returned else [])])
+        controls = write_updates(
+            self.db, "worker", [LeaseUpdate(holder.lease, ended, kept, [returned] if returned else [])]
+        )
         assert (holder.lease in controls) == holder.stands
         if holder.stands:
             assert holder.told_to_cancel <= set(controls[holder.lease].cancelled)

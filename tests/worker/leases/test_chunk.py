@@ -54,7 +54,7 @@ def hold(backend, published):
 
 
 def results(chunk):
-    return chunk.pending_update().outcomes
+    return chunk.pending_update().results
 
 
 def statuses(chunk):

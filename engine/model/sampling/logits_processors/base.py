@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from engine.core.messages import Note
-from engine.core.step import ProcessedSlot
+from engine.core.step import LogitsProcessorSlot
 
 PendingNotes = Callable[[], list[Note]]
 """Waits for the device, and then returns what a step yields beside its tokens, such as log-probabilities."""
@@ -21,7 +21,7 @@ class Rows:
     """The rows' numbers in the logits."""
     index: Tensor
     """The same numbers, on the device."""
-    sequences: list[ProcessedSlot]
+    sequences: list[LogitsProcessorSlot]
     lengths: np.ndarray
     """How many tokens each sequence has before the one that is being sampled."""
 
@@ -32,7 +32,7 @@ class LogitsProcessor:
     If a step runs out of memory, `apply` and `observe` are called again for the same tokens.
     """
 
-    def admit(self, sequence: ProcessedSlot) -> bool:
+    def admit(self, sequence: LogitsProcessorSlot) -> bool:
         """Prepare for a sequence that has just been given a slot, and return whether it uses this processor."""
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from engine.core.step import ProcessedSlot
+from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, Rows
 from engine.model.transfer import upload
 
@@ -23,7 +23,7 @@ class Bias(LogitsProcessor):
     def __init__(self) -> None:
         self._biases_by_slot: dict[int, _Biases] = {}
 
-    def admit(self, sequence: ProcessedSlot) -> bool:
+    def admit(self, sequence: LogitsProcessorSlot) -> bool:
         biases = list(sequence.logits_options.logit_bias)
         if sequence.logits_options.min_tokens:
             biases += [(token, -np.inf) for token in sequence.spec.eos_token_ids]

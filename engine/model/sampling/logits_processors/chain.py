@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from engine.core.step import ProcessedSlot, Step
+from engine.core.step import LogitsProcessorSlot, Step
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import upload
 
@@ -15,7 +15,7 @@ class ProcessorChain:
 
     def __init__(self, processors: Sequence[LogitsProcessor], slots: int) -> None:
         self._processors = processors
-        self._sequences_by_slot: dict[int, ProcessedSlot] = {}
+        self._sequences_by_slot: dict[int, LogitsProcessorSlot] = {}
         self._slot_uses_processor = np.zeros((slots, len(processors)), bool)
 
     def admit(self, step: Step) -> None:
@@ -24,7 +24,7 @@ class ProcessorChain:
             if slot in self._sequences_by_slot:
                 del self._sequences_by_slot[slot]
                 self._slot_uses_processor[slot] = False
-        for sequence in step.steered:
+        for sequence in step.with_logits_processors:
             self._sequences_by_slot[sequence.slot] = sequence
             self._slot_uses_processor[sequence.slot] = [processor.admit(sequence) for processor in self._processors]
 

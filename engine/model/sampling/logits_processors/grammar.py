@@ -12,7 +12,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from torch import Tensor
 
 from engine.core.messages import Constraint, Fault, Note
-from engine.core.step import ProcessedSlot
+from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
 
@@ -35,8 +35,8 @@ class _GrammarState:
     def __init__(self, matcher: LLMatcher, constraint: Constraint, eos_token_ids: frozenset[int]) -> None:
         self.matcher = matcher
         self._eos_token_ids = eos_token_ids
-        self._reasoning_start = constraint.thought_opening  # Only the first output token can start the reasoning.
-        self._reasoning_end = constraint.thought_closing
+        self._reasoning_start = constraint.reasoning_opening  # Only the first output token can start the reasoning.
+        self._reasoning_end = constraint.reasoning_closing
         self.is_reasoning = bool(self._reasoning_end) and self._reasoning_start is None
         self._recent_tokens: tuple[int, ...] = ()
         self.pending_token: _PendingToken | None = None
@@ -89,7 +89,7 @@ class Grammar(LogitsProcessor):
         self._thread_pool = cache(LLExecutor)
         self._states_by_slot: dict[int, _GrammarState] = {}
 
-    def admit(self, sequence: ProcessedSlot) -> bool:
+    def admit(self, sequence: LogitsProcessorSlot) -> bool:
         constraint = sequence.logits_options.constraint
         if constraint is None:
             return False

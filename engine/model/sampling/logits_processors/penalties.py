@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.core.step import ProcessedSlot
+from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, Rows
 from engine.model.transfer import upload
 
@@ -23,7 +23,7 @@ class Penalties(LogitsProcessor):
         # This has a row of tokens for each slot, and is widened when a longer sequence arrives.
         self._history = torch.zeros(slots, 0, dtype=torch.int32, device=device)
 
-    def admit(self, sequence: ProcessedSlot) -> bool:
+    def admit(self, sequence: LogitsProcessorSlot) -> bool:
         if _penalties(sequence) == _NO_PENALTIES:
             return False
         max_length = len(sequence.spec.prompt) + sequence.spec.max_tokens
@@ -77,6 +77,6 @@ class Penalties(LogitsProcessor):
         return upload(table[:, None, :], self._device).unbind(-1)
 
 
-def _penalties(sequence: ProcessedSlot) -> tuple[float, float, float]:
+def _penalties(sequence: LogitsProcessorSlot) -> tuple[float, float, float]:
     options = sequence.logits_options
     return options.repetition_penalty, options.presence_penalty, options.frequency_penalty

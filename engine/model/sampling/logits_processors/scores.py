@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.core.messages import PROMPT, Note, Scores
-from engine.core.step import ProcessedSlot, Scored
+from engine.core.step import LogitsProcessorSlot, PromptScoring
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
 
@@ -31,7 +31,7 @@ class LogprobsProcessor(LogitsProcessor):
     def __init__(self) -> None:
         self._original_logprobs: Tensor | None = None
 
-    def admit(self, sequence: ProcessedSlot) -> bool:
+    def admit(self, sequence: LogitsProcessorSlot) -> bool:
         return sequence.logits_options.top_logprobs is not None
 
     def apply(self, logits: Tensor, rows: Rows) -> None:
@@ -51,7 +51,7 @@ class BeamCandidates(LogitsProcessor):
     As in transformers, the processors after this one act on a beam's log-probabilities and not on its logits.
     """
 
-    def admit(self, sequence: ProcessedSlot) -> bool:
+    def admit(self, sequence: LogitsProcessorSlot) -> bool:
         return sequence.spec.beams is not None
 
     def apply(self, logits: Tensor, rows: Rows) -> None:
@@ -61,7 +61,7 @@ class BeamCandidates(LogitsProcessor):
         return _download_scores(logits[rows.index], tokens, _row_requests(rows, _beam_candidates))
 
 
-def score_prompt(head: Callable[[Tensor], Tensor], states: Tensor, scored: Scored) -> list[PendingNotes]:
+def score_prompt(head: Callable[[Tensor], Tensor], states: Tensor, scored: PromptScoring) -> list[PendingNotes]:
     """Compute the log-probability of each of some prompt tokens, from the hidden states of the token before it."""
     pending_notes = []
     for start in range(0, len(scored.tokens), _PROMPT_TOKENS_AT_ONCE):
@@ -75,12 +75,12 @@ def score_prompt(head: Callable[[Tensor], Tensor], states: Tensor, scored: Score
     return pending_notes
 
 
-def _beam_candidates(sequence: ProcessedSlot) -> int:
+def _beam_candidates(sequence: LogitsProcessorSlot) -> int:
     beams = sequence.spec.beams
     return beams.candidates if beams else 0
 
 
-def _row_requests(rows: Rows, top_count: Callable[[ProcessedSlot], int]) -> list[_RowRequest]:
+def _row_requests(rows: Rows, top_count: Callable[[LogitsProcessorSlot], int]) -> list[_RowRequest]:
     return [
         _RowRequest(sequence.spec.job_id, sequence.choice, position, top_count(sequence))
         for sequence, position in zip(rows.sequences, rows.lengths.tolist(), strict=True)

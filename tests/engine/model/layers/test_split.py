@@ -36,7 +36,7 @@ def test_three_stages_give_the_tokens_of_transformers(kind, tmp_path):
     while step := scheduler.plan():
         states = None
         for runner in early:
-            states = runner.relay(step, states)
+            states = runner.forward_all_states(step, states)
         scheduler.apply(*last.sample(step, last.forward(step, states))())
         tokens += [token for _, _, token in scheduler.report().tokens]
     Oracle(model).check(prompt, tokens, 16)

@@ -7,7 +7,7 @@ import torch
 
 from engine import Engine, EngineError
 from engine.config import EngineConfig
-from engine.core.step import StepDraft
+from engine.core.step import StepBuilder
 from engine.kernels.reference import Kernels
 from engine.model.layers.network import Network
 from engine.model.loading import paged_loader
@@ -48,9 +48,9 @@ def test_padded_buckets_give_the_same_tokens(tiny, expected):
 
 def test_padding_changes_no_state(tiny):
     runner, _ = load_runner(EngineConfig(tiny, graphs=True, **SETTINGS))
-    draft = StepDraft(new_blocks=[1, 0, 3, 1, 1, 5])
-    draft.add_tokens(1, 0, [7] * 17)
-    runner.forward(draft.freeze())
+    builder = StepBuilder(new_blocks=[1, 0, 3, 1, 1, 5])
+    builder.add_tokens(1, 0, [7] * 17)
+    runner.forward(builder.build())
     for pages in runner.cache.layers.values():
         written = pages.values.any(-1).any(1).nonzero().tolist()
         assert written == [[3, offset] for offset in range(16)] + [[5, 0]]

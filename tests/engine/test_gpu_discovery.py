@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from engine import Engine, ModelError, gpus
+from engine import Engine, ModelError, gpu_discovery
 from engine.kernels.gpu.tiles import Card
 from engine.model.loading.device import slow_card_warnings
-from engine.processes import allocator_defaults
+from engine.subprocesses import allocator_defaults
 from fleet.errors import UnavailableError
 from worker.backends import devices
 
@@ -19,9 +19,9 @@ def machine(monkeypatch):
                 raise RuntimeError("No CUDA GPUs are available")
 
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(gpus, "gpu_maker", lambda: maker)
+        monkeypatch.setattr(gpu_discovery, "gpu_maker", lambda: maker)
         monkeypatch.setattr(devices, "gpu_maker", lambda: maker)
-        monkeypatch.setattr(gpus, "_driver_cuda_major", lambda: driver)
+        monkeypatch.setattr(gpu_discovery, "_driver_cuda_major", lambda: driver)
         monkeypatch.setattr(torch.version, "cuda", built_for)
         monkeypatch.setattr(torch.cuda, "init", init)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
@@ -46,7 +46,7 @@ def machine(monkeypatch):
 )
 def test_an_unusable_gpu_gets_its_cause_and_its_cure(machine, state, cause, cure):
     machine(**state)
-    found = gpus.find_gpus()
+    found = gpu_discovery.find_gpus()
     (problem,) = found.problems
     assert not found.usable
     assert cause in problem
@@ -56,9 +56,9 @@ def test_an_unusable_gpu_gets_its_cause_and_its_cure(machine, state, cause, cure
 def test_a_gpu_that_was_hidden_on_purpose_is_no_problem_but_a_mistyped_one_is(machine, monkeypatch):
     machine()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert gpus.find_gpus() == gpus.Gpus()
+    assert gpu_discovery.find_gpus() == gpu_discovery.Gpus()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "9")
-    assert "CUDA_VISIBLE_DEVICES, which is '9'" in gpus.find_gpus().problems[0]
+    assert "CUDA_VISIBLE_DEVICES, which is '9'" in gpu_discovery.find_gpus().problems[0]
 
 
 def test_a_card_without_a_driver_is_found_on_the_bus(tmp_path):
@@ -70,9 +70,9 @@ def test_a_card_without_a_driver_is_found_on_the_bus(tmp_path):
 
     add("0000:00:02.0", "0x8086", "0x030000")  # Intel's graphics
     add("0000:01:00.1", "0x10de", "0x040300")  # NVIDIA's audio
-    assert gpus.gpu_maker(tmp_path) is None
+    assert gpu_discovery.gpu_maker(tmp_path) is None
     add("0000:01:00.0", "0x10de", "0x030200")
-    assert gpus.gpu_maker(tmp_path) == "NVIDIA"
+    assert gpu_discovery.gpu_maker(tmp_path) == "NVIDIA"
 
 
 def test_the_engine_warns_when_it_takes_the_cpu_and_refuses_a_gpu_that_is_named(machine, tiny, caplog):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from engine.config import EngineConfig, ModelInfo
 from engine.model.loading.checkpoint import Checkpoint
-from engine.model.loading.support import context_tokens
+from engine.model.loading.model_config import context_tokens
 from engine.options import Options
 from engine.prompts import Prompt, Turns
 from engine.text.input_processor import InputProcessor
@@ -19,7 +19,7 @@ class TokenCounts(NamedTuple):
     """The most that the job could generate, over all its choices or turns."""
 
 
-class Measure:
+class TokenCounter:
     """Counts tokens with a model's tokenizer and configuration."""
 
     def __init__(self, config: EngineConfig) -> None:
