@@ -18,6 +18,7 @@ def use_kernel_cache(folder: Path) -> None:
 
 def _cpu_sources_digest() -> str:
     digest = blake2b(digest_size=6)
-    for path in sorted(Path(__file__).parent.glob("cpu/*.py")):
+    package = Path(__file__).parent
+    for path in [*sorted(package.glob("cpu/*.py")), package / "noise.py"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
