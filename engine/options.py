@@ -56,6 +56,8 @@ class Options(BaseModel):
     tools: tuple[dict[str, Any], ...] = ()
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    parse_special_tokens: bool = False
+    add_special_tokens: bool | None = None
     truncate_prompt: bool = False
     truncate_prompt_tokens: Count | Literal[-1] | None = None
     # The result

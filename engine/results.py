@@ -1,7 +1,7 @@
 """What a job gives back: deltas while it runs, and then a result, or a snapshot if it was suspended."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from engine.errors import RequestError
@@ -44,6 +44,8 @@ class Alternative:
     token: str
     token_id: int
     logprob: float
+    bytes: tuple[int, ...] | None = field(default=None, kw_only=True)
+    """The token's bytes, if they are not the UTF-8 of `token`, as for a token that is part of a character."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +96,7 @@ class Result:
     prompt_token_ids: tuple[int, ...] | None = None
     prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
     truncated_tokens: int = 0
-    """How many tokens were cut from the prompt's beginning."""
+    """How many tokens were cut from the prompt."""
     error: RequestError | None = None
     """Why the job failed."""
     messages: tuple[dict[str, Any], ...] | None = None
@@ -107,6 +109,12 @@ class Result:
     """Which of the fleet's attempts at the job gave it."""
     choice_tokens: tuple[int, ...] | None = None
     """For a stored result with several choices, how many tokens each has."""
+    warnings: tuple[str, ...] = ()
+    """The codes, from `engine.job_warnings`, of what the job asked for and may not have got."""
+    rendered_prompt: str | None = None
+    """The text of the prompt's tokens, exactly as the model saw them, with the special tokens."""
+    seen_prompt: str | tuple[dict[str, Any], ...] | None = None
+    """The job's text or messages as the model got them, if they were cut or had their roles renamed."""
 
     @property
     def text(self) -> str:

@@ -35,6 +35,9 @@ class Result(results.Result):
         *,
         attempt: int = 0,
         choice_tokens: tuple[int, ...] | None = None,
+        warnings: tuple[str, ...] = (),
+        rendered_prompt: str | None = None,
+        seen_prompt: str | tuple[dict[str, Any], ...] | None = None,
     ) -> None:
         """Programs rely on this order of arguments, which is not that of the inherited fields."""
         arguments = locals()

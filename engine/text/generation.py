@@ -81,7 +81,7 @@ class Generation:
         self._error = None
         output_class = ChoiceOutputWithTokens if request.options.return_token_ids else ChoiceOutput
         self._outputs = {index: output_class(index, request, self._tokenizer) for index, _ in spec.choices}
-        self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer.verbatim)
+        self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer)
         self.spec = self._restore(spec, resume) if resume else spec
 
     def _restore(self, spec: Submit, snapshot: Snapshot) -> Submit:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 from engine.core.messages import PROMPT, Scores
 from engine.results import Alternative, SavedScore, TokenLogprob
-from engine.text.detokenizer import Vocabulary
+from engine.text.tokenizer import Tokenizer
 
 
 class LogprobsCollector:
     """The log-probabilities of one job's prompt and choices."""
 
-    def __init__(self, prompt: Sequence[int], verbatim: Vocabulary) -> None:
+    def __init__(self, prompt: Sequence[int], tokenizer: Tokenizer) -> None:
         self._prompt = prompt
-        self._token_text = verbatim.token_text
+        self._token_text = tokenizer.verbatim.token_text
         self._scores: dict[int, dict[int, SavedScore]] = defaultdict(dict)  # by choice, and then by position
 
     def add(self, note: Scores) -> None:

@@ -10,35 +10,25 @@ from engine.options import Options
 from engine.prompts import Chat
 from engine.text import transformers_internals
 from engine.text.detokenizer import Vocabulary
-
-
-def load_tokenizer(config: EngineConfig) -> Any:
-    """Load the model's tokenizer from transformers, or raise ModelError."""
-    from transformers import AutoTokenizer  # The import takes seconds, during which the step loop can be starting.
-
-    try:
-        return AutoTokenizer.from_pretrained(
-            config.model, revision=config.revision, trust_remote_code=config.trust_remote_code
-        )
-    except (OSError, ValueError, ImportError) as error:
-        raise ModelError(f"Cannot load the tokenizer of {config.model!r}: {error}") from error
+from engine.text.tokenizer_loading import load_tokenizer
 
 
 class Tokenizer:
     """The model's tokenizer, with the operator's chat template if there is one."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._tokenizer = load_tokenizer(config)
+        self.pretrained = load_tokenizer(config)
+        """transformers' own tokenizer object."""
         self._model_name = config.model
         if config.chat_template:
             _check_chat_template(config.chat_template)
-            self._tokenizer.chat_template = config.chat_template
-        self.template_digest = blake2b(repr(self._tokenizer.chat_template).encode(), digest_size=4).hexdigest()
+            self.pretrained.chat_template = config.chat_template
+        self.template_digest = blake2b(repr(self.pretrained.chat_template).encode(), digest_size=4).hexdigest()
         # A job's template variables must not reach transformers' own parameters, one of which is the template's code.
-        self._reserved_variables = transformers_internals.reserved_template_variables(self._tokenizer)
+        self._reserved_variables = transformers_internals.reserved_template_variables(self.pretrained)
 
         # The Rust tokenizer, where there is one, decodes several times as fast as its Python wrapper.
-        backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        backend: Any = getattr(self.pretrained, "backend_tokenizer", self.pretrained)
         context_free = transformers_internals.has_context_free_decoder(backend)
         self.vocabulary = Vocabulary(partial(backend.decode, skip_special_tokens=True), context_free)
         """Decodes without the special tokens."""
@@ -51,14 +41,14 @@ class Tokenizer:
         from llguidance.hf import from_tokenizer
 
         try:
-            from_tokenizer(self._tokenizer, eos_token=0, slices=[])
+            from_tokenizer(self.pretrained, eos_token=0, slices=[])
         except ValueError:
             return False
         return True
 
     def is_added_token(self, token: int) -> bool:
         """Whether the token was added to the trained vocabulary, as special tokens and markers are."""
-        return token in self._tokenizer.added_tokens_decoder
+        return token in self.pretrained.added_tokens_decoder
 
     def encode(self, prompt: str | tuple[int, ...] | Chat, options: Options) -> tuple[int, ...]:
         """The token ids of a whole prompt. An empty prompt becomes the BOS or EOS token."""
@@ -76,11 +66,11 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the prompt holds a lone surrogate, which is half of a character; remove it") from None
-        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return tuple(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def render_chat(self, chat: Chat, options: Options) -> str:
         """The text that the chat template writes for these messages."""
-        if not self._tokenizer.chat_template:
+        if not self.pretrained.chat_template:
             raise RequestError(
                 f"{self._model_name} has no chat template, so it cannot take messages; give it a text prompt, or start"
                 " the worker with --chat-template",
@@ -89,7 +79,7 @@ class Tokenizer:
         variables = self._template_variables(options)
         add_generation_prompt = options.add_generation_prompt is not False and not options.continue_final_message
         try:
-            text = self._tokenizer.apply_chat_template(
+            text = self.pretrained.apply_chat_template(
                 list(chat.messages),
                 tools=list(options.tools) or None,
                 add_generation_prompt=add_generation_prompt,
@@ -114,7 +104,7 @@ class Tokenizer:
         return variables
 
     def _start_token(self) -> int:
-        for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+        for token in (self.pretrained.bos_token_id, self.pretrained.eos_token_id):
             if token is not None:
                 return int(token)
         raise RequestError("the prompt is empty, and the model has no BOS or EOS token to start from; give some text")

@@ -30,6 +30,7 @@ class StoredRequest(TypedDict):
     choices: NotRequired[list[int] | None]
     idle_s: NotRequired[float | None]
     kept_from: NotRequired[str | None]
+    warnings: NotRequired[list[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,8 @@ class Request:
     """For a step of a session, how long the worker keeps the KV cache for the next step."""
     kept_from: str | None = None
     """The revision of the weights that generated the choices that a retry keeps."""
+    warnings: tuple[str, ...] = ()
+    """The warning codes that intake gave the row. The worker adds them to the job's result."""
 
     @classmethod
     def loads(cls, text: str) -> Self:
@@ -58,11 +61,12 @@ class Request:
             choices=_lists_to_tuples(stored.get("choices")),
             idle_s=stored.get("idle_s"),
             kept_from=stored.get("kept_from"),
+            warnings=tuple(stored.get("warnings", ())),
         )
 
     def dumps(self) -> str:
         """Return the JSON to store, with the fields that only retries and sessions use."""
-        fields = _common_fields(self.prompt, dump_options(self.options), self.stream)
+        fields = _common_fields(self.prompt, dump_options(self.options), self.stream, self.warnings)
         fields["choices"] = self.choices
         fields["idle_s"] = to_fragment(self.idle_s)  # It may be infinite.
         fields["kept_from"] = self.kept_from
@@ -87,9 +91,9 @@ def dump_options(options: Options) -> str:
     return to_json(options.given())
 
 
-def dump_request(prompt: Prompt, options_json: str, stream: bool) -> str:
+def dump_request(prompt: Prompt, options_json: str, stream: bool, warnings: tuple[str, ...] = ()) -> str:
     """Return the JSON to store for a new row. The options come from `dump_options`, since most rows share theirs."""
-    return to_json_with_fragments(_common_fields(prompt, options_json, stream))
+    return to_json_with_fragments(_common_fields(prompt, options_json, stream, warnings))
 
 
 def parse_request(text: str) -> StoredRequest:
@@ -127,11 +131,14 @@ def load_snapshot(text: str) -> Snapshot:
     return Snapshot(**fields)
 
 
-def _common_fields(prompt: Prompt, options_json: str, stream: bool) -> dict[str, object]:
-    """Return the fields that every stored request has."""
+def _common_fields(prompt: Prompt, options_json: str, stream: bool, warnings: tuple[str, ...]) -> dict[str, object]:
+    """Return the fields that a new row's request has."""
     key = _KEY_OF_PROMPT_TYPE.get(type(prompt), "prompt")
     value = prompt.messages if isinstance(prompt, Chat) else prompt
-    return {key: to_fragment(value), "options": Fragment(options_json), "stream": stream}
+    fields: dict[str, object] = {key: to_fragment(value), "options": Fragment(options_json), "stream": stream}
+    if warnings:
+        fields["warnings"] = warnings
+    return fields
 
 
 def _load_continuation(fields: dict[str, Any]) -> Continuation:

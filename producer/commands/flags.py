@@ -11,7 +11,6 @@ from fleet.command_line.flag_text import flag_text
 from fleet.command_line.terminal import say
 from fleet.errors import InputError
 from fleet.store.runs import Priority
-from producer.export.plan import ExportPlan, Format
 
 if TYPE_CHECKING:
     from producer.intake.request import EnqueueRequest
@@ -27,10 +26,6 @@ def _run_flag(description: str, *names: str, metavar: str | None = None) -> Any:
 
 def _generation_flag(description: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Generation")
-
-
-def _export_flag(description: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Export")
 
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name. `producer status` lists the runs.")]
@@ -116,31 +111,6 @@ def read_enqueue_flags(
         timeout=timeout,
         deadline=deadline,
     )
-
-
-def read_export_flags(
-    output: Annotated[
-        str | None, _export_flag("The file to write, or - for stdout.", "--output", "-o", metavar="FILE")
-    ] = None,
-    format: Annotated[Format | None, _export_flag("By default, the file's extension chooses it.")] = None,
-    status: Annotated[
-        list[str] | None, _export_flag("Only the jobs with this status. May be repeated.", metavar="STATUS")
-    ] = None,
-    finish_reason: Annotated[
-        list[str] | None, _export_flag("Only the choices with this finish reason. May be repeated.", metavar="REASON")
-    ] = None,
-    per_choice: Annotated[bool, _export_flag("Write a row for each choice, not each job.", "--per-choice")] = False,
-    shard_rows: Annotated[int | None, _export_flag("Split the output into files of this many rows.")] = None,
-) -> ExportPlan | None:
-    if output is None:
-        return None
-    return ExportPlan.from_arguments(output, format, status or (), finish_reason or (), per_choice, shard_rows)
-
-
-def require_output(plan: ExportPlan | None) -> ExportPlan:
-    if plan is None:
-        raise InputError("Name the output with -o FILE, or with -o - for stdout.", code="invalid_argument")
-    return plan
 
 
 def _read_template(flag: str, value: str | None) -> str | None:

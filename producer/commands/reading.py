@@ -15,7 +15,8 @@ from fleet.store.reports import Grouping
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
 from producer.commands import job_display, tables
-from producer.commands.flags import AsJson, JobId, RunName, read_export_flags, require_output
+from producer.commands.export_flags import read_export_flags, require_output
+from producer.commands.flags import AsJson, JobId, RunName
 from producer.commands.progress_display import command_client
 from producer.commands.stream_display import print_stream
 from producer.commands.summary import explain_failures, export_and_report, summarize_and_exit

@@ -14,7 +14,8 @@ from fleet.protocol.json_text import json_line
 from fleet.wording import plural
 from producer.client import Client
 from producer.commands import job_display, tables
-from producer.commands.flags import AsJson, read_enqueue_flags, read_export_flags, require_output
+from producer.commands.export_flags import read_export_flags, require_output
+from producer.commands.flags import AsJson, read_enqueue_flags
 from producer.commands.progress_display import command_client
 from producer.commands.summary import export_and_report, summarize_and_exit
 from producer.export.plan import ExportPlan

@@ -52,6 +52,8 @@ def _work_digest(db: Database, spool: Spool, model: str) -> str:
     templates = [settings.template, settings.system, settings.id_field]
     if any(templates):
         digest.update(json.dumps(templates).encode())
+    if settings.drop_last_answer:
+        digest.update(b"drop last answer")
     reload_number = wanted_reload(db, model).number
     if reload_number:
         digest.update(f"reload {reload_number}".encode())

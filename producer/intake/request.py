@@ -29,6 +29,7 @@ class RowSettings:
     template: str | None = None
     system: str | None = None
     id_field: str | None = None
+    drop_last_answer: bool = False
 
     def __post_init__(self) -> None:
         if self.template is not None:
@@ -66,6 +67,7 @@ class EnqueueRequest:
         system: str | None = None,
         id_field: str | None = None,
         chat: bool = False,
+        drop_last_answer: bool = False,
         limit: int | None = None,
         skip_invalid: bool = False,
         seed: int | None = None,
@@ -78,7 +80,7 @@ class EnqueueRequest:
         defaults = read_options({**options, **more_options})
         return cls(
             source=RowSource(rows),
-            row_settings=RowSettings(defaults, chat, template, system, id_field),
+            row_settings=RowSettings(defaults, chat, template, system, id_field, drop_last_answer),
             model=str(model) if model else None,
             name=name,
             seed=seed,

@@ -12,10 +12,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
+from engine.fingerprint import fingerprint
 from engine.model import transformers_internals
 from engine.model.layers.split import choose_stage, count_weights
 from engine.model.loading import model_kinds
-from engine.model.loading.fingerprint import fingerprint
 from engine.model.loading.model_config import cannot_run
 from engine.model.loading.offload import projections
 from engine.options import UNSUPPORTED, Options, parse_options

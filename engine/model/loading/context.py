@@ -23,7 +23,7 @@ from engine.model.sampling.logits_processors.bias import Bias
 from engine.model.sampling.logits_processors.grammar import Grammar
 from engine.model.sampling.logits_processors.penalties import Penalties
 from engine.model.sampling.logits_processors.scores import BeamCandidates, LogprobsProcessor
-from engine.text.tokenizer import load_tokenizer
+from engine.text.tokenizer_loading import load_tokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,25 @@
+"""The codes in a result's `warnings`. A job with a warning has run, but perhaps not as its author meant."""
+
+from typing import Literal
+
+WarningCode = Literal["tools_ignored", "template_variable_ignored", "already_answered", "column_ignored"]
+
+EXPLANATIONS: dict[WarningCode, str] = {
+    "tools_ignored": (
+        "The model's chat template has no place for tools, so the model did not see them."
+        " Use a model that supports tools, or describe them in a message."
+    ),
+    "template_variable_ignored": (
+        "The model's chat template does not use reasoning_effort or a key of chat_template_kwargs, so that had no"
+        " effect. Check the name against the template."
+    ),
+    "already_answered": (
+        "The conversation ends with an assistant's message, and the model wrote a second answer after it."
+        " To replace that message, pass --drop-last-answer. To extend it, set continue_final_message."
+    ),
+    "column_ignored": (
+        "A column has the name of another tool's option, such as lora_request, and was only kept as data."
+        " Rename or remove the column."
+    ),
+}
+"""What each code means, and what to do about it."""
