@@ -16,6 +16,7 @@ from fleet.protocol.results import load_result, merge_retry, parse_result
 from fleet.store.database import Database, lock
 from fleet.store.results import JobResult, insert_results, mark_replaced
 from fleet.store.runs import RUN_STATE, StoredRun, unstarted_status
+from fleet.store.sessions import NOT_A_SESSION
 from fleet.store.workers import LIVE_WORKER
 
 _PAGE_JOBS = 256
@@ -24,7 +25,7 @@ _MAX_IDS_SHOWN = 5
 _READ_RUN = text(f"""
     SELECT {RUN_STATE} AS state, round + 1 AS next_round,
            (SELECT count(*) FROM workers WHERE model = runs.model AND {LIVE_WORKER}) AS workers
-    FROM runs WHERE id = :run AND state <> 'deleted' AND session IS NULL
+    FROM runs WHERE id = :run AND state <> 'deleted' AND {NOT_A_SESSION}
 """)
 
 _DROP_CHUNKS = text("""

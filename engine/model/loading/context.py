@@ -12,10 +12,10 @@ from engine.core.block_pool import blocks_for
 from engine.errors import SlowerPathError
 from engine.kernels.reference import Kernels
 from engine.model.fallback.runner import FallbackRunner
-from engine.model.loading import support
 from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.device import choose_device, choose_dtype, choose_limits
 from engine.model.loading.memory import release_unused_memory
+from engine.model.loading.model_config import Flops, context_tokens, count_flops
 from engine.model.loading.offload import move_all_but_projections
 from engine.model.paged.runner import PagedRunner
 from engine.model.sampling.logits_processors.base import LogitsProcessor
@@ -48,11 +48,11 @@ class LoadContext:
         self.device, self.warnings = choose_device(config)
         self.dtype = choose_dtype(config, self.device)
         self.checkpoint = Checkpoint(config)
-        context_tokens = support.context_tokens(config.model, self.checkpoint.config, config.max_model_len)
-        self.limits = choose_limits(config, self.device, context_tokens)
+        longest_context = context_tokens(config.model, self.checkpoint.config, config.max_model_len)
+        self.limits = choose_limits(config, self.device, longest_context)
         self.warnings += self.checkpoint.warnings()
         self.reading_s = 0.0
-        self.flops = support.Flops(per_token=0, per_logit_row=0)
+        self.flops = Flops(per_token=0, per_logit_row=0)
         self.weight_count = self.checkpoint.weight_count()
         self.weight_bytes = self.weight_count * self.dtype.itemsize
         if config.quantize == "fp8":
@@ -67,7 +67,7 @@ class LoadContext:
         through_host = self.config.quantize == "fp8" and not self.config.random_weights
         first_device = torch.device("cpu") if through_host else self.device
         model = self.checkpoint.load(self.dtype, first_device, attention)
-        self.flops = support.count_flops(model)
+        self.flops = count_flops(model)
         if through_host:
             move_all_but_projections(model, self.device)
         self.reading_s += time.monotonic() - started

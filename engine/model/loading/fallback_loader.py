@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from engine.model.fallback.runner import DecodeMode, FallbackRunner
-from engine.model.loading import support
 from engine.model.loading.context import LoadContext, LoadedRunner
 from engine.model.loading.memory import fallback_capacity
+from engine.model.loading.model_config import cannot_run, why_not_batched
 from engine.model.loading.model_kinds import wrong_kind_of_model
 from engine.model.loading.probe import FallbackProbe, UnsuitablePathError, checked_runner
 
@@ -23,7 +23,7 @@ def load_fallback_runner(context: LoadContext, why_not_paged: str) -> LoadedRunn
         raise wrong_kind_of_model(context.config.model, "an encoder, in which a token sees the tokens after it")
 
     modes: list[DecodeMode] = ["batched", "one at a time", "uncached"]
-    if support.why_not_batched(model_config, context.limits.context_tokens):
+    if why_not_batched(model_config, context.limits.context_tokens):
         modes.remove("batched")
     for mode in modes:
         try:
@@ -36,4 +36,4 @@ def load_fallback_runner(context: LoadContext, why_not_paged: str) -> LoadedRunn
         runner = FallbackRunner(model, mode, capacity.sequences, context.new_logits_processors())
         blocks = context.fit_to_cache(capacity.blocks)
         return LoadedRunner(runner, blocks, f"{why_not_paged}; sequences run {mode}")
-    raise support.cannot_run(context.config.model, fault)
+    raise cannot_run(context.config.model, fault)

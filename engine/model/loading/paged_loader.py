@@ -13,10 +13,10 @@ from engine.model import transformers_internals
 from engine.model.layers.fusion import fuse
 from engine.model.layers.kv_cache import PAGED_ATTENTION, KvCache
 from engine.model.layers.network import Network
-from engine.model.loading import support
 from engine.model.loading.context import LoadContext, LoadedRunner
 from engine.model.loading.device import tuned_kernels
 from engine.model.loading.memory import paged_blocks, release_unused_memory
+from engine.model.loading.model_config import why_not_paged
 from engine.model.loading.probe import PROBE_BLOCKS, PagedProbe, UnsuitablePathError, checked_runner
 from engine.model.loading.warm_up import warm_up
 from engine.model.paged.runner import PagedRunner
@@ -62,7 +62,7 @@ def _warm_up_without_graphs(context: LoadContext, network: Network, cache: KvCac
 def _fastest_trial(context: LoadContext) -> PagedRunner:
     """Return a trial runner on the tuned kernels if they are right for the model, and else on the reference kernels."""
     config = context.config
-    reason = support.why_not_paged(context.checkpoint.config, context.limits.context_tokens)
+    reason = why_not_paged(context.checkpoint.config, context.limits.context_tokens)
     if reason:
         raise UnsuitablePathError(reason)
     if not transformers_internals.uses_attention_interface(context.checkpoint.config):
