@@ -1,10 +1,11 @@
 """`EngineConfig`, the operator's settings for an engine, and `ModelInfo`, which describes the loaded model."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from engine.errors import ModelError
 from engine.options import Options
+from engine.overrides import check_overrides
 
 BLOCK_TOKENS = 16
 """How many tokens one block of the KV cache holds."""
@@ -49,6 +50,8 @@ class EngineConfig:
     stages: int = 1
     stage: int = 0
     """Which of the `stages` this process loads. The executor sets it."""
+    hf_overrides: dict[str, Any] | None = None
+    """Values that replace those in the model's config.json."""
 
     def __post_init__(self) -> None:
         for name in _POSITIVE_SETTINGS:
@@ -62,6 +65,8 @@ class EngineConfig:
             raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference', but it is {self.kernels!r}.")
         if self.quantize not in (None, "int8", "fp8"):
             raise ModelError(f"quantize must be 'int8' for a CPU or 'fp8' for a GPU, but it is {self.quantize!r}.")
+        if self.hf_overrides is not None:
+            check_overrides(self.hf_overrides)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +104,8 @@ class ModelInfo:
     """How many of the model's parameters each stage holds."""
     free_rows: int = 0
     """How many rows a step computes in the time that reading the weights takes. It is 0 if speculation is off."""
+    overrides: str = ""
+    """A digest of `hf_overrides`, which is empty if there are none."""
 
     @property
     def precision(self) -> str:

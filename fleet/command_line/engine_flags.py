@@ -1,6 +1,7 @@
 """The engine's settings as flags, which `worker start`, `fleet up` and `producer run` all take."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
@@ -38,6 +39,9 @@ class EngineFlags:
     quantize: Annotated[str | None, _model("QUANTIZE", "int8 on a CPU, or fp8 on a GPU. Faster, less exact.")] = None
     max_model_len: Annotated[int | None, _model("MAX_MODEL_LEN", "The most tokens in a prompt and its answer.")] = None
     chat_template: Annotated[str | None, _model("CHAT_TEMPLATE", "A Jinja file, or the template's text.")] = None
+    hf_overrides: Annotated[
+        str | None, _model("HF_OVERRIDES", "Values that replace those in the model's config.", metavar="JSON|@FILE")
+    ] = None
     trust_remote_code: Annotated[
         bool, _model("TRUST_REMOTE_CODE", "Run the Python code that comes with the model.", "--trust-remote-code")
     ] = False
@@ -69,6 +73,7 @@ class EngineFlags:
         settings["revision"] = self.revision or None
         settings["quantize"] = self.quantize or None
         settings["chat_template"] = _read_template(self.chat_template) if self.chat_template else None
+        settings["hf_overrides"] = read_hf_overrides(self.hf_overrides)
         settings["kernel_cache"] = str(Settings.from_environment().kernel_cache)
         if self.kv_cache is not None:
             settings["kv_cache_bytes"] = _parse_size(self.kv_cache)
@@ -95,6 +100,35 @@ def check_flag_names(names: Iterable[str]) -> None:
     if unknown:
         message = f"There is no engine flag {min(unknown)!r}. The flags are {', '.join(known)}."
         raise InputError(message, code="invalid_setting")
+
+
+def read_hf_overrides(value: object) -> dict[str, Any] | None:
+    """Read --hf-overrides from JSON text, @FILE or a mapping. Returns None if it overrides nothing."""
+    if not value:
+        return None
+    text = flag_text("--hf-overrides", flag_as_text(value))
+    problem = """--hf-overrides must be a JSON object, such as '{"rope_theta": 500000.0}'"""
+    try:
+        overrides = json.loads(text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{problem}, but it is not valid JSON: {error}.", code="invalid_setting") from None
+    if not isinstance(overrides, dict):
+        raise InputError(f"{problem}, but it is {text.strip()!r:.60}.", code="invalid_setting")
+    return overrides or None
+
+
+def flag_as_text(value: object) -> str:
+    """Write the value of an engine flag as it would be typed, or put in the flag's variable."""
+    if not isinstance(value, Mapping):
+        return str(value)
+    try:
+        return json.dumps(dict(value))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"An engine flag can hold only what JSON can: {error}.", code="invalid_setting") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
 
 
 def _read_template(value: str) -> str:

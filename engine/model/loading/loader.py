@@ -16,6 +16,7 @@ from engine.model.loading.memory import KvCacheTooSmallError, free_bytes, releas
 from engine.model.loading.paged_loader import load_paged_runner
 from engine.model.loading.probe import UnsuitablePathError
 from engine.model.paged.runner import PagedRunner
+from engine.overrides import overrides_digest
 
 _MAX_WEIGHTS_SHARE = 0.7  # Weights that take this share of a device leave room for a useful KV cache.
 _GIB = 2**30
@@ -110,4 +111,5 @@ def _describe(context: LoadContext, loaded: LoadedRunner, warm_up_s: float) -> M
         token_flops=context.flops.per_token,
         logit_flops=context.flops.per_logit_row,
         free_rows=free_rows,
+        overrides=overrides_digest(context.config.hf_overrides),
     )
