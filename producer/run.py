@@ -96,7 +96,7 @@ class Run:
         numbers: Sequence[int] = range(1, self.total + 1)[:limit]
         if job is not None:
             numbers = [self._job_number(job)]
-        return records.read_records(self._connection.db, self._stored, numbers, requests=True)
+        return records.read_records(self._connection.db, self._stored, numbers)
 
     def stream(self, job: str | None = None) -> Iterator[Event]:
         """Yield the stream's events, of the run or of one job. Any that Redis lost are filled in from Postgres."""

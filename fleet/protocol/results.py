@@ -1,20 +1,23 @@
 """A job's result in the fleet: the layout of its stored JSON, and the only code that writes or parses that JSON.
 
-A stored result is read in one of two ways. `load_result` builds the engine's `Result`, which nearly all code uses.
+A stored result is read in one of two ways. `JobRecord.outcome` builds the engine's `Result`, which most code uses.
 `parse_result` stops at typed dictionaries, and is for code that scans a whole run, such as an export. Building objects
 takes several times as long as parsing, and an export would only turn them back into the same dictionaries.
 """
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Final, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
 
+from orjson import Fragment
 from pydantic_core import from_json
 
 from engine.errors import RequestError
+from engine.prompts import Prompt
 from engine.results import Alternative, Choice, FinishReason, Result, Status, TokenLogprob, Usage
-from fleet.protocol.json_text import to_json
+from fleet.protocol.json_text import to_fragment, to_json, to_json_with_fragments
+from fleet.protocol.prompt_pieces import Pieces, join_pieces, prompt_texts, split_into_pieces
 
 T = TypeVar("T")
 
@@ -29,6 +32,7 @@ class StoredAlternative(TypedDict):
     token: str
     token_id: int
     logprob: float
+    bytes: NotRequired[list[int]]
 
 
 class StoredLogprob(StoredAlternative):
@@ -79,6 +83,20 @@ class StoredResult(TypedDict):
     truncated_tokens: NotRequired[int]
     messages: NotRequired[list[dict[str, Any]]]
     choice_tokens: NotRequired[list[int]]
+    warnings: NotRequired[list[str]]
+    rendered_prompt: NotRequired[Pieces]
+    seen_prompt: NotRequired[str | list[dict[str, Any]]]
+
+
+@dataclass(frozen=True, slots=True)
+class PackedResult(Result):
+    """A result on its way into the store. It has `prompt_pieces` in place of `rendered_prompt`.
+
+    The pieces need the job's prompt to be read, which is the same in every retry. So the store can merge and copy such
+    results without their requests.
+    """
+
+    prompt_pieces: Pieces | None = field(default=None, kw_only=True)
 
 
 class JobRecord(NamedTuple):
@@ -100,19 +118,56 @@ class JobRecord(NamedTuple):
 
     @property
     def outcome(self) -> Result:
-        """The job's result."""
-        return load_result(self.outcome_json, self.seed)
+        """The job's result. It has its rendered prompt only if the record has the request."""
+        stored = parse_result(self.outcome_json)
+        return Result(**_load_fields(stored), seed=self.seed, rendered_prompt=self.rendered_prompt(stored))
+
+    def rendered_prompt(self, stored: StoredResult) -> str | None:
+        """Put together the rendered prompt of this record's parsed result, if that has one."""
+        if "rendered_prompt" not in stored or not self.request_json:
+            return None
+        from fleet.protocol.jobs import load_prompt, parse_request  # `producer status` must not wait for pydantic.
+
+        prompt = load_prompt(parse_request(self.request_json))
+        texts = prompt_texts(prompt, stored.get("seen_prompt"), stored.get("messages"))
+        return join_pieces(stored["rendered_prompt"], texts)
 
 
-def for_storage(result: Result, attempt: int) -> Result:
-    """Return an engine's result as the fleet keeps it, which is with token ids only if the job asked for them."""
+def for_storage(result: Result, attempt: int, prompt: Prompt, row_warnings: tuple[str, ...]) -> PackedResult:
+    """Return an engine's result as the fleet keeps it, which is with token ids only if the job asked for them.
+
+    `prompt` and `row_warnings` are those of the job's request.
+    """
     choices = result.choices
     choice_tokens = None
     if len(choices) > 1:
         choice_tokens = tuple(len(choice.token_ids or ()) for choice in choices)
     if result.prompt_token_ids is None:
         choices = tuple(map(_without_token_ids, choices))
-    return replace(result, choices=choices, attempt=attempt, choice_tokens=choice_tokens)
+    warnings = result.warnings
+    if row_warnings:
+        warnings = tuple(dict.fromkeys(row_warnings + warnings))
+    prompt_pieces = None
+    if result.rendered_prompt is not None:
+        texts = prompt_texts(prompt, result.seen_prompt, result.messages)
+        prompt_pieces = split_into_pieces(result.rendered_prompt, texts)
+    return PackedResult(
+        choices=choices,
+        usage=result.usage,
+        seed=result.seed,
+        prompt_token_ids=result.prompt_token_ids,
+        prompt_logprobs=result.prompt_logprobs,
+        truncated_tokens=result.truncated_tokens,
+        error=result.error,
+        messages=result.messages,
+        status=result.status,
+        revision=result.revision,
+        attempt=attempt,
+        choice_tokens=choice_tokens,
+        warnings=warnings,
+        seen_prompt=result.seen_prompt,
+        prompt_pieces=prompt_pieces,
+    )
 
 
 def failed_result(error: RequestError, revision: str | None = None, attempt: int = 0) -> Result:
@@ -162,12 +217,15 @@ def dump_result(result: Result) -> str:
     }
     optional = _without_none(
         prompt_token_ids=result.prompt_token_ids,
-        prompt_logprobs=result.prompt_logprobs,
+        prompt_logprobs=_dump_logprobs(result.prompt_logprobs),
         truncated_tokens=result.truncated_tokens or None,
-        messages=result.messages,
+        messages=to_fragment(result.messages) if result.messages else None,
         choice_tokens=result.choice_tokens,
+        warnings=result.warnings or None,
+        rendered_prompt=_prompt_pieces(result),
+        seen_prompt=None if result.seen_prompt is None else to_fragment(result.seen_prompt),
     )
-    return to_json(required | optional)
+    return to_json_with_fragments(required | optional)
 
 
 @cache
@@ -182,34 +240,49 @@ def parse_result(text: str) -> StoredResult:
     return stored
 
 
-def load_result(text: str, seed: int = 0) -> Result:
-    """Build the `Result` that `dump_result` wrote."""
+def load_result(text: str) -> PackedResult:
+    """Build the result that `dump_result` wrote, for the store's own use. Readers use `JobRecord.outcome`."""
     stored = parse_result(text)
+    return PackedResult(**_load_fields(stored), prompt_pieces=stored.get("rendered_prompt"))
+
+
+def _load_fields(stored: StoredResult) -> dict[str, Any]:
+    """Return every field of the `Result` except its seed and its rendered prompt."""
     error = None
     if stored["error"]:
         error = RequestError(**stored["error"])
     prompt_logprobs = None
     if "prompt_logprobs" in stored:
         prompt_logprobs = tuple(map(_load_prompt_logprob, stored["prompt_logprobs"]))
-    return Result(
-        choices=tuple(map(_load_choice, stored["choices"])),
-        usage=Usage(**stored["usage"]),
-        seed=seed,
-        prompt_token_ids=_tuple_or_none(stored.get("prompt_token_ids")),
-        prompt_logprobs=prompt_logprobs,
-        truncated_tokens=stored.get("truncated_tokens") or 0,
-        error=error,
-        messages=_tuple_or_none(stored.get("messages")),
-        status=stored["status"],
-        revision=stored.get("revision"),
-        attempt=stored.get("attempt", 0),
-        choice_tokens=_tuple_or_none(stored.get("choice_tokens")),
-    )
+    seen_prompt = stored.get("seen_prompt")
+    return {
+        "choices": tuple(map(_load_choice, stored["choices"])),
+        "usage": Usage(**stored["usage"]),
+        "prompt_token_ids": _tuple_or_none(stored.get("prompt_token_ids")),
+        "prompt_logprobs": prompt_logprobs,
+        "truncated_tokens": stored.get("truncated_tokens") or 0,
+        "error": error,
+        "messages": _tuple_or_none(stored.get("messages")),
+        "status": stored["status"],
+        "revision": stored.get("revision"),
+        "attempt": stored.get("attempt", 0),
+        "choice_tokens": _tuple_or_none(stored.get("choice_tokens")),
+        "warnings": tuple(stored.get("warnings", ())),
+        "seen_prompt": tuple(seen_prompt) if isinstance(seen_prompt, list) else seen_prompt,
+    }
 
 
 def _without_token_ids(choice: Choice) -> Choice:
     # This runs for every job, and `replace` would be slower.
     return Choice(choice.index, choice.text, choice.finish_reason, None, choice.logprobs, choice.reasoning)
+
+
+def _prompt_pieces(result: Result) -> Pieces | None:
+    if isinstance(result, PackedResult):
+        return result.prompt_pieces
+    if result.rendered_prompt is None:
+        return None
+    return [result.rendered_prompt]
 
 
 def _choices_with_token_counts(result: Result) -> dict[int, tuple[Choice, int]]:
@@ -221,8 +294,19 @@ def _choices_with_token_counts(result: Result) -> dict[int, tuple[Choice, int]]:
 
 def _choice_fields(choice: Choice) -> dict[str, object]:
     required = {"index": choice.index, "text": choice.text, "finish_reason": choice.finish_reason}
-    optional = _without_none(token_ids=choice.token_ids, logprobs=choice.logprobs, reasoning=choice.reasoning)
+    logprobs = _dump_logprobs(choice.logprobs)
+    optional = _without_none(token_ids=choice.token_ids, logprobs=logprobs, reasoning=choice.reasoning)
     return required | optional
+
+
+def _dump_logprobs(logprobs: tuple[TokenLogprob | None, ...] | None) -> Fragment | None:
+    """Write log-probabilities, with `bytes` only where a token has them.
+
+    There may be millions, so the field is removed from the JSON. No token can match, as a string's quotes are escaped.
+    """
+    if logprobs is None:
+        return None
+    return Fragment(to_json(logprobs).replace(',"bytes":null', ""))
 
 
 def _load_choice(stored: StoredChoice) -> Choice:
@@ -236,8 +320,14 @@ def _load_choice(stored: StoredChoice) -> Choice:
 
 
 def _load_logprob(stored: StoredLogprob) -> TokenLogprob:
-    alternatives = tuple(Alternative(**alternative) for alternative in stored["top_logprobs"])
-    return TokenLogprob(stored["token"], stored["token_id"], stored["logprob"], alternatives)
+    alternatives = tuple(map(_load_alternative, stored["top_logprobs"]))
+    token_bytes = _tuple_or_none(stored.get("bytes"))
+    return TokenLogprob(stored["token"], stored["token_id"], stored["logprob"], alternatives, bytes=token_bytes)
+
+
+def _load_alternative(stored: StoredAlternative) -> Alternative:
+    token_bytes = _tuple_or_none(stored.get("bytes"))
+    return Alternative(stored["token"], stored["token_id"], stored["logprob"], bytes=token_bytes)
 
 
 def _load_prompt_logprob(stored: StoredLogprob | None) -> TokenLogprob | None:

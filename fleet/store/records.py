@@ -28,7 +28,10 @@ _PAGE = f"""
         FROM jobs j LEFT JOIN LATERAL (
             SELECT outcome, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
             ORDER BY round DESC LIMIT 1
-        ) latest ON true, LATERAL (SELECT octet_length(input) + coalesce(octet_length(outcome), 0) AS size) sizes
+        ) latest ON true, LATERAL (
+            SELECT octet_length(input) + coalesce(octet_length(outcome), 0)
+                   + coalesce(CASE WHEN %(requests)s THEN octet_length(request) END, 0) AS size
+        ) sizes
         WHERE run_id = %(run)s AND {{which_jobs}}
     ) page WHERE bytes_before < {_PAGE_BYTES} ORDER BY number
 """
@@ -75,9 +78,9 @@ def read_pages(
 
 
 def read_records(
-    db: Database, run: StoredRun, numbers: Sequence[int] | None = None, requests: bool = False
+    db: Database, run: StoredRun, numbers: Sequence[int] | None = None, requests: bool = True
 ) -> Iterator[JobRecord]:
-    """Like `read_pages`, one job at a time."""
+    """Like `read_pages`, one job at a time. Without `requests`, the results lack their rendered prompts."""
     return chain.from_iterable(read_pages(db, run, numbers, requests))
 
 

@@ -46,7 +46,7 @@ class HeldChunk:
         self.backend = backend
         self.released = threading.Event()
         """It is set once this worker has given up the lease, or has lost it."""
-        self._jobs = jobs
+        self._jobs = {job.number: job for job in jobs}
         self._publisher = publisher
         self._job_metrics = job_metrics
         self._setup = _describe_setup(backend.info)
@@ -92,7 +92,7 @@ class HeldChunk:
 
     def submit(self) -> None:
         """Start every job in the backend. A job that the backend refuses fails alone."""
-        for job in self._jobs:
+        for job in self._jobs.values():
             try:
                 job_id = self._start(job)
             except EngineError:
@@ -227,7 +227,8 @@ class HeldChunk:
     def _on_job_end(self, number: int, event: Result | Suspended) -> None:
         self._times[number].ended_at = time.monotonic()
         backend_result = event.partial if isinstance(event, Suspended) else event
-        result = for_storage(backend_result, self.lease.attempt)
+        request = self._jobs[number].request
+        result = for_storage(backend_result, self.lease.attempt, request.prompt, request.warnings)
         with self._lock:
             if number not in self._unfinished:
                 return

@@ -92,6 +92,20 @@ def test_a_result_is_offered_until_it_is_stored_and_announced_only_then(hold, ba
     assert chunk.summary() == "1 succeeded, 2 handed back; 1 token"
 
 
+def test_a_result_and_a_hand_back_have_the_warnings_of_their_own_row(hold, backend):
+    warned = ("column_ignored",)
+    chunk = hold(
+        [Request("a", Options(), warnings=warned), Request("b", Options()), Request("c", Options(), warnings=warned)]
+    )
+    backend.finish("a")
+    backend.finish("b")
+    backend.generate("c")
+    chunk.stop("suspended")
+    backend.carry_out_stops()
+    _, partial = chunk.pending_update().snapshots[3]
+    assert [result.warnings for result in (*results(chunk).values(), partial)] == [warned, (), warned]
+
+
 def test_results_wait_for_the_renewal_until_the_last_job_ends(hold, backend):
     chunk = hold("ab")
     backend.finish("a")
