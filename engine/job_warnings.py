@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-WarningCode = Literal["tools_ignored", "template_variable_ignored", "already_answered", "column_ignored"]
+WarningCode = Literal[
+    "tools_ignored", "template_variable_ignored", "already_answered", "column_ignored", "chat_markers_cut"
+]
 
 EXPLANATIONS: dict[WarningCode, str] = {
     "tools_ignored": (
@@ -20,6 +22,10 @@ EXPLANATIONS: dict[WarningCode, str] = {
     "column_ignored": (
         "A column has the name of another tool's option, such as lora_request, and was only kept as data."
         " Rename or remove the column."
+    ),
+    "chat_markers_cut": (
+        "truncate_prompt_tokens leaves no room for the chat template's own text, so the model saw only the last tokens"
+        " of the conversation. Raise truncate_prompt_tokens."
     ),
 }
 """What each code means, and what to do about it."""

@@ -8,6 +8,7 @@ from engine.model.loading.model_config import context_tokens
 from engine.options import Options
 from engine.prompts import Prompt, Turns
 from engine.text.input_processor import InputProcessor
+from engine.text.request import ResolvedRequest
 from engine.text.tokenizer import Tokenizer
 
 
@@ -17,6 +18,15 @@ class TokenCounts(NamedTuple):
     prompt_tokens: int
     max_completion_tokens: int
     """The most that the job could generate, over all its choices or turns."""
+
+
+class PromptDescription(NamedTuple):
+    """What the model would get for one job. For a job with turns, that is the last turn, with empty earlier answers."""
+
+    prompt_tokens: int
+    rendered_prompt: str
+    truncated_tokens: int
+    warnings: tuple[str, ...]
 
 
 class TokenCounter:
@@ -37,10 +47,18 @@ class TokenCounter:
 
     def tokens(self, prompt: Prompt, options: Options) -> TokenCounts:
         """Count one job's tokens. Raises RequestError if an engine would refuse the job."""
-        answers = options.n
-        if isinstance(prompt, Turns):
-            answers = len(prompt.questions)
-            earlier_answers = [""] * (answers - 1)  # They are not known yet, so they count as empty.
-            prompt = prompt.chat(earlier_answers)
-        spec = self._input_processor.resolve(job_id=0, prompt=prompt, given=options).spec
+        answers = len(prompt.questions) if isinstance(prompt, Turns) else options.n
+        spec = self._resolve(prompt, options).spec
         return TokenCounts(len(spec.prompt), spec.max_tokens * answers)
+
+    def describe(self, prompt: Prompt, options: Options) -> PromptDescription:
+        """Render one job's prompt. Raises RequestError if an engine would refuse the job."""
+        request = self._resolve(prompt, options)
+        text = request.rendered_prompt or ""
+        return PromptDescription(len(request.spec.prompt), text, request.truncated_tokens, request.warnings)
+
+    def _resolve(self, prompt: Prompt, options: Options) -> ResolvedRequest:
+        if isinstance(prompt, Turns):
+            earlier_answers = [""] * (len(prompt.questions) - 1)  # They are not known yet, so they count as empty.
+            prompt = prompt.chat(earlier_answers)
+        return self._input_processor.resolve(job_id=0, prompt=prompt, given=options)

@@ -120,6 +120,9 @@ class Generation:
             error=self._error,
             status=status_of(choices, self._error),
             revision=revision,
+            warnings=self._request.warnings,
+            rendered_prompt=self._request.rendered_prompt,
+            seen_prompt=self._request.seen_prompt,
         )
 
     def _choice(self, output: ChoiceOutput) -> Choice:

@@ -9,6 +9,7 @@ from engine.prompts import Chat, Continuation, Prompt, Turns
 from engine.results import Snapshot
 from engine.text.generation import Generation, Listener
 from engine.text.multi_turn import MultiTurnGeneration
+from engine.text.prompt_encoding import encode_prompt
 from engine.text.request import ResolvedRequest, resolve_tokens
 from engine.text.sessions import resolve_continuation
 from engine.text.tokenizer import Tokenizer
@@ -50,5 +51,8 @@ class InputProcessor:
             return resolve_continuation(job_id, prompt, given, self._tokenizer, self._model)
         check_together(given, is_chat=isinstance(prompt, Chat))
         options = given.over(self._model.defaults)
-        tokens = self._tokenizer.encode(prompt, options)
-        return resolve_tokens(job_id, tokens, given, options, self._tokenizer, self._model)
+        encoded = encode_prompt(prompt, options, self._tokenizer, self._model.context_tokens)
+        request = resolve_tokens(job_id, encoded, given, options, self._tokenizer, self._model)
+        if request.rendered_prompt is None:  # Only now is it known that the tokens are in the vocabulary.
+            return replace(request, rendered_prompt=self._tokenizer.decode_prompt(encoded.tokens))
+        return request

@@ -88,7 +88,10 @@ class MultiTurnGeneration(Generation):
             choice = replace(choice, finish_reason="length")
         usages = [turn.usage for turn in self._answered]
         usages.append(turn_result.usage)
-        messages = (*self._current_chat().messages, {"role": "assistant", "content": choice.text})
+        asked = turn_result.seen_prompt
+        if not isinstance(asked, tuple):
+            asked = self._current_chat().messages
+        messages = (*asked, {"role": "assistant", "content": choice.text})
         return replace(turn_result, choices=(choice,), usage=_total_usage(usages), messages=messages)
 
 

@@ -2,12 +2,14 @@
 
 import secrets
 from dataclasses import dataclass
+from typing import Any
 
 from engine.config import ModelInfo
 from engine.constraints import grammar_of
 from engine.core.messages import Beams, Constraint, LogitsOptions, Sampling, Submit
 from engine.errors import RequestError
 from engine.options import Options
+from engine.text.encoded_prompt import EncodedPrompt
 from engine.text.reasoning import reasoning_tokens
 from engine.text.tokenizer import Tokenizer
 
@@ -16,7 +18,6 @@ _MAX_LOGPROBS = 2_000_000  # This is for one job's result, where each takes some
 _MAX_LOGITS_AT_ONCE = 2**29  # The fallback runner scores a whole prompt in one pass.
 _MIN_TEMPERATURE = 1e-5  # A lower one is greedy, because dividing by it could overflow float32.
 _RANDOM_SEED_BITS = 53
-_FIT_THE_CONTEXT = -1  # This value of truncate_prompt_tokens means the same as truncate_prompt.
 _NO_LOGITS_OPTIONS = LogitsOptions()
 
 
@@ -29,19 +30,23 @@ class ResolvedRequest:
     options: Options
     """The job's options, with the model's defaults filled in."""
     truncated_tokens: int = 0
-    """How many tokens were cut from the prompt's beginning."""
+    """How many tokens were cut from the prompt."""
     continues_output: bool = False
     """Whether the prompt ends with earlier output of the model, which this job's text continues."""
+    warnings: tuple[str, ...] = ()
+    rendered_prompt: str | None = None
+    seen_prompt: str | tuple[dict[str, Any], ...] | None = None
+    """This and the two fields before it are passed on to the `Result`, which describes them."""
 
 
 def resolve_tokens(
-    job_id: int, tokens: tuple[int, ...], given: Options, options: Options, tokenizer: Tokenizer, model: ModelInfo
+    job_id: int, encoded: EncodedPrompt, given: Options, options: Options, tokenizer: Tokenizer, model: ModelInfo
 ) -> ResolvedRequest:
     """The request for a tokenised prompt. Raises RequestError if the model cannot serve it.
 
     `given` are the job's own options, and `options` are the same with the model's defaults filled in.
     """
-    prompt = tokens[-_tokens_to_keep(len(tokens), options, model.context_tokens) :]
+    prompt = encoded.tokens
     max_tokens = _max_tokens(len(prompt), options, model.context_tokens)
     eos_token_ids = model.eos_token_ids if options.eos_token_id is None else frozenset(options.eos_token_id)
     _check_token_ids(prompt, eos_token_ids, options, model.vocab_size)
@@ -64,21 +69,14 @@ def resolve_tokens(
         prompt_logprobs=options.prompt_logprobs,
         caches_partial_block=options.beam_width > 1,
     )
-    return ResolvedRequest(spec, options, truncated_tokens=len(tokens) - len(prompt))
-
-
-def _tokens_to_keep(length: int, options: Options, context_tokens: int) -> int:
-    """How many of the prompt's last tokens are left after any truncation that the job asks for."""
-    must_fit = options.truncate_prompt
-    if options.truncate_prompt_tokens == _FIT_THE_CONTEXT:
-        must_fit = True
-    elif options.truncate_prompt_tokens:
-        length = min(length, options.truncate_prompt_tokens)
-    fits = length + (options.max_tokens or 1) <= context_tokens
-    if fits or not must_fit:
-        return length
-    room_for_prompt = context_tokens - (options.max_tokens or DEFAULT_MAX_TOKENS)
-    return min(length, max(room_for_prompt, context_tokens // 2))
+    return ResolvedRequest(
+        spec,
+        options,
+        encoded.truncated_tokens,
+        warnings=encoded.warnings,
+        rendered_prompt=encoded.text,
+        seen_prompt=encoded.seen,
+    )
 
 
 def _max_tokens(prompt_tokens: int, options: Options, context_tokens: int) -> int:

@@ -7,14 +7,13 @@ blocks that the last step left, so any engine can serve the next step, and this 
 from dataclasses import replace
 
 from engine.config import ModelInfo
-from engine.errors import RequestError
 from engine.options import Options, check_together
 from engine.prompts import Chat, Continuation
+from engine.text.chat.tool_calls import function_of
+from engine.text.encoded_prompt import EncodedPrompt
+from engine.text.prompt_encoding import encode_prompt, keep_end
 from engine.text.request import ResolvedRequest, resolve_tokens
 from engine.text.tokenizer import Tokenizer
-
-_PLACEHOLDER_ANSWER = "AnAnswerThatTheHistoryHolds"
-_PLACEHOLDER_HISTORY = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PLACEHOLDER_ANSWER})
 
 
 def resolve_continuation(
@@ -26,10 +25,12 @@ def resolve_continuation(
     if step.max_length:
         model = replace(model, context_tokens=min(model.context_tokens, step.max_length))
     if step.history:
-        tokens = step.history + _encode_addition(step, options, tokenizer)
+        addition = _encode_addition(step, options, tokenizer)
+        whole = EncodedPrompt(step.history + addition.tokens, warnings=addition.warnings)
+        encoded = keep_end(whole, options, model.context_tokens)
     else:
-        tokens = tokenizer.encode(step.addition or (), options)
-    request = resolve_tokens(job_id, tokens, given, options, tokenizer, model)
+        encoded = encode_prompt(step.addition or (), options, tokenizer, model.context_tokens)
+    request = resolve_tokens(job_id, encoded, given, options, tokenizer, model)
 
     logits_options = request.spec.logits_options
     penalises_output = options.presence_penalty != 0 or options.frequency_penalty != 0
@@ -41,27 +42,29 @@ def resolve_continuation(
     return replace(request, spec=spec, continues_output=not step.addition)
 
 
-def _encode_addition(step: Continuation, options: Options, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The tokens that a step adds to a history that is not empty."""
+def _encode_addition(step: Continuation, options: Options, tokenizer: Tokenizer) -> EncodedPrompt:
+    """What a step adds to a history that is not empty."""
     if isinstance(step.addition, str):
-        return tokenizer.encode_text(step.addition, add_special_tokens=False)
+        return tokenizer.encode_raw(step.addition, add_special_tokens=False)
     if isinstance(step.addition, Chat):
-        return _encode_messages(step.addition, step.history[-1], options, tokenizer)
-    return step.addition or ()
+        return _encode_messages(step.addition, step.history, options, tokenizer)
+    return EncodedPrompt(step.addition or ())
 
 
-def _encode_messages(chat: Chat, last_token: int, options: Options, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The tokens that the chat template writes for these messages after an earlier answer.
+def _encode_messages(chat: Chat, history: tuple[int, ...], options: Options, tokenizer: Tokenizer) -> EncodedPrompt:
+    """What the chat template writes for these messages after an earlier answer."""
+    conversation = tokenizer.chat.prepare(chat, options, follows_answer=True)
+    encoded = tokenizer.chat.encode(conversation)
+    tokens = encoded.tokens
+    if tokens[:1] == history[-1:] and tokenizer.is_added_token(history[-1]):
+        tokens = tokens[1:]  # The model has already written the token that ends its turn.
+    warnings = encoded.warnings
+    if "tools_ignored" in warnings and _names_the_tools(history, options, tokenizer):
+        warnings = tuple(code for code in warnings if code != "tools_ignored")
+    return EncodedPrompt(tokens, warnings=warnings)
 
-    The messages are rendered after a placeholder, and not after the real history. That way the history's tokens stay
-    as they are, even if the template would rewrite an earlier answer.
-    """
-    rendered = tokenizer.render_chat(Chat(_PLACEHOLDER_HISTORY + chat.messages), options)
-    _, placeholder, text = rendered.partition(_PLACEHOLDER_ANSWER)
-    if not placeholder:
-        message = "the chat template leaves out earlier answers, so a session cannot go on with messages"
-        raise RequestError(f"{message}; give text or token ids instead", "chat_template")
-    tokens = tokenizer.encode_text(text, add_special_tokens=False)
-    if tokens[:1] == (last_token,) and tokenizer.is_added_token(last_token):
-        return tokens[1:]  # The model has already written the token that ends its turn.
-    return tokens
+
+def _names_the_tools(history: tuple[int, ...], options: Options, tokenizer: Tokenizer) -> bool:
+    """Whether the model has seen the tools already. Most templates write them only at a conversation's beginning."""
+    text = tokenizer.decode_prompt(history)
+    return all(str(function_of(tool).get("name", "")) in text for tool in options.tools)

@@ -1,16 +1,20 @@
 """Wraps the model's tokenizer and chat template: prompts become token ids, and token ids become text."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from hashlib import blake2b
+from itertools import compress, takewhile
 from typing import Any
 
 from engine.config import EngineConfig
 from engine.errors import ModelError, RequestError
-from engine.options import Options
-from engine.prompts import Chat
 from engine.text import transformers_internals
+from engine.text.chat.encoder import ChatEncoder
 from engine.text.detokenizer import Vocabulary
+from engine.text.encoded_prompt import EncodedPrompt, check_unicode
 from engine.text.tokenizer_loading import load_tokenizer
+
+_NO_TOKENS = EncodedPrompt((), "")
 
 
 class Tokenizer:
@@ -19,13 +23,12 @@ class Tokenizer:
     def __init__(self, config: EngineConfig) -> None:
         self.pretrained = load_tokenizer(config)
         """transformers' own tokenizer object."""
-        self._model_name = config.model
         if config.chat_template:
             _check_chat_template(config.chat_template)
             self.pretrained.chat_template = config.chat_template
         self.template_digest = blake2b(repr(self.pretrained.chat_template).encode(), digest_size=4).hexdigest()
-        # A job's template variables must not reach transformers' own parameters, one of which is the template's code.
-        self._reserved_variables = transformers_internals.reserved_template_variables(self.pretrained)
+        self.chat = ChatEncoder(self.pretrained, config.model, partial(self.encode_text, add_special_tokens=False))
+        """Renders and tokenises messages."""
 
         # The Rust tokenizer, where there is one, decodes several times as fast as its Python wrapper.
         backend: Any = getattr(self.pretrained, "backend_tokenizer", self.pretrained)
@@ -34,6 +37,7 @@ class Tokenizer:
         """Decodes without the special tokens."""
         self.verbatim = Vocabulary(partial(backend.decode, skip_special_tokens=False), context_free)
         """Decodes with the special tokens."""
+        self._backend = backend
 
     @cached_property
     def supports_grammars(self) -> bool:
@@ -50,60 +54,45 @@ class Tokenizer:
         """Whether the token was added to the trained vocabulary, as special tokens and markers are."""
         return token in self.pretrained.added_tokens_decoder
 
-    def encode(self, prompt: str | tuple[int, ...] | Chat, options: Options) -> tuple[int, ...]:
-        """The token ids of a whole prompt. An empty prompt becomes the BOS or EOS token."""
-        if isinstance(prompt, Chat):
-            # The chat template writes its own BOS token.
-            tokens = self.encode_text(self.render_chat(prompt, options), add_special_tokens=False)
-        elif isinstance(prompt, str):
-            tokens = self.encode_text(prompt, add_special_tokens=True)
-        else:
-            tokens = prompt
-        return tokens or (self._start_token(),)
-
     def encode_text(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt holds a lone surrogate, which is half of a character; remove it") from None
+        """The token ids of a text, exactly as transformers gives them."""
+        check_unicode(text)
         return tuple(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def render_chat(self, chat: Chat, options: Options) -> str:
-        """The text that the chat template writes for these messages."""
-        if not self.pretrained.chat_template:
-            raise RequestError(
-                f"{self._model_name} has no chat template, so it cannot take messages; give it a text prompt, or start"
-                " the worker with --chat-template",
-                "no_chat_template",
-            )
-        variables = self._template_variables(options)
-        add_generation_prompt = options.add_generation_prompt is not False and not options.continue_final_message
-        try:
-            text = self.pretrained.apply_chat_template(
-                list(chat.messages),
-                tools=list(options.tools) or None,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=options.continue_final_message,
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"the chat template refused the messages: {error}", "chat_template") from error
-        return str(text)
+    def encode_raw(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
+        """A prompt that the model continues without a chat template."""
+        prompt = EncodedPrompt(self.encode_text(text, add_special_tokens=False), text)
+        return self.with_special_tokens(prompt) if add_special_tokens else prompt
 
-    def _template_variables(self, options: Options) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        if options.reasoning_effort:
-            variables["reasoning_effort"] = options.reasoning_effort
-        if options.chat_template_kwargs:
-            variables.update(options.chat_template_kwargs)
-        reserved = variables.keys() & self._reserved_variables
-        if reserved:
-            message = f"chat_template_kwargs cannot set {min(reserved)}, because transformers reserves that name"
-            raise RequestError(f"{message}; remove it", "chat_template")
-        return variables
+    def with_special_tokens(self, prompt: EncodedPrompt) -> EncodedPrompt:
+        """The prompt between the tokens that the tokenizer adds to a text, such as BOS, unless it has them already."""
+        opening, closing = self._special_tokens
+        if not opening.tokens and not closing.tokens:
+            return prompt
+        if prompt.tokens[: len(opening.tokens)] == opening.tokens:
+            opening = _NO_TOKENS
+        if prompt.tokens[-len(closing.tokens) :] == closing.tokens:
+            closing = _NO_TOKENS
+        text = None if prompt.text is None else f"{opening.text}{prompt.text}{closing.text}"
+        return replace(prompt, tokens=opening.tokens + prompt.tokens + closing.tokens, text=text)
 
-    def _start_token(self) -> int:
+    def decode_prompt(self, tokens: tuple[int, ...]) -> str:
+        """The text of a prompt's tokens, with the special ones."""
+        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+
+    @cached_property
+    def _special_tokens(self) -> tuple[EncodedPrompt, EncodedPrompt]:
+        """What the tokenizer adds before a text, and what it adds after it."""
+        sample = self.pretrained("a", return_special_tokens_mask=True)
+        tokens = tuple(sample["input_ids"])
+        is_added = sample["special_tokens_mask"]
+        start = len(list(takewhile(bool, is_added)))
+        opening = tokens[:start]
+        closing = tuple(compress(tokens[start:], is_added[start:]))
+        return EncodedPrompt(opening, self.decode_prompt(opening)), EncodedPrompt(closing, self.decode_prompt(closing))
+
+    def start_token(self) -> int:
+        """The token that stands for an empty prompt."""
         for token in (self.pretrained.bos_token_id, self.pretrained.eos_token_id):
             if token is not None:
                 return int(token)

@@ -4,7 +4,9 @@ tests/engine/text/test_transformers_internals.py guards it.
 """
 
 import inspect
-from typing import Any
+from typing import Any, cast
+
+from jinja2 import nodes
 
 _CONTEXT_FREE_DECODERS = ("ByteLevel", "Metaspace", "Sequence")
 
@@ -26,3 +28,21 @@ def compile_chat_template(template: str) -> None:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     render_jinja_template([], chat_template=template)
+
+
+def parse_chat_template(template: str) -> nodes.Template:
+    """The syntax tree of a chat template, which may use transformers' own Jinja extensions."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    tree: nodes.Template = _compile_jinja_template(template).environment.parse(template)
+    return tree
+
+
+def render_with_nulls(tokenizer: Any, messages: list[dict[str, Any]], keywords: dict[str, Any]) -> str:
+    """Render messages as `apply_chat_template` does, but without first removing their keys whose value is None."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = tokenizer.get_chat_template(tools=keywords.get("tools"))
+    keywords = tokenizer.special_tokens_map | keywords
+    texts, _ = cast(Any, render_jinja_template([messages], chat_template=template, **keywords))
+    return str(texts[0])

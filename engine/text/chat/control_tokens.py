@@ -1,0 +1,162 @@
+"""Tells which tokens give a chat its structure, and hides those that a user typed from the chat template.
+
+A typed control token is replaced by a mask while the template runs. Whatever control tokens the rendered text then has
+are the template's own.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from engine.errors import RequestError
+from engine.text.chat.roles import standard_role
+from engine.text.chat.template import CallFormat, ChatTemplate, TemplateInputs
+from engine.text.chat.tool_calls import Message
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_KEYS_THAT_A_MODEL_WRITES = ("content", *REASONING_KEYS)
+_BRACKETED = re.compile(r"[<\[◁].+[>\]▷]")
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_REASONING_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
+_WORD_STARTS = " ▁"
+_SAMPLE_ROLES = (("user",), ("user", "assistant", "user"), ("system", "user"))
+_STAND_IN_DIGITS = 24
+
+
+class StandIns:
+    """A number for each of some tokens, too long to occur in a text. Digits survive any escaping or change of case."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        prefix = f"{secrets.randbelow(10**_STAND_IN_DIGITS):0{_STAND_IN_DIGITS}d}"
+        self.by_token = {token: f"{prefix}{index:06d}" for index, token in enumerate(tokens)}
+        self.tokens = {stand_in: token for token, stand_in in self.by_token.items()}
+        self.pattern = re.compile(rf"({prefix}\d{{6}})")
+
+    def replace(self, tokens: re.Pattern[str], text: str) -> str:
+        """The text with a stand-in for each token that the pattern matches."""
+        return tokens.sub(lambda match: self.by_token[match[0]], text)
+
+    def restore(self, text: str) -> str:
+        """The text with the token for each stand-in."""
+        return self.pattern.sub(lambda match: self.tokens.get(match[0], match[0]), text)
+
+
+class _Finder:
+    """Finds some added tokens in texts."""
+
+    def __init__(self, tokens: Sequence[Any], normalizer: Any) -> None:
+        self.pattern = _any_of(token.content for token in tokens)
+        self._normalizer = normalizer
+        self._normalised_pattern = None
+        normalised_tokens = [token.content for token in tokens if token.normalized]
+        if normalizer is not None and normalised_tokens:
+            spellings = [normalizer.normalize_str(token).strip(_WORD_STARTS) for token in normalised_tokens]
+            self._normalised_pattern = _any_of(filter(None, spellings))
+
+    def finds_any(self, value: object) -> bool:
+        """Whether a text or any other JSON value has one of the tokens, or something that is normalised into one."""
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+        if self.pattern.search(text):
+            return True
+        if self._normalised_pattern is None:
+            return False
+        valid_text = text.encode(errors="replace").decode()
+        return self._normalised_pattern.search(self._normalizer.normalize_str(valid_text)) is not None
+
+
+class ControlTokens:
+    """The control tokens of a tokenizer: its special tokens, and the other added tokens that mark a chat's structure.
+
+    All of them are masked, except in what an assistant wrote. There the markers of reasoning and of tool calls are the
+    model's own, so only the tokens that begin or end a turn are masked.
+    """
+
+    def __init__(self, pretrained: Any, template: ChatTemplate) -> None:
+        self._pretrained = pretrained
+        self._template = template
+        self.by_id = _control_tokens(pretrained)
+        """The `AddedToken` for the id of each control token."""
+        self.masks = StandIns(token.content for token in self.by_id.values())
+        backend = getattr(pretrained, "backend_tokenizer", None)
+        self._normalizer = getattr(backend, "normalizer", None)
+        self._all = _Finder(list(self.by_id.values()), self._normalizer)
+        self.pattern = self._all.pattern
+        """Matches any control token."""
+        self._token_variables = frozenset(pretrained.special_tokens_map)
+
+    def found_in(self, text: str) -> set[str]:
+        """The control tokens that a text has."""
+        return set(self.pattern.findall(text))
+
+    def are_typed_in(self, messages: Sequence[Message], inputs: TemplateInputs) -> bool:
+        """Whether the tokenizer would find a control token where only text belongs."""
+        for message in messages:
+            for key, value in message.items():
+                if self._finder_for(message, key).finds_any(value):
+                    return True
+        if inputs.tools and self._all.finds_any(inputs.tools):
+            return True
+        return bool(inputs.variables) and self._all.finds_any(inputs.variables)
+
+    def mask_messages(self, messages: Sequence[Message]) -> list[Message]:
+        """A copy of the messages, with the typed control tokens masked."""
+        return [
+            {key: self._mask(value, self._finder_for(message, key)) for key, value in message.items()}
+            for message in messages
+        ]
+
+    def mask_inputs(self, inputs: TemplateInputs) -> TemplateInputs:
+        """A copy of the inputs, with the typed control tokens masked. A variable such as `eos_token` is left alone."""
+        variables = dict(inputs.variables)
+        for name in variables.keys() - self._token_variables:
+            variables[name] = self._mask(variables[name], self._all)
+        return replace(inputs, tools=self._mask(inputs.tools, self._all), variables=variables)
+
+    def _mask(self, value: Any, finder: _Finder) -> Any:
+        if isinstance(value, str):
+            return self.masks.replace(finder.pattern, value)
+        if isinstance(value, Mapping):
+            return {self._mask(key, finder): self._mask(item, finder) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._mask(item, finder) for item in value]
+        return value
+
+    def _finder_for(self, message: Message, key: str) -> _Finder:
+        if key in _KEYS_THAT_A_MODEL_WRITES and standard_role(message["role"]) == "assistant":
+            return self._turn_delimiters
+        return self._all
+
+    @cached_property
+    def _turn_delimiters(self) -> _Finder:
+        """BOS, EOS and the control tokens that the template puts around plain messages."""
+        contents = {self._pretrained.bos_token, self._pretrained.eos_token}
+        for roles in _SAMPLE_ROLES:
+            messages = [{"role": role, "content": "Hi"} for role in roles]
+            with suppress(RequestError):
+                contents |= self.found_in(self._template.render(messages, TemplateInputs(), CallFormat()))
+        tokens = [token for token in self.by_id.values() if token.content in contents]
+        return _Finder([token for token in tokens if not _REASONING_MARKER.search(token.content)], self._normalizer)
+
+
+def _control_tokens(pretrained: Any) -> dict[int, Any]:
+    templates = pretrained.chat_template or ""
+    source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+    declared = getattr(pretrained, "chat_control_tokens", None) or ()
+    tokens = {}
+    for token_id, token in pretrained.added_tokens_decoder.items():
+        content = token.content
+        is_marker = _BARRED.fullmatch(content) or (_BRACKETED.fullmatch(content) and content in source)
+        if content.strip() and (token.special or is_marker or content in declared):
+            tokens[token_id] = token
+    return tokens
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of the strings that it can."""
+    longest_first = sorted(strings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

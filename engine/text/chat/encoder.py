@@ -1,0 +1,93 @@
+"""Renders and tokenises a job's messages. Start reading this package here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from engine.job_warnings import WarningCode
+from engine.options import Options
+from engine.prompts import Chat
+from engine.text.chat.control_tokens import ControlTokens
+from engine.text.chat.dialect import Dialect, Dialects
+from engine.text.chat.lost_text import check_texts
+from engine.text.chat.masked_text import MaskedTextEncoder
+from engine.text.chat.probe import rename_roles
+from engine.text.chat.roles import standard_role
+from engine.text.chat.template import ChatTemplate, TemplateInputs, refusal
+from engine.text.chat.tool_calls import Message
+from engine.text.encoded_prompt import EncodedPrompt, check_unicode
+
+
+@dataclass(slots=True)
+class Conversation:
+    """A job's messages with the roles that the template knows, and all else that is needed to render them."""
+
+    messages: tuple[Message, ...]
+    inputs: TemplateInputs
+    dialect: Dialect
+    parse_special_tokens: bool
+    warnings: tuple[WarningCode, ...]
+
+
+class ChatEncoder:
+    """Turns messages into tokens with one tokenizer and its chat template. Its methods raise RequestError."""
+
+    def __init__(self, pretrained: Any, model_name: str, encode_text: Callable[[str], tuple[int, ...]]) -> None:
+        self._pretrained = pretrained
+        self._encode_text = encode_text
+        self.template = ChatTemplate(pretrained, model_name)
+        self._control_tokens = ControlTokens(pretrained, self.template)
+        self._dialects = Dialects(self.template, self._control_tokens)
+
+    def prepare(self, chat: Chat, options: Options, follows_answer: bool = False) -> Conversation:
+        """Fit a job's messages to the template. With `follows_answer`, they continue a session."""
+        inputs = self.template.inputs(options, follows_answer)
+        try:
+            dialect = self._dialects.find(chat.messages, inputs)
+        except RecursionError as error:
+            raise refusal(error) from None
+        messages = rename_roles(chat.messages, dialect.roles) if dialect.roles else chat.messages
+        warnings = self._warnings(messages, options, inputs, dialect)
+        return Conversation(messages, inputs, dialect, options.parse_special_tokens, warnings)
+
+    def encode(self, conversation: Conversation, shortened: tuple[Message, ...] | None = None) -> EncodedPrompt:
+        """The prompt for a conversation, or for a shortened version of its messages."""
+        messages: Sequence[Message] = shortened or conversation.messages
+        inputs = conversation.inputs
+        try:
+            is_masked = not conversation.parse_special_tokens and self._control_tokens.are_typed_in(messages, inputs)
+            if is_masked:
+                messages = self._control_tokens.mask_messages(messages)
+                inputs = self._control_tokens.mask_inputs(inputs)
+        except RecursionError as error:
+            raise refusal(error) from None
+        text = self.template.render(messages, inputs, conversation.dialect.call_format)
+        if not shortened:
+            check_texts(messages, text, self.template, inputs)
+
+        if is_masked:
+            check_unicode(text)
+            tokens = self._masked_text_encoder.encode(text)
+            text = self._control_tokens.masks.restore(text)
+        else:
+            tokens = self._encode_text(text)
+        renamed = conversation.messages if conversation.dialect.roles else None
+        return EncodedPrompt(tokens, text, seen=shortened or renamed, warnings=conversation.warnings)
+
+    @cached_property
+    def _masked_text_encoder(self) -> MaskedTextEncoder:
+        return MaskedTextEncoder(self._pretrained, self._control_tokens)
+
+    def _warnings(
+        self, messages: Sequence[Message], options: Options, inputs: TemplateInputs, dialect: Dialect
+    ) -> tuple[WarningCode, ...]:
+        warnings: list[WarningCode] = []
+        if dialect.ignores_tools:
+            warnings.append("tools_ignored")
+        if inputs.variables and not inputs.variables.keys() <= self.template.source(inputs).variables:
+            warnings.append("template_variable_ignored")
+        ends_with_answer = bool(messages) and standard_role(messages[-1]["role"]) == "assistant"
+        if ends_with_answer and options.add_generation_prompt is None and not options.continue_final_message:
+            warnings.append("already_answered")
+        return tuple(warnings)

@@ -1,0 +1,98 @@
+"""Makes a chat fit a number of tokens by shortening its longest messages, so that it keeps its structure.
+
+A message loses its middle, because an instruction usually stands before or after the material that it is about.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from engine.text.chat.roles import standard_role
+from engine.text.chat.template import TemplateSource, text_of
+from engine.text.chat.tool_calls import Message
+from engine.text.encoded_prompt import EncodedPrompt
+
+_MIN_CHARACTERS_IF_CUT_ALONE = 64
+
+
+def shorten_chat(
+    messages: tuple[Message, ...],
+    whole: EncodedPrompt,
+    max_tokens: int,
+    source: TemplateSource,
+    encode: Callable[[tuple[Message, ...]], EncodedPrompt],
+) -> EncodedPrompt | None:
+    """A prompt of at most `max_tokens`, or None if there is no room for even a character of each message.
+
+    Only the longest message is cut, if that leaves enough of it. Otherwise all that exceed some length are cut to it.
+    """
+    starts = {}
+    for position, message in enumerate(messages):
+        if text_of(message):
+            starts[position] = _start_of_shown_text(message, whole.text or "", source)
+    if not starts:
+        return None
+    lengths = {position: len(messages[position]["content"]) - start for position, start in starts.items()}
+    longest = max(lengths, key=lengths.__getitem__)
+
+    def encode_cut(cut_starts: Mapping[int, int], length: int) -> EncodedPrompt:
+        return encode(_cut_messages(messages, cut_starts, length))
+
+    for cut_starts, min_length in (({longest: starts[longest]}, _MIN_CHARACTERS_IF_CUT_ALONE), (starts, 1)):
+        prompt = _longest_that_fits(partial(encode_cut, cut_starts), min_length, lengths[longest], whole, max_tokens)
+        if prompt:
+            return replace(prompt, truncated_tokens=len(whole.tokens) - len(prompt.tokens))
+    return None
+
+
+def _start_of_shown_text(message: Message, prompt: str, source: TemplateSource) -> int:
+    """Where the part of a message begins that is worth cutting. Reasoning that the template removes takes no room."""
+    if standard_role(message["role"]) != "assistant" or text_of(message) in prompt:
+        return 0
+    return source.end_of_markers(message["content"])
+
+
+def _cut_messages(messages: tuple[Message, ...], starts: Mapping[int, int], length: int) -> tuple[Message, ...]:
+    cut_messages = list(messages)
+    for position, start in starts.items():
+        content = messages[position]["content"]
+        if len(content) - start > length:
+            cut_content = content[:start] + _without_middle(content[start:], length)
+            cut_messages[position] = {**messages[position], "content": cut_content}
+    return tuple(cut_messages)
+
+
+def _without_middle(text: str, length: int) -> str:
+    text = text.lstrip()  # Otherwise only whitespace might be left.
+    if len(text) <= length:
+        return text
+    tail_length = length // 2
+    return text[: length - tail_length] + text[len(text) - tail_length :]
+
+
+def _longest_that_fits(
+    encode: Callable[[int], EncodedPrompt], low: int, high: int, whole: EncodedPrompt, max_tokens: int
+) -> EncodedPrompt | None:
+    """Search for the length, from `low` up to the uncut length `high`, at which the prompt just fits."""
+    best = encode(low)
+    if len(best.tokens) > max_tokens:
+        return None
+    high_tokens = len(whole.tokens)
+    interpolates = True
+    while high - low > 1 and len(best.tokens) < max_tokens:
+        span = high - low
+        step = span // 2
+        if interpolates:  # Tokens are nearly proportional to characters, so this takes few tries.
+            step = span * (max_tokens - len(best.tokens)) // (high_tokens - len(best.tokens))
+        length = low + max(step, 1)
+        missing_tokens = max_tokens - len(best.tokens)
+        prompt = encode(length)
+        if len(prompt.tokens) <= max_tokens:
+            low = length
+            best = prompt
+        else:
+            high = length
+            high_tokens = len(prompt.tokens)
+        came_closer = 2 * abs(max_tokens - len(prompt.tokens)) <= missing_tokens
+        interpolates = came_closer or not interpolates
+    return best

@@ -1,0 +1,28 @@
+"""A prompt's tokens, together with what its author should know about how they came to be."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import RequestError
+from engine.job_warnings import WarningCode
+
+
+@dataclass(slots=True)
+class EncodedPrompt:
+    """A tokenised prompt."""
+
+    tokens: tuple[int, ...]
+    text: str | None = None
+    """The text of the tokens, with the special ones, if it is known without decoding them."""
+    seen: str | tuple[dict[str, Any], ...] | None = None
+    """The job's text or messages as the model gets them, if they were cut or had their roles renamed."""
+    truncated_tokens: int = 0
+    warnings: tuple[WarningCode, ...] = ()
+
+
+def check_unicode(text: str) -> None:
+    """Raise RequestError for a text that no tokenizer can take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("the prompt holds a lone surrogate, which is half of a character; remove it") from None
