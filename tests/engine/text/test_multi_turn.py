@@ -46,3 +46,15 @@ def test_a_cancelled_conversation_keeps_its_turns_so_far(engine):
 def test_a_turn_that_no_longer_fits_fails_the_job_and_keeps_the_earlier_ones(engine):
     _, result = talk(engine, 475)
     assert (result.finish_reason, result.error.code, len(result.messages)) == ("error", "context_length_exceeded", 4)
+
+
+def test_the_result_holds_the_conversation_as_the_model_saw_it_in_the_last_turn(engine):
+    events = SimpleQueue()
+    turns = Turns(({"role": "developer", "content": "Hi"},), ("a" * 200, "b"))
+    options = {"choice": ["ok"], "truncate_prompt_tokens": 150, "reasoning_effort": "low"}
+    engine.start(turns, parse_options(options), events.put)
+    result = next(event for event in iter(events.get, None) if not isinstance(event, Delta))
+    assert result.rendered_prompt == f"<s>system: Hi\nuser: {'a' * 99}\nassistant: ok\nuser: b\nassistant:"
+    assert result.messages == (*result.seen_prompt, {"role": "assistant", "content": "ok"})
+    assert [message["content"] for message in result.messages] == ["Hi", "a" * 99, "ok", "b", "ok"]
+    assert (result.truncated_tokens, result.warnings) == (101, ("template_variable_ignored",))

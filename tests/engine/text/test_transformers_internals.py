@@ -1,7 +1,7 @@
 """If one of these fails after an upgrade, transformers or tokenizers has changed a part that the front end rests on."""
 
 import pytest
-from jinja2 import TemplateSyntaxError
+from jinja2 import TemplateSyntaxError, meta
 from tokenizers import Tokenizer, decoders, models
 
 from engine.text import transformers_internals
@@ -33,3 +33,15 @@ def test_a_template_is_compiled_with_the_extensions_of_transformers():
     transformers_internals.compile_chat_template("{% generation %}{{ messages }}{% endgeneration %}")
     with pytest.raises(TemplateSyntaxError):
         transformers_internals.compile_chat_template("{% if")
+
+
+def test_a_template_is_parsed_with_the_extensions_of_transformers():
+    tree = transformers_internals.parse_chat_template("{% generation %}{{ tone | tojson }}{% endgeneration %}")
+    assert meta.find_undeclared_variables(tree) == {"tone"}
+
+
+def test_a_null_can_reach_a_template():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content is none }}{{ tone }}"
+    messages = [{"role": "assistant", "content": None}]
+    assert transformers_internals.render_with_nulls(tokenizer, messages, {"tone": "!"}) == "<s>True!"
