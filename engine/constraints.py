@@ -7,14 +7,18 @@ import json
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from engine.errors import RequestError
+from engine.strict_schemas import make_strict
 
 _MAX_CHARACTERS = 256 * 1024
 _MAX_PATTERN_CHARACTERS = 4096  # The time for a token mask can grow with the square of this, and every job waits.
 _MAX_SCHEMA_DEPTH = 1000  # llguidance follows references by recursion, and would overflow its stack.
 _MAX_CAUSE_CHARACTERS = 300
+
+_BOOLEAN = TypeAdapter(bool)
 
 _KINDS = ("json", "regex", "choice", "grammar")
 _GUIDED_SPELLINGS = tuple(f"guided_{kind}" for kind in _KINDS)
@@ -36,6 +40,7 @@ _JSON_RULES: Any = {
 class _Constraint(NamedTuple):
     kind: str
     definition: Any
+    is_strict: bool = False
 
 
 def parse_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
@@ -43,12 +48,17 @@ def parse_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
     constraint = _read_option(spelling, value)
     if constraint is None:
         return None
-    kind, definition = constraint
+    kind, definition, is_strict = constraint
     try:
         if kind == "json" and isinstance(definition, str):
             definition = from_json(definition)
         _check_type(kind, definition)
-        _check_grammar(kind, json.dumps(definition))
+        definition_json = json.dumps(definition)
+        if is_strict:
+            _check_length(definition_json)
+            definition_json = make_strict(definition_json)
+            definition = json.loads(definition_json)
+        _check_grammar(kind, definition_json)
     except (ValueError, TypeError) as error:
         cause = " ".join(str(error).split())[:_MAX_CAUSE_CHARACTERS]
         raise RequestError(f"{spelling} is invalid: {cause}", "invalid_constraint") from None
@@ -59,6 +69,18 @@ def grammar_of(constraint: dict[str, Any]) -> str:
     """The llguidance grammar for a constraint that `parse_constraint` returned."""
     (kind,) = constraint
     return _build_grammar(kind, json.dumps(constraint[kind]))
+
+
+def has_unused_keys(response_format: dict[str, Any]) -> bool:
+    """Whether a valid `response_format` has a key without effect, such as `description` or a misspelt `strict`."""
+    unused = {key for key, item in response_format.items() if item is not None} - {"type", "name"}
+    if response_format.get("type") == "text":
+        return bool(unused)
+    json_schema = response_format.get("json_schema")
+    if isinstance(json_schema, dict) and json_schema.get("schema") is not None:
+        unused_inside = {key for key, item in json_schema.items() if item} - {"name", "schema", "strict"}
+        return bool(unused_inside or unused - {"json_schema", "strict"})
+    return bool(unused - {"schema", "strict"})
 
 
 def _read_option(spelling: str, value: Any) -> _Constraint | None:
@@ -77,13 +99,29 @@ def _read_response_format(value: dict[str, Any]) -> _Constraint | None:
         case {"type": "text"}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": schema}} | {"schema": schema}:
-            return _Constraint("json", schema)
+            return _Constraint("json", schema, _is_strict(value))
+        case {"type": "json_object", "json_schema": {"schema": schema}} if schema is not None:
+            return _Constraint("json", schema, _is_strict(value))
         case {"type": "json_object"}:
             return _Constraint("json", {"type": "object"})
     raise RequestError(
         'response_format must be {"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": ...}},'
         f" but it is {value!r:.60}"
     )
+
+
+def _is_strict(response_format: dict[str, Any]) -> bool:
+    """Chat Completions has `strict` inside `json_schema`, and the Responses API has it beside `type`."""
+    strict = response_format.get("strict")
+    json_schema = response_format.get("json_schema")
+    if isinstance(json_schema, dict) and json_schema.get("strict") is not None:
+        strict = json_schema["strict"]
+    if strict is None:
+        return False
+    try:
+        return _BOOLEAN.validate_python(strict)
+    except ValidationError:
+        raise RequestError(f"strict in response_format must be true or false, but it is {strict!r:.60}") from None
 
 
 def _read_structured_outputs(value: dict[str, Any]) -> _Constraint | None:
@@ -126,8 +164,7 @@ def _check_grammar(kind: str, definition_json: str) -> None:
     """Raise ValueError if llguidance cannot use the definition, or would be too slow with it."""
     from llguidance import LLMatcher
 
-    if len(definition_json) > _MAX_CHARACTERS:
-        raise ValueError(f"it is longer than {_MAX_CHARACTERS:,} characters; shorten it")
+    _check_length(definition_json)
     definition = json.loads(definition_json)
     if kind == "regex":
         _check_pattern_length(definition)
@@ -149,6 +186,11 @@ def _build_grammar(kind: Any, definition_json: str) -> str:
         alternatives = " | ".join(json.dumps(text, ensure_ascii=False) for text in definition)
         return LLMatcher.grammar_from_lark(f"start: {alternatives}")
     return grammar_from(kind, definition)
+
+
+def _check_length(definition_json: str) -> None:
+    if len(definition_json) > _MAX_CHARACTERS:
+        raise ValueError(f"it is longer than {_MAX_CHARACTERS:,} characters; shorten it")
 
 
 def _check_pattern_length(pattern: str) -> None:
