@@ -17,6 +17,15 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Prefill:
+    """The last turn of a prompt, which the output continues. It may have begun the model's reasoning."""
+
+    text: str
+    has_harmony_tokens: bool = False
+    """Whether the vocabulary has tokens for the markers of gpt-oss's format."""
+
+
+@dataclass(frozen=True, slots=True)
 class Constraint:
     """A grammar that a job's output must follow."""
 
@@ -25,8 +34,8 @@ class Constraint:
     eos_token_ids: tuple[int, ...]
     reasoning_opening: int | None = None
     """The token with which the model may begin to reason. None means that the prompt has begun the reasoning."""
-    reasoning_closing: tuple[int, ...] = ()
-    """The tokens that end the reasoning. If there are any, the grammar does not apply until they have come."""
+    reasoning_closing: Prefill | None = None
+    """The text from which to read on until the reasoning closes. The grammar does not apply before that."""
 
 
 @dataclass(frozen=True, slots=True)

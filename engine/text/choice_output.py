@@ -4,6 +4,7 @@ from array import array
 
 from engine.results import Choice, Delta, FinishReason, TokenDelta, TokenLogprob
 from engine.text.detokenizer import Detokenizer
+from engine.text.prefill import markup_of
 from engine.text.reasoning import ReasoningParser
 from engine.text.request import ResolvedRequest
 from engine.text.stop_strings import MinTokensStopFilter, StopFilter
@@ -16,9 +17,12 @@ class ChoiceOutput:
     __slots__ = (
         "_detokenizer",
         "_eos_token_ids",
+        "_has_stop_strings",
         "_max_tokens",
+        "_parser",
         "_text_length",
         "_texts",
+        "_tokenizer",
         "finish_reason",
         "index",
         "stop_filter",
@@ -37,11 +41,15 @@ class ChoiceOutput:
         self._text_length = 0
 
         vocabulary = tokenizer.vocabulary if options.skip_special_tokens else tokenizer.verbatim
-        detokenizer = Detokenizer(vocabulary, spec.prompt, request.continues_output)
-        self._detokenizer: Detokenizer | ReasoningParser = detokenizer
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(vocabulary, spec.prompt, request.continues_output)
+        self._parser: ReasoningParser | None = None
         if options.split_reasoning:
-            self._detokenizer = ReasoningParser(detokenizer, tokenizer.verbatim, spec.prompt)
+            is_constrained = bool(options.structured_outputs)
+            markup = markup_of(tokenizer)
+            self._parser = ReasoningParser(self._detokenizer, tokenizer.verbatim, spec.prompt, markup, is_constrained)
 
+        self._has_stop_strings = bool(options.stop)
         self.stop_filter: StopFilter
         if options.min_tokens:
             self.stop_filter = MinTokensStopFilter(options.stop, options.include_stop_str_in_output, options.min_tokens)
@@ -53,8 +61,15 @@ class ChoiceOutput:
         self.token_ids.append(token)
         is_eos = token in self._eos_token_ids
         if is_eos and not self.stop_filter.includes_stop:
-            return self.finish("stop")
-        text = self.stop_filter.add(self._detokenizer.add(token))
+            return self.finish("stop", self._flush(self._special_text(token)))
+        if self._parser:
+            text = self._parser.add(token)
+            text = self.stop_filter.add(text, self._parser.skipped)
+        else:
+            text = self._detokenizer.add(token)
+            if self._has_stop_strings:
+                skipped = "" if text else self._special_text(token)
+                text = self.stop_filter.add(text, skipped)
         if is_eos or self.stop_filter.stopped:
             return self.finish("stop", text)
         if len(self.token_ids) == self._max_tokens:
@@ -63,17 +78,31 @@ class ChoiceOutput:
 
     def finish(self, reason: FinishReason, text: str = "") -> Delta | None:
         """End the choice. The last delta has `text`, and then any text that was still held back."""
+        text += self._flush()
+        if reason == "length" and self.stop_filter.stopped:
+            reason = "stop"
         self.finish_reason = reason
         text += self.stop_filter.held
-        if isinstance(self._detokenizer, ReasoningParser):
-            text += self._detokenizer.held
         return self._append(text)
 
     def to_choice(self, logprobs: tuple[TokenLogprob, ...] | None) -> Choice:
         """The choice as it stands. One that has not finished counts as cancelled."""
-        reasoning = self._detokenizer.reasoning if isinstance(self._detokenizer, ReasoningParser) else None
+        reasoning = self._parser.reasoning if self._parser else None
         reason = self.finish_reason or "cancelled"
         return Choice(self.index, "".join(self._texts), reason, tuple(self.token_ids), logprobs, reasoning)
+
+    def _special_text(self, token: int) -> str:
+        """The text of a special token, which a stop string may contain. It is "" for any other token."""
+        if self._has_stop_strings and self._tokenizer.vocabulary.skips(token):
+            return self._tokenizer.verbatim.token_text(token)
+        return ""
+
+    def _flush(self, eos_text: str = "") -> str:
+        """Pass the text that the parser held back through the stop filter, and then the EOS token, if one came."""
+        if self.stop_filter.stopped:
+            return ""
+        text = self._parser.flush() if self._parser else ""
+        return self.stop_filter.add(text, eos_text)
 
     def _append(self, text: str) -> Delta | None:
         if not text:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-_INCOMPLETE = "\ufffd"
+INCOMPLETE = "\ufffd"
 """What a decoder writes for the bytes of an incomplete character."""
 _PROMPT_CONTEXT_LENGTHS = range(4, 12)
 
@@ -20,7 +20,7 @@ class Vocabulary(dict[int, str]):
     def __missing__(self, token: int) -> str:
         alone = self.decode([token])
         text = ""
-        if self._context_free and _INCOMPLETE not in alone:
+        if self._context_free and INCOMPLETE not in alone:
             # A decoder may strip the first token's leading space, so take the text of the second of two.
             text = self.decode([token, token])[len(alone) :]
         self[token] = text
@@ -29,6 +29,10 @@ class Vocabulary(dict[int, str]):
     def token_text(self, token: int) -> str:
         """The text of one token by itself, with U+FFFD for a part of a character."""
         return self[token] or self.decode([token])
+
+    def skips(self, token: int) -> bool:
+        """Whether the token never adds any text, as a special token does that the decoder leaves out."""
+        return not self[token] and not self.decode([token, token])
 
 
 class Detokenizer:
@@ -44,32 +48,32 @@ class Detokenizer:
         "_emitted_characters",
         "_emitted_tokens",
         "_last_looked_up",
-        "_vocabulary",
         "_window",
+        "vocabulary",
     )
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], continues_output: bool = False) -> None:
         """With `continues_output`, the prompt ends with earlier output. If that ends inside a character, the character
         is emitted once it is complete."""
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._decode = vocabulary.decode
         # Begin with the shortest ending of the prompt that does not start inside a character.
         for length in _PROMPT_CONTEXT_LENGTHS:
             self._window = list(prompt[-length:])
             text = self._decode(self._window)
-            if not text.startswith(_INCOMPLETE):
+            if not text.startswith(INCOMPLETE):
                 break
-        emitted = text.rstrip(_INCOMPLETE) if continues_output else text
+        emitted = text.rstrip(INCOMPLETE) if continues_output else text
         # These two say how much of the window has been emitted. A token counts only once all of it has.
         self._emitted_tokens = len(self._window)
         self._emitted_characters = len(emitted)
-        self._at_character_boundary = bool(text) and not text.endswith(_INCOMPLETE)
+        self._at_character_boundary = bool(text) and not text.endswith(INCOMPLETE)
         self._last_looked_up: int | None = None
 
     def add(self, token: int) -> str:
         """Take the next token, and return the characters that it completes."""
         if self._at_character_boundary:
-            text = self._vocabulary[token]
+            text = self.vocabulary[token]
             if text:
                 self._last_looked_up = token
                 return text
@@ -81,7 +85,7 @@ class Detokenizer:
             self._last_looked_up = None
         self._window.append(token)
         text = self._decode(self._window)
-        complete_text = text.rstrip(_INCOMPLETE)
+        complete_text = text.rstrip(INCOMPLETE)
         new_text = complete_text[self._emitted_characters :]
         self._at_character_boundary = bool(text) and complete_text == text
         if complete_text != text:
@@ -94,7 +98,7 @@ class Detokenizer:
 
     def _is_skipped_special_token(self, token: int) -> bool:
         is_only_new_token = self._emitted_tokens == len(self._window) - 1
-        return is_only_new_token and not self._decode([token, token])
+        return is_only_new_token and self.vocabulary.skips(token)
 
     def _restart_window(self, emitted: list[int]) -> None:
         self._window = emitted

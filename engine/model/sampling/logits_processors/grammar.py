@@ -15,6 +15,7 @@ from engine.core.messages import Constraint, Fault, Note
 from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
+from engine.text.reasoning_splitter import ReasoningSplitter
 
 _LOWEST_ALLOWED_LOGIT = -1e30  # A token that the grammar allows stays possible, even if `min_tokens` has banned it.
 _MAX_ERROR_CHARACTERS = 300
@@ -32,22 +33,25 @@ class _PendingToken(NamedTuple):
 class _GrammarState:
     """One sequence's place in its grammar. The grammar does not apply while the model writes its reasoning."""
 
-    def __init__(self, matcher: LLMatcher, constraint: Constraint, eos_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: LLTokenizer, constraint: Constraint, eos_token_ids: frozenset[int]
+    ) -> None:
         self.matcher = matcher
+        self._vocabulary = vocabulary
         self._eos_token_ids = eos_token_ids
         self._reasoning_start = constraint.reasoning_opening  # Only the first output token can start the reasoning.
-        self._reasoning_end = constraint.reasoning_closing
-        self.is_reasoning = bool(self._reasoning_end) and self._reasoning_start is None
-        self._recent_tokens: tuple[int, ...] = ()
+        prefill = constraint.reasoning_closing
+        self._splitter = ReasoningSplitter(prefill, is_constrained=True) if prefill else None
+        self.is_reasoning = prefill is not None and self._reasoning_start is None
         self.pending_token: _PendingToken | None = None
 
     def advance(self, token: int) -> None:
         """Move past one output token."""
-        if self.is_reasoning:
-            self._recent_tokens = (*self._recent_tokens, token)[-len(self._reasoning_end) :]
-            self.is_reasoning = self._recent_tokens != self._reasoning_end
-        elif token == self._reasoning_start:
-            self.is_reasoning = True
+        if self._splitter and (self.is_reasoning or token == self._reasoning_start):
+            answer = self._splitter.add(self._vocabulary.decode_str([token]))
+            self.is_reasoning = not self._splitter.in_answer
+            if answer:  # The token that closes the reasoning has also begun the answer.
+                self.matcher.consume_tokens(self._vocabulary.greedy_tokenize(answer))
         elif token not in self._eos_token_ids:
             self.matcher.consume_token(token)
         self._reasoning_start = None
@@ -94,7 +98,8 @@ class Grammar(LogitsProcessor):
         if constraint is None:
             return False
         matcher = self._initial_matcher(constraint.grammar, constraint.eos_token_ids).deep_copy()
-        state = _GrammarState(matcher, constraint, sequence.spec.eos_token_ids)
+        vocabulary = self._vocabulary(constraint.eos_token_ids)
+        state = _GrammarState(matcher, vocabulary, constraint, sequence.spec.eos_token_ids)
         earlier_output = sequence.tokens[len(sequence.spec.prompt) :]
         for token in earlier_output:
             state.advance(token)
