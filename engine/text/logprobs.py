@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from engine.core.messages import PROMPT, Scores
 from engine.results import Alternative, SavedScore, TokenLogprob
+from engine.text.token_bytes import token_bytes_of
 from engine.text.tokenizer import Tokenizer
 
 
@@ -14,6 +15,7 @@ class LogprobsCollector:
     def __init__(self, prompt: Sequence[int], tokenizer: Tokenizer) -> None:
         self._prompt = prompt
         self._token_text = tokenizer.verbatim.token_text
+        self._token_bytes = token_bytes_of(tokenizer)
         self._scores: dict[int, dict[int, SavedScore]] = defaultdict(dict)  # by choice, and then by position
 
     def add(self, note: Scores) -> None:
@@ -45,6 +47,9 @@ class LogprobsCollector:
 
     def _token_logprob(self, token: int, score: SavedScore) -> TokenLogprob:
         logprob, top_ids, top_logprobs = score
-        top_texts = map(self._token_text, top_ids)
-        alternatives = tuple(map(Alternative, top_texts, top_ids, top_logprobs))
-        return TokenLogprob(self._token_text(token), token, logprob, alternatives)
+        alternatives = [
+            Alternative(self._token_text(top_id), top_id, top_logprob, bytes=self._token_bytes[top_id])
+            for top_id, top_logprob in zip(top_ids, top_logprobs, strict=True)
+        ]
+        token_bytes = self._token_bytes[token]
+        return TokenLogprob(self._token_text(token), token, logprob, tuple(alternatives), bytes=token_bytes)
