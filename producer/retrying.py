@@ -7,14 +7,27 @@ from dataclasses import dataclass, replace
 from engine.errors import RequestError
 from engine.options import Options, check_together
 from engine.prompts import Chat, Turns
+from engine.results import Choice
 from fleet.errors import InputError
+from fleet.protocol.counters import is_empty_answer
 from fleet.protocol.jobs import Request
-from fleet.store.retrying import Candidate
+from fleet.store.retrying import Candidate, RetryFilter
 from producer.intake.pages import job_seed
 
 _FIXED_OPTIONS = ("n", "seed")
 _COMPLETE = ("stop", "length")
 _WHOLE_JOB = ()
+_TRUNCATION_OPTIONS = ("truncate_prompt", "truncate_prompt_tokens")
+_PROMPT_OPTIONS = (
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "parse_special_tokens",
+    "add_special_tokens",
+    *_TRUNCATION_OPTIONS,
+)
 
 
 def id_set(ids: str | int | Collection[str | int] | None) -> frozenset[str] | None:
@@ -35,6 +48,10 @@ class Retry:
     finish_reasons: Collection[str]
     ids: Collection[str] | None
     reseed: bool
+    empty: bool = False
+    """Whether to redo the empty answers."""
+    truncated: bool = False
+    """Whether to redo the jobs whose prompts were cut. They lose the options that cut them."""
 
     def __post_init__(self) -> None:
         for name in _FIXED_OPTIONS:
@@ -43,6 +60,12 @@ class Retry:
                     f"A retry cannot set {name}. To get other samples, use --reseed or enqueue a new run.",
                     code="invalid_option",
                 )
+
+    @property
+    def candidates(self) -> RetryFilter:
+        """The jobs that the store must offer to `redo`."""
+        ids = None if self.ids is None else tuple(self.ids)
+        return RetryFilter(ids, tuple(self.finish_reasons), self.empty, self.truncated)
 
     def redo(self, job: Candidate, round_number: int) -> tuple[int, str] | None:
         """Return the job's new seed and its new request as JSON, or None to leave the job as it is."""
@@ -54,7 +77,10 @@ class Retry:
         if choices is None:
             return None
 
-        options = self.options.over(request.options)
+        own_options = request.options
+        if self._redoes_prompt(job):
+            own_options = _without_truncation(own_options)
+        options = self.options.over(own_options)
         try:
             check_together(options, isinstance(request.prompt, Chat | Turns))
         except RequestError as error:
@@ -63,7 +89,8 @@ class Retry:
 
         # The other choices can be kept only if all of them are stored. Beams depend on each other, so none is kept.
         stored_count = len(job.result.choices)
-        if 0 < len(choices) < stored_count and stored_count == options.n and options.beam_width == 1:
+        can_keep = stored_count == options.n and options.beam_width == 1 and _give_same_prompt(request.options, options)
+        if can_keep and 0 < len(choices) < stored_count:
             request = replace(request, options=options, choices=choices, kept_from=job.result.revision)
         else:
             request = replace(request, options=options, choices=None, kept_from=None)
@@ -73,10 +100,33 @@ class Retry:
     def _choices_to_redo(self, job: Candidate, request: Request) -> tuple[int, ...] | None:
         """Return the indexes of the choices, or `_WHOLE_JOB`, or None if nothing of the job is to be redone."""
         stored = job.result.choices
-        if self.finish_reasons:
-            matching = tuple(choice.index for choice in stored if choice.finish_reason in self.finish_reasons)
+        if self._redoes_prompt(job):
+            return _WHOLE_JOB
+        if self.finish_reasons or self.empty or self.truncated:
+            matching = tuple(choice.index for choice in stored if self._selects(choice))
             return matching or None
         if self.ids is not None:
             return _WHOLE_JOB
         incomplete = tuple(choice.index for choice in stored if choice.finish_reason not in _COMPLETE)
         return incomplete or request.choices or _WHOLE_JOB
+
+    def _redoes_prompt(self, job: Candidate) -> bool:
+        return self.truncated and job.result.truncated_tokens > 0
+
+    def _selects(self, choice: Choice) -> bool:
+        if choice.finish_reason in self.finish_reasons:
+            return True
+        return self.empty and is_empty_answer(choice.text, choice.finish_reason)
+
+
+def _without_truncation(options: Options) -> Options:
+    kept = {name: value for name, value in options.given().items() if name not in _TRUNCATION_OPTIONS}
+    return Options.model_construct(**kept)
+
+
+def _give_same_prompt(earlier: Options, later: Options) -> bool:
+    """Return whether the model is sure to see the same prompt with both. All of a job's choices answer one prompt."""
+    if any(getattr(earlier, name) != getattr(later, name) for name in _PROMPT_OPTIONS):
+        return False
+    is_cut_to_leave_room = later.truncate_prompt or later.truncate_prompt_tokens == -1
+    return not is_cut_to_leave_room or earlier.max_tokens == later.max_tokens

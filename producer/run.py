@@ -56,7 +56,7 @@ class Run:
         return runs.read_progress(db, self._stored)
 
     def details(self) -> RunDetails:
-        """Return the run's options, finish reasons, errors and warnings."""
+        """Return the run's options, finish reasons, errors and warnings, and counts of what was cut or is empty."""
         return read_details(self._connection.db, self._stored)
 
     def first_failure(self) -> Result | None:
@@ -117,11 +117,12 @@ class Run:
         finish_reason: FinishReason | Collection[FinishReason] = (),
         per_choice: bool = False,
         shard_rows: int | None = None,
+        with_prompt: bool = False,
     ) -> Exported:
         """Write the results to a file, in input order. Without `format`, the file's extension chooses it."""
-        return self.write(
-            ExportPlan.from_arguments(os.fspath(target), format, status, finish_reason, per_choice, shard_rows)
-        )
+        path = os.fspath(target)
+        plan = ExportPlan.from_arguments(path, format, status, finish_reason, per_choice, shard_rows, with_prompt)
+        return self.write(plan)
 
     def write(self, plan: ExportPlan) -> Exported:
         """Do what `export` does, with its arguments gathered in one value."""
@@ -155,6 +156,8 @@ class Run:
         *,
         finish_reason: FinishReason | Collection[FinishReason] = (),
         ids: str | int | Collection[str | int] | None = None,
+        empty: bool = False,
+        truncated: bool = False,
         reseed: bool = False,
         timeout: Duration = None,
         deadline: Duration = None,
@@ -162,24 +165,23 @@ class Run:
     ) -> int:
         """Queue jobs again, and return their number.
 
-        By default these are the jobs that did not succeed. `finish_reason` selects choices, and `ids` selects jobs.
+        By default these are the jobs that did not succeed. `finish_reason` and `empty` select choices, and `ids`
+        selects jobs. `truncated` selects the jobs whose prompts were cut, and gives them their whole prompts.
         `options` override the rows' own.
         """
-        from fleet.store.retrying import RetryFilter, open_round
+        from fleet.store.retrying import open_round
         from producer.intake.enqueue import publish_tickets
         from producer.intake.request import read_options
         from producer.retrying import Retry, id_set
 
         changed_options = read_options({"timeout_s": parse_duration(timeout)} | options)
         reasons = check_names("finish reason", finish_reason, FinishReason)
-        retry = Retry(changed_options, reasons, id_set(ids), reseed)
-        selected_ids = None if retry.ids is None else tuple(retry.ids)
-        candidates = RetryFilter(selected_ids, tuple(reasons))
+        retry = Retry(changed_options, reasons, id_set(ids), reseed, empty, truncated)
 
         fleet = self._connection.fleet
         self._wait_for_partial_texts()
         options_json = to_json(changed_options.given())
-        count = open_round(fleet.db, self._stored, candidates, retry.redo, options_json, parse_duration(deadline))
+        count = open_round(fleet.db, self._stored, retry.candidates, retry.redo, options_json, parse_duration(deadline))
         publish_tickets(fleet, self._stored)
         return count
 

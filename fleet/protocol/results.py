@@ -202,6 +202,16 @@ def merge_retry(retry: Result, earlier: Result) -> Result:
     return replace(retry, choices=choices, usage=usage, choice_tokens=counts)
 
 
+def choice_token_counts(result: Result) -> tuple[int, ...]:
+    """Return how many tokens each choice has. If that was not stored, the choices get equal shares."""
+    if result.choice_tokens:
+        return result.choice_tokens
+    count = len(result.choices)
+    if not count:
+        return ()
+    return (result.usage.completion_tokens // count,) * count
+
+
 def dump_result(result: Result) -> str:
     """Return the JSON to store, in the layout of `StoredResult`."""
     error = None
@@ -286,9 +296,8 @@ def _prompt_pieces(result: Result) -> Pieces | None:
 
 
 def _choices_with_token_counts(result: Result) -> dict[int, tuple[Choice, int]]:
-    """Map each index to its choice and its number of tokens. If none were stored, the choices get equal shares."""
-    equal_share = result.usage.completion_tokens // len(result.choices)
-    counts = result.choice_tokens or [equal_share] * len(result.choices)
+    """Map each index to its choice and its number of tokens."""
+    counts = choice_token_counts(result)
     return {choice.index: (choice, count) for choice, count in zip(result.choices, counts, strict=True)}
 
 

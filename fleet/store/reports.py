@@ -1,15 +1,20 @@
 """Reports on runs: their token usage, their settings, and how their jobs ended.
 
-They read stored sums and never the jobs, so they are as quick for any size of run.
+They read stored sums and never the jobs, so they are as quick for any size of run. The exception is the first report
+on results that an earlier version stored: see `recount.py`.
 """
 
 import json
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from engine.job_warnings import EXPLANATIONS
+from fleet.protocol import counters
 from fleet.store.database import Database
 from fleet.store.runs import PRIORITIES, StoredRun, run_deleted_error
+from fleet.wording import plural
 
 Grouping = Literal["run", "model", "worker", "day"]
 
@@ -39,8 +44,15 @@ _COUNTERS = """
     GROUP BY kind, label HAVING sum(count) > 0 ORDER BY 3 DESC, label
 """
 
+_HAS_UNREVIEWED_RESULTS = f"""
+    SELECT (SELECT coalesce(sum(jobs - replaced), 0) FROM usage WHERE run_id = %(run)s)
+        <> (SELECT coalesce(sum(count), 0) FROM tallies WHERE run_id = %(run)s AND kind = '{counters.REVIEWED}')
+"""
+
 # These are the parts of a worker's setup that should be the same for a whole run, with their names in a warning.
 _SHOULD_AGREE = {"revision": "weights", "dtype": "precisions", "template": "chat templates"}
+
+_MORE_ROOM = 4  # A retry of answers that were cut off should give them at least this many times their tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +92,19 @@ class RunDetails:
     finish_reasons: dict[str, int]
     errors: list[ErrorCount]
     warnings: list[str]
+    """A sentence on each thing that may be wrong with the results, which includes each code in `warning_counts`."""
+    warning_counts: dict[str, int] = field(default_factory=dict)
+    """How many jobs have each warning code."""
+    cut_prompts: int = 0
+    """How many jobs had their prompts truncated."""
+    cut_off_answers: int = 0
+    """How many choices ended with `length`."""
+    empty_answers: int = 0
+    """How many choices ended with `stop`, and are nothing but white space."""
+    suggested_max_tokens: int | None = None
+    """A `max_tokens` for a retry of the answers that were cut off."""
+    suggested_min_tokens: int | None = None
+    """A `min_tokens` for a retry of the empty answers."""
 
 
 class _RunSettings(NamedTuple):
@@ -115,13 +140,15 @@ def read_details(db: Database, run: StoredRun) -> RunDetails:
         _WorkerSetup(json.loads(setup_json), has_results)
         for setup_json, has_results in db.rows(_WORKER_SETUPS, run=run.id)
     ]
-    finish_reasons = {}
+    _recount_if_needed(db, run)
+    counts: defaultdict[str, dict[str, int]] = defaultdict(dict)  # By kind, and then by label.
     errors = []
     for kind, label, count, example_json in db.rows(_COUNTERS, run=run.id):
-        if kind == "finish_reason":
-            finish_reasons[label] = count
-        elif kind == "error":
+        counts[kind][label] = count
+        if kind == counters.ERROR:
             errors.append(ErrorCount(label, count, json.loads(example_json)))
+    warning_counts = counts[counters.WARNING]
+    longest_cut_off = max(map(int, counts[counters.CUT_OFF_ANSWER]), default=0)
     return RunDetails(
         options=_effective_options(settings, setups),
         retry_options=json.loads(settings.retry_options) if settings.retry_options else None,
@@ -129,10 +156,33 @@ def read_details(db: Database, run: StoredRun) -> RunDetails:
         priority=PRIORITIES[settings.priority],
         created_at=_timestamp(settings.created_at),
         deadline_at=_timestamp(settings.deadline_at) if settings.deadline_at else None,
-        finish_reasons=finish_reasons,
+        finish_reasons=counts[counters.FINISH_REASON],
         errors=errors,
-        warnings=_mixed_setup_warnings(setups),
+        warnings=_mixed_setup_warnings(setups) + _job_warnings(warning_counts),
+        warning_counts=warning_counts,
+        cut_prompts=sum(counts[counters.CUT_PROMPT].values()),
+        cut_off_answers=counts[counters.FINISH_REASON].get("length", 0),
+        empty_answers=sum(counts[counters.EMPTY_ANSWER].values()),
+        suggested_max_tokens=_MORE_ROOM * longest_cut_off or None,
+        suggested_min_tokens=max(map(int, counts[counters.EMPTY_ANSWER]), default=None),
     )
+
+
+def _recount_if_needed(db: Database, run: StoredRun) -> None:
+    (has_unreviewed_results,) = db.column(_HAS_UNREVIEWED_RESULTS, run=run.id)
+    if has_unreviewed_results:
+        from fleet.store.recount import recount  # It imports SQLAlchemy, and `producer status` must be quick.
+
+        recount(db, run)
+
+
+def _job_warnings(warning_counts: dict[str, int]) -> list[str]:
+    explanations: dict[Any, str] = EXPLANATIONS
+    warnings = []
+    for code, count in warning_counts.items():
+        explanation = explanations.get(code, "A newer version of Tokenmill gave this warning, and can explain it.")
+        warnings.append(f"{plural(count, 'job')} got the warning {code}. {explanation}")
+    return warnings
 
 
 def _has_used_anything(row: UsageRow) -> bool:

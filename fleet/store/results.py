@@ -7,11 +7,15 @@ from typing import NamedTuple
 from sqlalchemy import Connection, text
 
 from engine.results import Result
+from fleet.protocol.counters import ERROR, CounterName, outcome_counters, review_counters
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import dump_result, load_result, merge_retry
 
 NO_WORKER = ""
 """The worker that is stored with a result that no worker made, such as that of a job cancelled in the queue."""
+
+CounterKey = tuple[int, CounterName]
+"""A run's id, and one of its counters."""
 
 # The primary key lets the first write of a job's result win. Only the rows that were really inserted count as usage,
 # so a repeated write changes nothing. A job with a result has no more use for its snapshot.
@@ -104,6 +108,19 @@ def mark_replaced(connection: Connection, run_id: int, results: list[Result]) ->
     _update_counters(connection, NO_WORKER, [(run_id, result) for result in results], change=-1)
 
 
+def add_to_counters(
+    connection: Connection, worker: str, changes: Counter[CounterKey], examples: dict[CounterKey, str]
+) -> None:
+    """Add to the worker's own rows of these counters."""
+    rows = []
+    for key, count in sorted(changes.items()):  # A fixed order of row locks cannot deadlock.
+        run_id, (kind, label) = key
+        example = examples.get(key)
+        rows.append({"run": run_id, "worker": worker, "kind": kind, "label": label, "count": count, "example": example})
+    if rows:
+        connection.execute(_ADD_TO_COUNTER, rows)
+
+
 def _merge_with_earlier_rounds(connection: Connection, jobs: list[JobResult]) -> dict[tuple[int, int], Result]:
     """The results to store, by run id and job number, in the order of `jobs`."""
     merged = {(job.run_id, job.number): job.result for job in jobs}
@@ -116,19 +133,12 @@ def _merge_with_earlier_rounds(connection: Connection, jobs: list[JobResult]) ->
 
 
 def _update_counters(connection: Connection, worker: str, results: Iterable[tuple[int, Result]], change: int) -> None:
-    """Add `change` to a run's counter for each finish reason and error code. Each result comes with its run's id."""
-    counts: Counter[tuple[int, str, str]] = Counter()
-    examples: dict[tuple[int, str, str], str] = {}
+    """Add `change` to each counter that a result counts towards. Each result comes with its run's id."""
+    changes: Counter[CounterKey] = Counter()
+    examples: dict[CounterKey, str] = {}
     for run_id, result in results:
-        for choice in result.choices:
-            counts[run_id, "finish_reason", choice.finish_reason] += change
+        for name in outcome_counters(result) + review_counters(result):
+            changes[run_id, name] += change
         if result.error:
-            key = (run_id, "error", result.error.code)
-            counts[key] += change
-            examples.setdefault(key, to_json(result.error.message))
-    rows = []
-    for (run_id, kind, label), count in sorted(counts.items()):  # A fixed order of row locks cannot deadlock.
-        example = examples.get((run_id, kind, label))
-        rows.append({"run": run_id, "worker": worker, "kind": kind, "label": label, "count": count, "example": example})
-    if rows:
-        connection.execute(_ADD_TO_COUNTER, rows)
+            examples.setdefault((run_id, (ERROR, result.error.code)), to_json(result.error.message))
+    add_to_counters(connection, worker, changes, examples)

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, text
 
 from engine.results import Result, Status
 from fleet.errors import InputError
+from fleet.protocol.counters import is_empty_answer
 from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import load_result, merge_retry, parse_result
@@ -33,7 +34,7 @@ _DROP_CHUNKS = text("""
 """)
 
 # In a run that goes on, a job without a result is still in its chunk, and is left alone.
-# Finish reasons are checked in Python, because Postgres cannot look into JSON that holds \u0000.
+# What a result holds is checked in Python, because Postgres cannot look into JSON that holds \u0000.
 _READ_CANDIDATES = text("""
     SELECT number, j.round, custom_id, seed, request, coalesce(outcome, ''), (latest.round = j.round) IS TRUE
     FROM jobs j LEFT JOIN LATERAL (
@@ -42,7 +43,7 @@ _READ_CANDIDATES = text("""
     WHERE run_id = :run AND request IS NOT NULL AND CASE
         WHEN latest.round IS DISTINCT FROM j.round THEN :is_stopped
         WHEN :by_id THEN custom_id = ANY(:ids)
-        WHEN :by_finish_reason THEN true
+        WHEN :by_result THEN true
         ELSE status <> 'succeeded' END
     ORDER BY j.number
 """)
@@ -69,12 +70,20 @@ _REOPEN_RUN = text("""
 
 @dataclass(frozen=True, slots=True)
 class RetryFilter:
-    """Which finished jobs a retry considers. With neither field, it considers those that did not succeed."""
+    """Which finished jobs a retry considers. With no field, it considers those that did not succeed."""
 
     ids: tuple[str, ...] | None = None
-    """The jobs with these custom ids. If they are given, `finish_reasons` is not looked at."""
+    """The jobs with these custom ids. If they are given, the other fields are not looked at."""
     finish_reasons: tuple[str, ...] = ()
     """The jobs with a choice that ended for one of these reasons."""
+    empty: bool = False
+    """Also the jobs with an empty answer."""
+    truncated: bool = False
+    """Also the jobs whose prompts were cut."""
+
+    @property
+    def selects_by_result(self) -> bool:
+        return self.ids is None and (bool(self.finish_reasons) or self.empty or self.truncated)
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,26 +237,31 @@ def _read_candidates(
     """Yield pages of the jobs that pass the filter. In a stopped run, every job without a result passes."""
     ids_json = [to_json(custom_id) for custom_id in retry_filter.ids or ()]
     _require_known_ids(connection, run, ids_json)
-    by_id = retry_filter.ids is not None
-    by_finish_reason = bool(retry_filter.finish_reasons) and not by_id
     parameters = {
         "run": run.id,
         "is_stopped": run_is_stopped,
-        "by_id": by_id,
+        "by_id": retry_filter.ids is not None,
         "ids": ids_json,
-        "by_finish_reason": by_finish_reason,
+        "by_result": retry_filter.selects_by_result,
     }
     with connection.execute(_READ_CANDIDATES.execution_options(yield_per=_PAGE_JOBS), parameters) as found:
         rows: Iterator[_CandidateRow] = map(_CandidateRow._make, found)
-        if by_finish_reason:
-            rows = (row for row in rows if not row.has_result or _has_finish_reason(row, retry_filter.finish_reasons))
+        if retry_filter.selects_by_result:
+            rows = (row for row in rows if not row.has_result or _has_selected_result(row, retry_filter))
         while page := list(islice(rows, _PAGE_JOBS)):
             yield page
 
 
-def _has_finish_reason(row: _CandidateRow, finish_reasons: tuple[str, ...]) -> bool:
-    choices = parse_result(row.result_json)["choices"]
-    return any(choice["finish_reason"] in finish_reasons for choice in choices)
+def _has_selected_result(row: _CandidateRow, retry_filter: RetryFilter) -> bool:
+    result = parse_result(row.result_json)
+    if retry_filter.truncated and result.get("truncated_tokens"):
+        return True
+    for choice in result["choices"]:
+        if choice["finish_reason"] in retry_filter.finish_reasons:
+            return True
+        if retry_filter.empty and is_empty_answer(choice["text"], choice["finish_reason"]):
+            return True
+    return False
 
 
 def _require_known_ids(connection: Connection, run: StoredRun, ids_json: list[str]) -> None:

@@ -61,6 +61,10 @@ def retry(
     ids: Annotated[
         str | None, typer.Option(metavar="FILE", help="Redo these jobs. Each line has an id or an exported row.")
     ] = None,
+    empty: Annotated[bool, typer.Option("--empty", help="Redo the answers that are only white space.")] = False,
+    truncated: Annotated[
+        bool, typer.Option("--truncated", help="Redo the jobs whose prompts were cut, with their whole prompts.")
+    ] = False,
     reseed: Annotated[bool, typer.Option("--reseed", help="Use new seeds, to get other samples.")] = False,
     timeout: Timeout = None,
     deadline: Deadline = None,
@@ -74,14 +78,21 @@ def retry(
     with command_client() as client:
         run = client.run(name)
         count = run.retry(
-            finish_reason=reasons, ids=custom_ids, reseed=reseed, deadline=deadline, timeout=timeout, **options
+            finish_reason=reasons,
+            ids=custom_ids,
+            empty=empty,
+            truncated=truncated,
+            reseed=reseed,
+            deadline=deadline,
+            timeout=timeout,
+            **options,
         )
         if not count:
             say(f"The run {name} has no job of that kind to retry.")
             return
         say(f"Queued {plural(count, 'job')} of {name} again. To follow the run: producer wait {shlex.quote(name)}")
-        redoes_finished_choices = custom_ids or "length" in reasons or "stop" in reasons
-        if redoes_finished_choices and not reseed and not options:
+        redoes_finished_choices = custom_ids or empty or "length" in reasons or "stop" in reasons
+        if redoes_finished_choices and not (reseed or options or truncated):
             say("Warning: the seeds and the options are the same, so the text will most likely be too. See --reseed.")
         run.warn_if_unserved()
 

@@ -25,10 +25,15 @@ def read_export_flags(
     ] = None,
     per_choice: Annotated[bool, _export_flag("Write a row for each choice, not each job.", "--per-choice")] = False,
     shard_rows: Annotated[int | None, _export_flag("Split the output into files of this many rows.")] = None,
+    with_prompt: Annotated[
+        bool, _export_flag("Add rendered_prompt, the exact text that the model saw.", "--with-prompt")
+    ] = False,
 ) -> ExportPlan | None:
     if output is None:
         return None
-    return ExportPlan.from_arguments(output, format, status or (), finish_reason or (), per_choice, shard_rows)
+    statuses = status or ()
+    finish_reasons = finish_reason or ()
+    return ExportPlan.from_arguments(output, format, statuses, finish_reasons, per_choice, shard_rows, with_prompt)
 
 
 def require_output(plan: ExportPlan | None) -> ExportPlan:

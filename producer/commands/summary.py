@@ -5,6 +5,7 @@ import shlex
 import typer
 
 from fleet.command_line.terminal import say
+from fleet.store.reports import RunDetails
 from fleet.store.runs import Progress
 from fleet.wording import plural
 from producer.commands.tables import describe_counts
@@ -21,7 +22,8 @@ def export_and_report(run: Run, plan: ExportPlan) -> None:
             files += f" and {plural(len(exported.files) - 1, 'more file')}"
         say(f"Wrote {plural(exported.rows, 'row')} to {files}.")
     if plan.format == "sft":
-        say(f"Left out {plural(exported.left_out, 'choice')} without the finish reason stop or without a text prompt.")
+        choices = plural(exported.left_out, "choice")
+        say(f"Left out {choices} without the finish reason stop or without a usable prompt.")
     elif exported.left_out:
         say(f"Left out {plural(exported.left_out, 'job')} without any choice.")
     if not progress.ended:
@@ -37,12 +39,7 @@ def summarize_and_exit(run: Run) -> None:
     explain_failures(run, progress)
     for warning in details.warnings:
         say(f"Warning: {warning}")
-    cut_off = details.finish_reasons.get("length")
-    if cut_off:
-        say(
-            f"The token limit cut off {plural(cut_off, 'answer')}."
-            f" To redo with more room: producer retry {name} --finish-reason length --max-tokens N"
-        )
+    _suggest_retries(name, details)
     say(f"To read the answers: producer show {name}")
     if progress.counts["succeeded"] < run.total:
         raise typer.Exit(1)
@@ -59,3 +56,23 @@ def explain_failures(run: Run, progress: Progress) -> None:
     failure = run.first_failure()
     if failure and failure.error:
         say(f"The first failure is job {failure.custom_id}: {failure.error.message}")
+
+
+def _suggest_retries(quoted_name: str, details: RunDetails) -> None:
+    """Say what was cut or is empty. Each line ends with the command that mends it."""
+    retry = f"producer retry {quoted_name}"
+    if details.cut_prompts:
+        say(
+            f"Truncation cut {plural(details.cut_prompts, 'prompt')}. A whole prompt fails if it is longer than the"
+            f" model's context. To redo with whole prompts: {retry} --truncated"
+        )
+    if details.cut_off_answers:
+        say(
+            f"The token limit cut off {plural(details.cut_off_answers, 'answer')}. To redo with more room, as far as"
+            f" the context has it: {retry} --finish-reason length --max-tokens {details.suggested_max_tokens}"
+        )
+    if details.empty_answers:
+        say(
+            f"The model left {plural(details.empty_answers, 'answer')} empty."
+            f" To ask again: {retry} --empty --reseed --set min_tokens={details.suggested_min_tokens}"
+        )

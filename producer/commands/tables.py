@@ -51,6 +51,8 @@ def print_run(progress: Progress, details: RunDetails) -> None:
         ("Deadline", details.deadline_at or ""),
         ("Jobs", f"{progress.run.total:,}: {describe_counts(progress.counts)}"),
         ("Choices", describe_counts(details.finish_reasons)),
+        ("Cut prompts", f"{details.cut_prompts:,}" if details.cut_prompts else ""),
+        ("Empty answers", f"{details.empty_answers:,}" if details.empty_answers else ""),
         ("Tokens", tokens),
     ]
     for error in details.errors[:_ERRORS_SHOWN]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Protocol, Self
 
 from producer.export.jsonl import JsonlWriter
+from producer.export.load_check import LoadCheck
 from producer.export.plan import COMPRESSIONS, STDOUT, ExportPlan
 from producer.export.rows import Row
 
@@ -33,6 +34,8 @@ class OutputFiles:
         self._current_file = ExitStack()  # Closing it completes the file that is being written.
         self._writer: RowWriter | None = None
         self.rows_written = 0
+        self.load_check = LoadCheck()
+        """It sees the rows of JSONL files. Parquet always loads."""
 
     def __enter__(self) -> Self:
         return self
@@ -71,17 +74,20 @@ class OutputFiles:
     def _start_file(self) -> RowWriter:
         """Complete the current file, and open the next. pyarrow and fsspec are slow to import, so they wait."""
         self._current_file.close()
+        if self._writer:
+            self.load_check.end_file()
         file = self._open_stream() if self._plan.is_stream else self._open_temporary_file()
         self._current_file.callback(file.flush)
         if self._plan.format == "parquet":
             from producer.export.parquet import ParquetWriter
 
-            return self._current_file.enter_context(closing(ParquetWriter(file, self._plan.per_choice)))
+            writer = ParquetWriter(file, self._plan.per_choice, self._plan.with_prompt)
+            return self._current_file.enter_context(closing(writer))
         if self._compression:
             from fsspec.compression import compr as compressors
 
             file = self._current_file.enter_context(compressors[self._compression](file, mode="wb"))
-        return JsonlWriter(file)
+        return JsonlWriter(file, self.load_check)
 
     def _open_stream(self) -> IO[bytes]:
         if self._plan.target == STDOUT:

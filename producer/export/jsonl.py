@@ -5,18 +5,22 @@ from typing import IO
 from orjson import Fragment
 
 from fleet.protocol.json_text import escape_line_separators, to_json_with_fragments
+from producer.export.load_check import LoadCheck
 from producer.export.rows import Row
 
 
 class JsonlWriter:
     """Writes rows to an open file. It changes the rows that it is given, since copying them would slow an export."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], load_check: LoadCheck) -> None:
         self._file = file
+        self._load_check = load_check
 
     def write(self, rows: list[Row]) -> None:
-        lines = "".join(map(_line, rows))
-        self._file.write(escape_line_separators(lines).encode())
+        text = "".join(map(_line, rows))
+        lines = escape_line_separators(text).encode()
+        self._file.write(lines)
+        self._load_check.add(rows, lines)
 
 
 def _line(row: Row) -> str:

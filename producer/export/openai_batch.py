@@ -17,6 +17,7 @@ def batch_row(record: JobRecord, result: StoredResult, run: StoredRun, created: 
     """
     job_key = f"{run.id}-{record.number}"
     row: Row = {"id": f"batch_req_{job_key}", "custom_id": record.custom_id, "response": None, "error": None}
+    row["warnings"] = result.get("warnings", [])
     status = result["status"]
     if status == "succeeded":
         status_code = 200
@@ -89,9 +90,11 @@ def _chat_logprob(token: StoredLogprob) -> Row:
 
 
 def _chat_token(token: StoredAlternative) -> Row:
-    """A token that is only a part of a character is stored as the replacement character, so its bytes are unknown."""
+    """Earlier versions stored a part of a character only as the replacement character, so its bytes are unknown."""
     text = token["token"]
-    token_bytes = None if _REPLACEMENT_CHARACTER in text else list(text.encode())
+    token_bytes = token.get("bytes")
+    if token_bytes is None and _REPLACEMENT_CHARACTER not in text:
+        token_bytes = list(text.encode())
     return {"token": text, "logprob": token["logprob"], "bytes": token_bytes}
 
 

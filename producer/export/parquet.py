@@ -1,10 +1,11 @@
-"""Writes rows as Parquet. The schema is fixed, so it is the same whatever the jobs asked for and however they ended."""
+"""Writes rows as Parquet. The schema depends on the export's flags, and never on the jobs' options or results."""
 
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fleet.protocol.json_text import to_json_with_fragments
 from producer.export.rows import Row
 
 _ROW_GROUP_BYTES = 32 * 1024 * 1024
@@ -37,6 +38,8 @@ _COMMON_FIELDS = {
     "truncated_tokens": pa.int64(),
     "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
     "input": pa.string(),  # This is JSON text, since input rows need not agree on their columns.
+    "warnings": pa.list_(pa.string()),
+    "seen_prompt": pa.string(),  # This is JSON text too, since it is either a text or messages.
 }
 _JOB_SCHEMA = pa.schema(
     {
@@ -57,13 +60,18 @@ _CHOICE_SCHEMA = pa.schema(
 class ParquetWriter:
     """Gathers rows into row groups, and writes them to an open file. The file is not valid before `close`."""
 
-    def __init__(self, file: IO[bytes], per_choice: bool) -> None:
+    def __init__(self, file: IO[bytes], per_choice: bool, with_prompt: bool) -> None:
         self._schema = _CHOICE_SCHEMA if per_choice else _JOB_SCHEMA
+        if with_prompt:
+            self._schema = self._schema.append(pa.field("rendered_prompt", pa.string()))
         self._writer = pq.ParquetWriter(file, self._schema, compression="zstd")
         self._batches: list[pa.RecordBatch] = []
         self._buffered_bytes = 0
 
     def write(self, rows: list[Row]) -> None:
+        for row in rows:
+            if "seen_prompt" in row:
+                row["seen_prompt"] = to_json_with_fragments(row["seen_prompt"])
         batch = pa.RecordBatch.from_pylist(rows, self._schema)
         self._batches.append(batch)
         self._buffered_bytes += batch.nbytes

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, get_args
 
 from engine.results import FinishReason, Status
 from fleet.errors import InputError
+from fleet.wording import join_with_and
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ STDOUT = "-"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
 """fsspec's name for the compression that each file extension stands for."""
 _UNSUPPORTED_EXTENSIONS = {".arrow", ".csv", ".tsv", ".xlsx", ".zip"}
+_STATUSES_WITHOUT_CHOICES = {"queued", "running"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,8 @@ class ExportPlan:
     """Only choices that ended for one of these reasons are exported. If it is empty, all are."""
     per_choice: bool = False
     shard_rows: int | None = None
+    with_prompt: bool = False
+    """Whether each row gets `rendered_prompt`."""
 
     @classmethod
     def from_arguments(
@@ -53,6 +57,7 @@ class ExportPlan:
         finish_reasons: str | Collection[str],
         per_choice: bool,
         shard_rows: int | None,
+        with_prompt: bool = False,
     ) -> Self:
         """Check a user's arguments and make a plan of them. Without a `format`, the file's extension decides."""
         extension, compression_extension = _extensions(target)
@@ -73,9 +78,11 @@ class ExportPlan:
             finish_reasons=check_names("finish reason", finish_reasons, FinishReason),
             per_choice=per_choice,
             shard_rows=shard_rows,
+            with_prompt=with_prompt,
         )
         plan._check_shards()
         plan._check_target()
+        plan._warn_of_void_filters()
         if extension == ".json":
             log.warning(
                 "%s will hold one JSON object a line (JSONL), so a reader that expects a single JSON document will"
@@ -100,6 +107,24 @@ class ExportPlan:
             raise InputError(
                 f"The export would replace its own input, {self.target}. Name another file for the output.",
                 code="output_is_input",
+            )
+
+    def _warn_of_void_filters(self) -> None:
+        """Warn of each value of a filter that can select no row, whatever the run holds."""
+        other_reasons = sorted(self.finish_reasons - {"stop"})
+        if self.format == "sft" and other_reasons:
+            log.warning(
+                "`--format sft` writes only the choices that ended with stop, so --finish-reason selects none with %s."
+                " To export those, use `--format jsonl --per-choice`.",
+                join_with_and(other_reasons),
+            )
+        unfinished = sorted(self.statuses & _STATUSES_WITHOUT_CHOICES)
+        needs_choices = self.format == "sft" or self.per_choice or bool(self.finish_reasons)
+        if needs_choices and unfinished:
+            log.warning(
+                "An unfinished job has no choices, so --status selects none with %s in this export."
+                " To export those, leave out `--format sft`, --per-choice and --finish-reason.",
+                join_with_and(unfinished),
             )
 
     def _check_shards(self) -> None:

@@ -1,28 +1,31 @@
-"""Turns a job and its result into exported rows: one for the job, one for each choice, or conversations for SFT."""
+"""Turns a job and its result into exported rows: one for the job, or one for each choice."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
+from orjson import Fragment
 from pydantic_core import from_json
 
-from engine.prompts import Chat, Prompt
-from fleet.protocol.jobs import load_prompt, parse_request
+from engine.job_warnings import EXPLANATIONS
 from fleet.protocol.json_text import to_fragment
 from fleet.protocol.results import OPTIONAL_FIELDS, JobRecord, StoredResult
 
 Row = dict[str, Any]
 """A row's columns. `input` is JSON text, so that it comes back exactly as it was written.
 
-The columns that only JSONL has may be JSON fragments.
+`seen_prompt`, and the columns that only JSONL has, may be or hold JSON fragments.
 """
-Message = dict[str, Any]
 
 _JOB_ONLY_COLUMNS = ("choices", "usage")
+# This keeps a number as it was written. As a float, 1e999 would be written as Infinity, which is not JSON.
+_EXACT_NUMBERS = json.JSONDecoder(parse_float=Fragment, parse_int=Fragment, parse_constant=lambda _: None)
 
 
 def job_row(record: JobRecord, result: StoredResult, model: str) -> Row:
     """Return the row of a whole job. Its `text` and `finish_reason` are those of its first choice."""
+    if '"bytes":' in record.outcome_json:
+        _remove_token_bytes(result)
     choices = result["choices"]
     text = None
     finish_reason = None
@@ -40,11 +43,14 @@ def job_row(record: JobRecord, result: StoredResult, model: str) -> Row:
         "revision": result["revision"],
         "seed": record.seed,
         "error": result["error"],
+        "warnings": result.get("warnings", []),
         "input": record.input_json,
     }
     for name in OPTIONAL_FIELDS:
         if name in result:
             row[name] = result[name]
+    if "seen_prompt" in result:
+        row["seen_prompt"] = to_fragment(result["seen_prompt"])
     return row
 
 
@@ -66,47 +72,28 @@ def choice_rows(record: JobRecord, result: StoredResult, model: str, with_input_
         yield row
 
 
-def sft_rows(record: JobRecord, result: StoredResult) -> Iterator[Row]:
-    """Yield a conversation for supervised fine-tuning for each choice that ended with `stop`."""
-    if not record.request_json:
-        return
-    request = parse_request(record.request_json)
-    options = request["options"]
-    messages = _messages_before_answer(load_prompt(request), result)
-    if messages is None:
-        return
-    answer_start: Message = {"role": "assistant", "content": ""}
-    if options.get("continue_final_message"):
-        answer_start = messages.pop()
-    for choice in result["choices"]:
-        if choice["finish_reason"] != "stop":
-            continue
-        answer = answer_start | {"content": answer_start["content"] + choice["text"]}
-        if "reasoning" in choice:
-            answer["reasoning_content"] = choice["reasoning"]
-        row: Row = {"messages": to_fragment([*messages, answer])}
-        if options.get("tools"):
-            row["tools"] = to_fragment(options["tools"])
-        row["custom_id"] = record.custom_id
-        row["index"] = choice["index"]
-        yield row
-
-
 def _add_input_columns(row: Row, input_json: str) -> None:
-    columns = json.loads(input_json)
+    columns = _EXACT_NUMBERS.decode(input_json)
     if not isinstance(columns, dict):
         return  # The input was skipped as invalid.
     for name, value in columns.items():
-        if name not in row:
-            row[name] = to_fragment(value)
+        if name not in row and name != "seen_prompt":  # An earlier run's would pass for this run's.
+            row[name] = value
+    # Earlier versions gave this name to the input's column, so that keeps it unless it comes from an export.
+    if "warnings" in columns and not _holds_warning_codes(columns["warnings"]):
+        row["warnings"] = columns["warnings"]
 
 
-def _messages_before_answer(prompt: Prompt, result: StoredResult) -> list[Message] | None:
-    """Return the conversation that the choices answer, or None if the prompt is not text, such as token ids."""
-    if "messages" in result:
-        return result["messages"][:-1]
-    if isinstance(prompt, Chat):
-        return list(prompt.messages)
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    return None
+def _holds_warning_codes(value: object) -> bool:
+    return isinstance(value, list | dict) and all(isinstance(item, str) and item in EXPLANATIONS for item in value)
+
+
+def _remove_token_bytes(result: StoredResult) -> None:
+    """Only a few tokens have stored bytes, and a field that is so rare would keep datasets from loading the export."""
+    tokens = [token for token in result.get("prompt_logprobs", ()) if token]
+    for choice in result["choices"]:
+        tokens.extend(choice.get("logprobs", ()))
+    for token in tokens:
+        token.pop("bytes", None)
+        for alternative in token["top_logprobs"]:
+            alternative.pop("bytes", None)

@@ -5,6 +5,7 @@ import math
 import os
 import pty
 import re
+import shlex
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -13,6 +14,8 @@ import pytest
 
 from benchmarks.faults import joined, stored
 from benchmarks.sandbox import until
+from engine.job_warnings import EXPLANATIONS
+from tests.models import EOS
 
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 
@@ -74,6 +77,36 @@ def test_what_a_job_asks_for_reaches_the_export_and_the_stream(live):
     assert (scored["truncated_tokens"], scored["choices"][0]["reasoning"]) == (4, "")
     assert [list(choice) for choice in beams["choices"]] == [["index", "text", "finish_reason"]] * 2
     assert (bad["status"], bad["error"]["code"]) == ("failed", "invalid_constraint")
+
+
+def test_each_command_in_the_summary_mends_what_it_names(live, client):
+    rows = [
+        {"prompt": "A prompt that is cut", "truncate_prompt_tokens": 4, "choice": ["whole"]},
+        {"prompt": "a", "regex": "[a-z]{20}", "max_tokens": 5},
+        {"prompt": "b", "regex": " (ok)?", "temperature": 0, "logit_bias": {EOS: 100}},
+        {"prompt": "c", "choice": ["fine"]},
+    ]
+    run = client.enqueue(rows, name="to mend")
+    said = live.run("producer", "wait", run.name).stderr
+    assert all(words in said for words in ("cut 1 prompt.", "cut off 1 answer.", "left 1 answer empty."))
+    for command in re.findall("producer retry .*", said):
+        assert "Queued 1 job" in live.run(*shlex.split(command)).stderr
+    assert "producer retry" not in live.run("producer", "wait", run.name).stderr
+    cut, cut_off, empty, fine = run.read()
+    assert cut.rendered_prompt.endswith(rows[0]["prompt"]) and cut.seen_prompt is None
+    assert (len(cut_off.text), empty.text, fine.attempt) == (20, " ok", 1)
+
+
+def test_a_warning_reaches_the_summary_the_status_and_the_export(live):
+    file = live.write([{"messages": [{"role": "user", "content": "Find a river."}], "tools": [{"name": "find"}]}])
+    done = live.run("producer", "run", file, "--name=warned", "--max-tokens=2", "-o", "warned.jsonl", "--with-prompt")
+    sentence = f"1 job got the warning tools_ignored. {EXPLANATIONS['tools_ignored']}"
+    assert sentence in done.stderr and sentence in live.run("producer", "status", "warned").stdout
+    status = live.status("warned")
+    assert (status["warnings"], status["warning_counts"]) == ([sentence], {"tools_ignored": 1})
+    (row,) = live.read("warned.jsonl")
+    assert row["warnings"] == ["tools_ignored"]
+    assert row["rendered_prompt"].endswith("user: Find a river.\nassistant:")
 
 
 def test_a_job_that_the_model_cannot_take_fails_alone(live):

@@ -48,3 +48,21 @@ def test_a_plan_that_cannot_succeed_is_refused(target, arguments, code, words, c
         plan(target, **arguments)
     assert refusal.value.code == code
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("format", "statuses", "finish_reasons", "per_choice", "words"),
+    [
+        ("sft", (), "length", False, "--finish-reason selects none with length."),
+        ("sft", (), "stop,timeout,length", False, "--finish-reason selects none with length and timeout."),
+        ("sft", "queued", (), False, "--status selects none with queued"),
+        ("jsonl", "running,succeeded", (), True, "--status selects none with running in"),
+        ("openai", "queued", "stop", False, "--status selects none with queued"),
+        ("sft", "succeeded", "stop", False, None),
+        ("jsonl", "queued", (), False, None),
+        ("openai", (), "length", False, None),
+    ],
+)
+def test_a_filter_that_can_select_nothing_gets_a_warning(format, statuses, finish_reasons, per_choice, words, caplog):
+    ExportPlan.from_arguments("a.jsonl", format, statuses, finish_reasons, per_choice, None)
+    assert [words in message for message in caplog.messages] == ([True] if words else [])

@@ -61,6 +61,7 @@ def test_sft_keeps_any_value_in_messages_and_tools(export):
         "tools": [{"maximum": BIG}],
         "custom_id": "1",
         "index": 0,
+        "warnings": [],
     }
 
 

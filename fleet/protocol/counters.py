@@ -1,0 +1,63 @@
+"""The counters that a result adds to. A run's summary is made of their sums, so that it need not read the results.
+
+A counter is named by a kind and a label. Both are stored, so neither may change.
+"""
+
+from typing import Final
+
+from engine.results import Choice, Result
+from fleet.protocol.results import choice_token_counts
+
+CounterName = tuple[str, str]
+
+FINISH_REASON: Final = "finish_reason"
+"""It counts choices, by their finish reasons."""
+ERROR: Final = "error"
+"""It counts jobs, by their error codes."""
+WARNING: Final = "warning"
+"""It counts jobs, by their warning codes."""
+CUT_PROMPT: Final = "cut_prompt"
+"""It counts the jobs whose prompts were truncated."""
+CUT_OFF_ANSWER: Final = "cut_off_answer"
+"""It counts the choices that ended with `length`, by their tokens rounded up to a power of two."""
+EMPTY_ANSWER: Final = "empty_answer"
+"""It counts the empty answers, by the `min_tokens` that would have kept each from ending where it did."""
+REVIEWED: Final = "reviewed"
+"""It counts the results that are in the four kinds above. Earlier versions stored results without those."""
+
+_MOST_MIN_TOKENS = 8  # A higher min_tokens would spoil the short answers that it also applies to.
+
+
+def is_empty_answer(text: str, finish_reason: str) -> bool:
+    """Return whether a choice ended by itself with nothing but white space."""
+    return finish_reason == "stop" and (not text or text.isspace())
+
+
+def outcome_counters(result: Result) -> list[CounterName]:
+    """Return the counters of how a job ended, which every version has kept."""
+    counters: list[CounterName] = [(FINISH_REASON, choice.finish_reason) for choice in result.choices]
+    if result.error:
+        counters.append((ERROR, result.error.code))
+    return counters
+
+
+def review_counters(result: Result) -> list[CounterName]:
+    """Return the counters of what may be wrong with a job's data, even if the job succeeded."""
+    counters: list[CounterName] = [(REVIEWED, "")]
+    for code in result.warnings:
+        counters.append((WARNING, code))
+    if result.truncated_tokens:
+        counters.append((CUT_PROMPT, ""))
+    for choice, tokens in zip(result.choices, choice_token_counts(result), strict=True):
+        if choice.finish_reason == "length":
+            power_of_two = 1 << (tokens - 1).bit_length()
+            counters.append((CUT_OFF_ANSWER, str(power_of_two)))
+        elif is_empty_answer(choice.text, choice.finish_reason):
+            counters.append((EMPTY_ANSWER, str(_min_tokens_against(choice, tokens, result))))
+    return counters
+
+
+def _min_tokens_against(empty_answer: Choice, tokens: int, result: Result) -> int:
+    if empty_answer.reasoning or result.messages:
+        return 1  # Most of the tokens are those of the reasoning, or of earlier turns.
+    return min(max(tokens, 1), _MOST_MIN_TOKENS)
