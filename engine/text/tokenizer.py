@@ -38,6 +38,7 @@ class Tokenizer:
         self.verbatim = Vocabulary(partial(backend.decode, skip_special_tokens=False), context_free)
         """Decodes with the special tokens."""
         self._backend = backend
+        self._plain_backend = transformers_internals.plain_backend(self.pretrained)
 
     @cached_property
     def supports_grammars(self) -> bool:
@@ -57,7 +58,11 @@ class Tokenizer:
     def encode_text(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
         """The token ids of a text, exactly as transformers gives them."""
         check_unicode(text)
-        return tuple(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if self._plain_backend is None:
+            return tuple(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        # This is faster than transformers' wrapper, which also works out each token's place in the text.
+        (encoding,) = self._plain_backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return tuple(encoding.ids)
 
     def encode_raw(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
         """A prompt that the model continues without a chat template."""

@@ -17,6 +17,17 @@ def has_context_free_decoder(backend_tokenizer: Any) -> bool:
     return type(decoder).__name__ in _CONTEXT_FREE_DECODERS
 
 
+def plain_backend(tokenizer: Any) -> Any:
+    """The Rust tokenizer, set up as `tokenizer.encode` uses it, or None if that method does more than call it."""
+    from transformers import PreTrainedTokenizerFast
+
+    for method in ("encode", "_encode_plus"):
+        if getattr(type(tokenizer), method, None) is not getattr(PreTrainedTokenizerFast, method):
+            return None
+    tokenizer.encode("a")  # This switches off any padding and truncation that the tokenizer's file asks for.
+    return tokenizer.backend_tokenizer
+
+
 def reserved_template_variables(tokenizer: Any) -> set[str]:
     """The keywords that `apply_chat_template` takes for itself, instead of passing them to the template."""
     parameters = inspect.signature(tokenizer.apply_chat_template).parameters

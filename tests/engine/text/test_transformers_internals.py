@@ -3,6 +3,7 @@
 import pytest
 from jinja2 import TemplateSyntaxError, meta
 from tokenizers import Tokenizer, decoders, models
+from transformers import ByT5Tokenizer, CodeLlamaTokenizer
 
 from engine.text import transformers_internals
 from tests.models import byte_tokenizer
@@ -21,6 +22,16 @@ def test_a_decoder_is_recognised_by_its_class(decoder, context_free):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.decoder = decoder
     assert transformers_internals.has_context_free_decoder(tokenizer) == context_free
+
+
+def test_the_rust_tokenizer_is_used_directly_only_where_it_gives_what_transformers_does():
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    tokenizer.backend_tokenizer.enable_padding(length=9)
+    (encoding,) = transformers_internals.plain_backend(tokenizer).encode_batch_fast(["abc"])
+    assert encoding.ids == tokenizer.encode("abc")
+    assert transformers_internals.plain_backend(ByT5Tokenizer()) is None
+    assert transformers_internals.plain_backend(CodeLlamaTokenizer()) is None  # It treats <FILL_ME> specially.
 
 
 def test_the_templates_code_is_a_reserved_variable_and_documents_are_not():
