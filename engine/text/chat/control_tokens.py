@@ -51,6 +51,9 @@ class _Finder:
 
     def __init__(self, tokens: Sequence[Any], normalizer: Any) -> None:
         self.pattern = _any_of(token.content for token in tokens)
+        self._beginnings = {token.content[:end] for token in tokens for end in range(1, len(token.content))}
+        self._longest_beginning = max(map(len, self._beginnings), default=0)
+        self._first_characters = _any_of({beginning[0] for beginning in self._beginnings})
         self._normalizer = normalizer
         self._normalised_pattern = None
         normalised_tokens = [token.content for token in tokens if token.normalized]
@@ -61,12 +64,20 @@ class _Finder:
     def finds_any(self, value: object) -> bool:
         """Whether a text or any other JSON value has one of the tokens, or something that is normalised into one."""
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-        if self.pattern.search(text):
+        if self.pattern.search(text) or self.unfinished_token_in(text) is not None:
             return True
         if self._normalised_pattern is None:
             return False
         valid_text = text.encode(errors="replace").decode()
         return self._normalised_pattern.search(self._normalizer.normalize_str(valid_text)) is not None
+
+    def unfinished_token_in(self, text: str) -> int | None:
+        """Where the text begins a token at its very end. A template that merges messages could complete that token."""
+        end = len(text.rstrip())
+        for match in self._first_characters.finditer(text, max(end - self._longest_beginning, 0), end):
+            if text[match.start() : end] in self._beginnings:
+                return match.start()
+        return None
 
 
 class ControlTokens:
@@ -81,7 +92,9 @@ class ControlTokens:
         self._template = template
         self.by_id = _control_tokens(pretrained)
         """The `AddedToken` for the id of each control token."""
-        self.masks = StandIns(token.content for token in self.by_id.values())
+        contents = {token.content for token in self.by_id.values()}
+        self.masks = StandIns(contents | {content[0] for content in contents})
+        """The masks of the control tokens, and of their first characters."""
         backend = getattr(pretrained, "backend_tokenizer", None)
         self._normalizer = getattr(backend, "normalizer", None)
         self._all = _Finder(list(self.by_id.values()), self._normalizer)
@@ -119,12 +132,19 @@ class ControlTokens:
 
     def _mask(self, value: Any, finder: _Finder) -> Any:
         if isinstance(value, str):
-            return self.masks.replace(finder.pattern, value)
+            return self._mask_text(value, finder)
         if isinstance(value, Mapping):
             return {self._mask(key, finder): self._mask(item, finder) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._mask(item, finder) for item in value]
         return value
+
+    def _mask_text(self, text: str, finder: _Finder) -> str:
+        text = self.masks.replace(finder.pattern, text)
+        start = finder.unfinished_token_in(text)
+        if start is None:
+            return text
+        return text[:start] + self.masks.by_token[text[start]] + text[start + 1 :]
 
     def _finder_for(self, message: Message, key: str) -> _Finder:
         if key in _KEYS_THAT_A_MODEL_WRITES and standard_role(message["role"]) == "assistant":

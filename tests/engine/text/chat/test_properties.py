@@ -23,6 +23,7 @@ FRAGMENTS = [
     "/no_think",
     "{{",
     "<table>",
+    "<|",
 ]
 ROLES = {"system": "system", "user": "user", "assistant": "assistant", "Human": "user", "gpt": "assistant"}
 TEMPLATES = st.sampled_from(sorted(LEGITIMATE))
