@@ -21,6 +21,7 @@ from engine.core.messages import (
 )
 from engine.errors import EngineError, ModelError
 from engine.job_handle import Handle
+from engine.model_files import pin, pin_weights
 from engine.options import Options, parse_options
 from engine.prompts import Chat, Prompt, parse_prompt
 from engine.results import Snapshot
@@ -28,6 +29,7 @@ from engine.step_loop_client import StepLoopClient
 from engine.text.generation import Generation, Listener
 from engine.text.input_processor import InputProcessor
 from engine.text.tokenizer import Tokenizer
+from engine.text.tokenizer_loading import fit_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +51,10 @@ class Engine:
 
     def __init__(self, model: str, *, in_process: bool = False, **settings: Any) -> None:
         self.config = EngineConfig(str(model), **settings)
-        self._step_loop = StepLoopClient(self.config, in_process)
+        pinned_config = pin(self.config)
+        self._step_loop = StepLoopClient(pinned_config, in_process)
         try:
-            self._use_model(self._load_tokenizer_and_model(in_process))
+            self._use_model(self._load_tokenizer_and_model(pinned_config, in_process))
         except BaseException:
             self._step_loop.close()
             raise
@@ -130,15 +133,17 @@ class Engine:
     def reload(self, weights: str) -> None:
         """Wait for the jobs to end, and then load a checkpoint of the same shape. New jobs wait meanwhile.
 
-        After a ModelError the old weights go on serving, unless `failure` is set.
+        `weights` is a folder, a name on the Hub, which is looked up anew, or NAME@COMMIT. After a ModelError the old
+        weights go on serving, unless `failure` is set.
         """
+        pinned_weights = pin_weights(self.config, str(weights))
         with self._condition:
             self._wait_for(lambda: not self.reloading)
             self.reloading = True
             self._reload_answer = None
             try:
                 self._wait_for(lambda: not self._jobs)
-                self._step_loop.send(ReloadWeights(str(weights)))
+                self._step_loop.send(ReloadWeights(pinned_weights))
                 self._wait_for(lambda: self._reload_answer is not None)
             finally:
                 self.reloading = False
@@ -188,15 +193,15 @@ class Engine:
         self._step_loop.close()
         self._reader.join()
 
-    def _load_tokenizer_and_model(self, in_process: bool) -> ModelInfo:
+    def _load_tokenizer_and_model(self, config: EngineConfig, in_process: bool) -> ModelInfo:
         """Load the tokenizer, and wait for the step loop to load the model."""
         if in_process:
             # One after the other, because two threads that import a checkpoint's modules at once can break each other.
             info = self._step_loop.wait_until_loaded()
-            self._tokenizer = Tokenizer(self.config)
+            self._tokenizer = Tokenizer(config)
             return info
         try:
-            self._tokenizer = Tokenizer(self.config)
+            self._tokenizer = Tokenizer(config)
         except EngineError:
             self._step_loop.wait_until_loaded()  # If the model is at fault, this raises a more helpful error.
             raise
@@ -204,6 +209,7 @@ class Engine:
 
     def _use_model(self, info: ModelInfo) -> None:
         """Take on weights that the step loop has just loaded. Its statistics begin again from zero."""
+        info = fit_tokenizer(self.config.model, self._tokenizer.pretrained, info)
         self.info = replace(info, template=self._tokenizer.template_digest)
         self.load = SchedulerStats()
         self._submitted_sequences = 0

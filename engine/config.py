@@ -46,7 +46,7 @@ class EngineConfig:
     strict: bool = False
     """Whether falling back to a slower path is an error instead of a warning."""
     weights: str | None = None
-    """A checkpoint whose weights replace those of `model`."""
+    """A checkpoint whose weights replace those of `model`. For one on the Hub, NAME@COMMIT pins the commit."""
     stages: int = 1
     stage: int = 0
     """Which of the `stages` this process loads. The executor sets it."""

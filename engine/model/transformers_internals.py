@@ -6,32 +6,16 @@ a release of transformers that changes one fails there by name.
 
 from collections.abc import Callable
 from copy import deepcopy
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.pytorch_utils import Conv1D
-from transformers.utils.hub import cached_file
 
 from engine.kernels.inputs import KvShape, Norm
 
 # Reading a checkpoint
-
-
-def required_file(model: str, filename: str, revision: str | None) -> Path:
-    """Return the local path of one of a model's files, or raise OSError.
-
-    This assumes that `cached_file` accepts both a folder and a name on the Hub.
-    """
-    return Path(cached_file(model, filename, revision=revision) or "")
-
-
-def optional_file(model: str, filename: str, revision: str | None) -> Path | None:
-    """Like `required_file`, but assumes that a private keyword makes `cached_file` return None for a missing file."""
-    path = cached_file(model, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return Path(path) if path else None
 
 
 def is_about_remote_code(error: Exception) -> bool:

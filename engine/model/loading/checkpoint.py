@@ -1,9 +1,7 @@
 """Reads a model's config, generation defaults and weights from the Hugging Face Hub or from a folder."""
 
-import json
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,32 +9,19 @@ from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from engine.config import EngineConfig
-from engine.errors import ModelError, RequestError
+from engine.errors import ModelError
 from engine.fingerprint import fingerprint
+from engine.hub import model_not_found
 from engine.model import transformers_internals
 from engine.model.layers.split import choose_stage, count_weights
 from engine.model.loading import model_kinds
+from engine.model.loading.config_overrides import apply_overrides
+from engine.model.loading.generation_config import GenerationConfig
 from engine.model.loading.model_config import cannot_run
 from engine.model.loading.offload import projections
-from engine.options import UNSUPPORTED, Options, parse_options
+from engine.model_files import locate, name_and_revision_of_weights
+from engine.options import Options
 
-_USED_GENERATION_SETTINGS = (
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "max_new_tokens",
-    "min_new_tokens",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "length_penalty",
-    "early_stopping",
-)
-"""The settings in generation_config.json that become the defaults of a job's options."""
-_IGNORED_GENERATION_SETTINGS = UNSUPPORTED | {"num_beams": (1,)}
-"""The settings there that have no effect, each with the values for which that makes no difference."""
 _DEQUANTIZABLE_METHODS = ("mxfp4", "fp8")
 """The quantisation methods that transformers can undo while it loads."""
 
@@ -52,18 +37,19 @@ class Checkpoint:
         self._original: Checkpoint | None = None
         if settings.weights:
             self._original = Checkpoint(replace(settings, weights=None, stages=1))
-            if settings.weights != settings.model:
-                settings = replace(settings, model=settings.weights, revision=None)
+            name, revision = name_and_revision_of_weights(settings, settings.weights)
+            settings = replace(settings, model=name, revision=revision)
         self._settings = settings
         self.name = settings.model
 
-        self._check_folder()
-        config_file, self.config = self._read_config()
+        self._files = locate(self.name, settings.revision)
+        self._refuse_adapter()
+        self.config = self._read_config()
         model_kinds.refuse_unless_decoder_only(self.name, self.config)
         self._is_quantized = self._check_quantization()
         self.vocab_size: int = getattr(self.config.get_text_config(), "vocab_size", 0)
-        self.revision = self._identify_revision(config_file)
-        self._generation_config: dict[str, Any] = self._read_generation_config()
+        self.revision = self._identify_revision()
+        self._generation_config: GenerationConfig = GenerationConfig(self.name, self._files.folder)
         if self._original:
             self._generation_config = self._original._generation_config
             self._check_same_shape(self._original)
@@ -99,28 +85,23 @@ class Checkpoint:
         return sum(linear.weight.numel() for _, linear in projections(outline))
 
     def eos_token_ids(self) -> frozenset[int]:
-        token_ids = self._generation_config.get("eos_token_id")
+        """Return the EOS tokens that the configs name. `fit_tokenizer` adds the tokenizer's own."""
+        token_ids = self._generation_config.eos_token_ids
         if token_ids is None:
             token_ids = getattr(self.config.get_text_config(), "eos_token_id", None)
-        if isinstance(token_ids, int):
-            token_ids = [token_ids]
-        return frozenset(token_id for token_id in token_ids or () if 0 <= token_id < self.vocab_size)
+        overrides = self._settings.hf_overrides or {}
+        for section in (overrides.get("text_config") or {}, overrides):
+            token_ids = section.get("eos_token_id", token_ids)
+        listed = [token_ids] if isinstance(token_ids, int) else token_ids or []
+        return frozenset(token_id for token_id in listed if 0 <= token_id < self.vocab_size)
 
     def defaults(self) -> Options:
         """Return the options that generation_config.json sets for jobs that leave them out."""
-        try:
-            return parse_options({name: self._generation_config.get(name) for name in _USED_GENERATION_SETTINGS})
-        except RequestError as error:
-            cause = str(error).rstrip(".")
-            raise ModelError(f"The generation_config.json of {self.name!r} is invalid: {cause}.") from None
+        return self._generation_config.defaults
 
-    def warnings(self) -> list[str]:
-        """Return what the operator should know about this checkpoint."""
-        warnings = []
-        for name, value in self._generation_config.items():
-            harmless_values = _IGNORED_GENERATION_SETTINGS.get(name)
-            if harmless_values is not None and value is not None and value not in harmless_values:
-                warnings.append(f"The generation_config.json of {self.name} sets {name}, which has no effect here.")
+    def warnings(self, context_tokens: int) -> list[str]:
+        """Return what the operator should know about this checkpoint, when it runs with this context length."""
+        warnings = self._generation_config.warnings(context_tokens)
         if model_kinds.was_saved_without_head(self.config):
             warnings.append(
                 f"{self.name} was saved without a language-model head, as embedding models are. If it is an embedding"
@@ -128,10 +109,8 @@ class Checkpoint:
             )
         return warnings
 
-    def _check_folder(self) -> None:
-        folder = Path(self.name)
-        if folder.is_dir() and self._settings.revision:
-            raise cannot_run(self.name, "a folder has no revisions, so leave --revision out")
+    def _refuse_adapter(self) -> None:
+        folder = self._files.folder
         if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
             raise cannot_run(
                 self.name,
@@ -139,41 +118,28 @@ class Checkpoint:
                 " save the result, and name the new folder as the model",
             )
 
-    def _read_config(self) -> tuple[Path, Any]:
-        """Return the local path of config.json, and transformers' config object."""
-        revision = self._settings.revision
+    def _read_config(self) -> Any:
+        """Return transformers' config object, with the operator's overrides."""
+        folder = self._files.folder
         try:
-            config_file = transformers_internals.required_file(self.name, "config.json", revision)
             # This comes first, so that nobody is told to trust the code of a model that could not run anyway.
-            model_kinds.refuse_embedding_model(self.name, revision)
-            config = AutoConfig.from_pretrained(
-                self.name, revision=revision, trust_remote_code=self._settings.trust_remote_code
-            )
+            model_kinds.refuse_embedding_model(self.name, folder)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=self._settings.trust_remote_code)
         except (OSError, ValueError) as error:
             self._raise_if_cause_is_known(error)
-            raise ModelError(
-                f"Cannot find a model called {self.name!r}: it is not a folder with a usable config.json, and the"
-                " Hugging Face Hub did not provide it. Check the spelling, the revision, the network and, for a gated"
-                f" model, HF_TOKEN. ({_first_line(error)})"
-            ) from error
-        return config_file, config
+            raise model_not_found(self.name, error) from error
+        if self._settings.hf_overrides:
+            return apply_overrides(self.name, config, folder / "config.json", self._settings.hf_overrides)
+        return config
 
-    def _read_generation_config(self) -> dict[str, Any]:
-        path = transformers_internals.optional_file(self.name, "generation_config.json", self._settings.revision)
-        if path is None:
-            return {}
-        generation_config: dict[str, Any] = json.loads(path.read_bytes())
-        return generation_config
-
-    def _identify_revision(self, config_file: Path) -> str:
+    def _identify_revision(self) -> str:
         if self._settings.random_weights:
             return "random"
-        folder = Path(self.name)
-        if not folder.is_dir():
-            return config_file.parent.name  # The Hub's cache keeps a snapshot in a folder named after its commit.
+        if self._files.hub:
+            return self._files.hub.commit
         # Training may have changed only a few tensors, which evenly spaced samples could miss.
         replaces_another = self._original is not None and self.name != self._original.name
-        return fingerprint(folder, sample_each_tensor=replaces_another)
+        return fingerprint(self._files.folder, sample_each_tensor=replaces_another)
 
     def _check_quantization(self) -> bool:
         """Return whether the checkpoint is quantised, and refuse it if transformers cannot undo that."""
@@ -221,6 +187,10 @@ class Checkpoint:
             )
 
     def _read_weights(self, device: torch.device, options: dict[str, Any]) -> Any:
+        if self._files.hub:
+            self._files.hub.download_weights(getattr(self.config, "transformers_weights", None))
+        if self._settings.hf_overrides:
+            options["config"] = deepcopy(self.config)
         if self._is_quantized:
             options["config"] = transformers_internals.dequantizing_config(self.config)
         model_class: Any = AutoModelForCausalLM
@@ -231,8 +201,7 @@ class Checkpoint:
         device_map = None if device.type == "cpu" else device  # With a map, each tensor goes straight to the device.
         try:
             model, loading_info = model_class.from_pretrained(
-                self.name,
-                revision=self._settings.revision,
+                str(self._files.folder),
                 device_map=device_map,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # `_check_loaded_weights` names them.

@@ -50,7 +50,7 @@ class LoadContext:
         self.checkpoint = Checkpoint(config)
         longest_context = context_tokens(config.model, self.checkpoint.config, config.max_model_len)
         self.limits = choose_limits(config, self.device, longest_context)
-        self.warnings += self.checkpoint.warnings()
+        self.warnings += self.checkpoint.warnings(longest_context)
         self.reading_s = 0.0
         self.flops = Flops(per_token=0, per_logit_row=0)
         self.weight_count = self.checkpoint.weight_count()

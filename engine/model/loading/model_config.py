@@ -40,7 +40,7 @@ def context_tokens(name: str, config: Any, max_model_len: int | None) -> int:
             raise cannot_run(
                 name,
                 f"max_model_len is {max_model_len}, but the model's context is {stated} tokens."
-                " Lower --max-model-len, or leave it out",
+                " Lower --max-model-len or leave it out, or lengthen the context with YaRN through --hf-overrides",
             )
         return max_model_len
     tokens = stated or _DEFAULT_CONTEXT_TOKENS

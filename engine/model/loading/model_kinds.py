@@ -3,13 +3,13 @@
 transformers would load some of these as causal language models without complaint, and they would write nonsense.
 """
 
+from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from engine.errors import ModelError
 from engine.model.loading.model_config import cannot_run
-from engine.model.transformers_internals import optional_file
 
 _WHAT_TO_CHOOSE = (
     "Tokenmill generates text with decoder-only language models. Choose one of those, such as"
@@ -25,10 +25,10 @@ def wrong_kind_of_model(name: str, kind: str) -> ModelError:
     return cannot_run(name, f"it is {kind}. {_WHAT_TO_CHOOSE}")
 
 
-def refuse_embedding_model(name: str, revision: str | None) -> None:
+def refuse_embedding_model(name: str, folder: Path) -> None:
     """Refuse a model that sentence-transformers pools into one vector. Its config.json may be that of any decoder."""
-    modules_file = optional_file(name, "modules.json", revision)
-    if modules_file and b"Pooling" in modules_file.read_bytes():
+    modules_file = folder / "modules.json"
+    if modules_file.is_file() and b"Pooling" in modules_file.read_bytes():
         raise wrong_kind_of_model(name, "an embedding model, which turns a text into a vector")
 
 

@@ -1,7 +1,6 @@
 """Guards what engine/model/transformers_internals.py assumes. If a test here fails, transformers has changed that."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -28,14 +27,6 @@ def cache_layers(model):
     (keyword,) = [keyword for keyword in internals.CACHE_KEYWORDS if keyword in output]
     model(TOKENS[:, :1], use_cache=True, **{keyword: output[keyword]})
     return output[keyword].layers
-
-
-def test_a_missing_file_is_an_error_only_if_it_is_required(tiny):
-    assert internals.required_file(tiny, "config.json", None) == Path(tiny, "config.json")
-    assert internals.optional_file(tiny, "config.json", None) == Path(tiny, "config.json")
-    assert internals.optional_file(tiny, "absent.json", None) is None
-    with pytest.raises(OSError):
-        internals.required_file(tiny, "absent.json", None)
 
 
 @pytest.mark.parametrize("has_own_code", [False, True])
