@@ -1,12 +1,14 @@
 """A job's generation options, and their validation in the spellings of OpenAI, vLLM and transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine.constraints import CONSTRAINT_SPELLINGS, parse_constraint
 from engine.errors import RequestError
+from engine.foreign_options import FOREIGN, HARMLESS, refuse_if_foreign
+from engine.json_values import decode_if_text
 
 _MAX_BEAMS = 256
 
@@ -104,6 +106,7 @@ class Options(BaseModel):
 ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "num_return_sequences": "n",
     "stop_strings": "stop",
@@ -135,24 +138,26 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
 }
 
-USABLE_NAMES = (*Options.model_fields, *ALIASES, *CONSTRAINT_SPELLINGS)
+OPTION_GROUPS = ("extra_body", "sampling_params")
+"""The objects in which OpenAI's client, vLLM and SGLang take further options."""
+
+USABLE_NAMES = (*Options.model_fields, *ALIASES, *CONSTRAINT_SPELLINGS, *OPTION_GROUPS)
 """Every name under which an option takes effect."""
 OPTION_NAMES = frozenset({*USABLE_NAMES, *UNSUPPORTED})
 """Every name that is recognised as an option, even if only to be refused."""
 _BOOLEAN_OPTIONS = {name for name, field in Options.model_fields.items() if "bool" in str(field.annotation)}
+_JSON_TEXT_OPTIONS = ("tools", "logit_bias", "chat_template_kwargs", "response_format", "structured_outputs")
 _CHAT_ONLY_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "tools", "continue_final_message")
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:
     """Validate options in any of their spellings, or raise RequestError. A value of None leaves an option unset."""
     given: dict[str, Any] = {}
-    for spelling, written in values.items():
-        if written is None:
-            continue
+    for spelling, written in _written_options(values):
         for name, value in _translate(spelling, written).items():
             first_value = given.setdefault(name, value)
             if first_value != value:
-                raise RequestError(f"{name} is given under two names with different values; keep only one of them")
+                raise RequestError(f"{name} has different values under two names or in two places; keep only one")
     try:
         options = Options.model_validate(given)
     except ValidationError as error:
@@ -198,6 +203,30 @@ def _check_beam_search(options: Options) -> None:
     for name, value in conflicting.items():
         if value:
             raise RequestError(f"num_beams cannot be combined with {name}; remove one of them")
+
+
+def _written_options(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each option that is set, also from within the groups."""
+    for spelling, value in values.items():
+        if spelling in _JSON_TEXT_OPTIONS or spelling in OPTION_GROUPS:
+            value = decode_if_text(value)
+        if value is None:
+            continue
+        if spelling in OPTION_GROUPS:
+            yield from _options_of_group(spelling, value)
+        else:
+            yield spelling, value
+
+
+def _options_of_group(group: str, members: object) -> Iterator[tuple[str, Any]]:
+    if not isinstance(members, Mapping):
+        raise RequestError(f"{group} must be an object, but it is {members!r:.60}")
+    for spelling, value in _written_options(members):
+        refuse_if_foreign(group, spelling, value)
+        if spelling == "json_schema":  # This is SGLang's name.
+            yield "guided_json", value
+        elif spelling not in FOREIGN and spelling not in HARMLESS:
+            yield spelling, value
 
 
 def _translate(spelling: str, value: Any) -> dict[str, Any]:

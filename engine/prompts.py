@@ -49,7 +49,9 @@ class Continuation:
     """The most tokens that the whole session may have."""
 
 
-Prompt = str | tuple[int, ...] | Chat | Turns | Continuation
+RowPrompt = str | tuple[int, ...] | Chat | Turns
+"""The kinds of prompt that a row of a file can have."""
+Prompt = RowPrompt | Continuation
 
 
 def parse_prompt(value: object) -> str | tuple[int, ...] | Chat:
@@ -61,7 +63,24 @@ def parse_prompt(value: object) -> str | tuple[int, ...] | Chat:
             return tuple(value)
         if all(isinstance(item, Mapping) for item in value):
             return parse_chat(value)
+        # OpenAI's completions API takes a list of prompts.
+        if all(isinstance(item, str | list | tuple) for item in value):
+            return _only_prompt(value)
     raise RequestError(f"prompt must be text or a list of token ids, but it is {value!r:.60}")
+
+
+def _only_prompt(prompts: Sequence[Any]) -> str | tuple[int, ...]:
+    first = prompts[0]
+    if len(prompts) > 1:
+        raise RequestError(
+            f"prompt must be text or a list of token ids, but it is a list of {len(prompts):,} prompts;"
+            " give each a row of its own"
+        )
+    if isinstance(first, str):
+        return first
+    if all(type(item) is int for item in first):
+        return tuple(first)
+    raise RequestError(f"prompt must be text or a list of token ids, but it is {prompts!r:.60}")
 
 
 def parse_chat(value: object) -> Chat:
@@ -85,7 +104,7 @@ def _parse_message(number: int, message: object) -> dict[str, Any]:
         raise RequestError(f'message {number} must be an object with a "role" and a "content"')
 
     # A table gives every message the keys that any message has, and a template would mistake a null for a value.
-    parsed = {key: value for key, value in message.items() if value is not None}
+    parsed = _without_nulls(message)
     content = message.get("content")
     tool_calls = message.get("tool_calls")
     if isinstance(tool_calls, list):
@@ -93,14 +112,27 @@ def _parse_message(number: int, message: object) -> dict[str, Any]:
         content = content or ""
     if isinstance(content, list):
         content = "\n".join(_text_of_part(number, part) for part in content)
+    refusal = parsed.get("refusal")
+    if refusal and isinstance(refusal, str) and isinstance(content, str | None):
+        # OpenAI keeps the text of a refusal apart, where no chat template looks for it.
+        del parsed["refusal"]
+        content = f"{content}\n{refusal}" if content and content != refusal else refusal
     if not isinstance(content, str):
         raise RequestError(f'the "content" of message {number} must be text, but it is {content!r:.60}')
     parsed["content"] = content
     return parsed
 
 
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def _parse_tool_call(number: int, call: object) -> object:
     """OpenAI writes a call's arguments as JSON text, but chat templates expect an object."""
+    if isinstance(call, Mapping):
+        call = _without_nulls(call)
+        if isinstance(call.get("function"), Mapping):
+            call["function"] = _without_nulls(call["function"])
     match call:
         case {"function": {"arguments": str(text), **function}, **other_fields}:
             try:
@@ -117,8 +149,8 @@ def _text_of_part(number: int, part: object) -> str:
     kind: object = type(part).__name__
     if isinstance(part, Mapping):
         kind = part.get("type")
-        text = part.get("text")
-        if kind == "text" and isinstance(text, str):
+        text = part.get("refusal" if kind == "refusal" else "text")
+        if kind in ("text", "refusal") and isinstance(text, str):
             return text
     raise RequestError(
         f'message {number} has a part of type {kind!r:.40}, but only parts such as {{"type": "text", "text": "Hi"}}'

@@ -1,5 +1,9 @@
 """What the three commands share: --version, and the engine's flags."""
 
+import json
+import os
+import subprocess
+import sys
 from importlib import import_module
 from importlib.metadata import version
 
@@ -64,3 +68,45 @@ def test_help_shows_an_example_for_every_command_and_no_type_for_a_switch(progra
         shown = capsys.readouterr().out
         assert f"{program} {name}" in shown.partition("Example")[2]
         assert "<bool>" not in shown
+
+
+def invoke(program, *arguments):
+    with pytest.raises(SystemExit) as exited:
+        as_command(import_module(f"{program}.cli").app)(list(arguments), prog_name=program)
+    return exited.value.code
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        ("producer run a --template x --template=y", "--template"),
+        ("producer enqueue a -m x --model y", "--model/-m"),
+        ("producer export a -oa.jsonl -o b.jsonl", "--output/-o"),
+        ("worker start --graphs --no-graphs", "--graphs/--no-graphs"),
+        ("fleet logs -n 1 -n 2", "--lines/-n"),
+        ("producer run a -m x -m x --chat --chat --stop a --stop b --system --system", None),
+    ],
+)
+def test_a_flag_that_is_given_two_values_gets_a_warning(command, flag, capsys):
+    assert invoke(*command.split(), "--help") == 0
+    warnings = capsys.readouterr().err.splitlines()
+    assert [warning.split()[1] for warning in warnings] == ([flag] if flag else [])
+
+
+def test_a_dry_run_obeys_its_flags_and_names_the_one_that_loses(tmp_path, capsys):
+    chat = [{"role": "user", "content": "A fruit?"}, {"role": "assistant", "content": "A pear."}]
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": chat}))
+    flags = f"--dry-run --drop-last-answer --limit {10**30} --top-k 1 --set top_k=2 --set n=2 --set n=2"
+    assert invoke("producer", "enqueue", str(tmp_path / "in.jsonl"), *flags.split()) == 0
+    shown = capsys.readouterr()
+    assert "A fruit?" in shown.out and "A pear." not in shown.out
+    assert shown.err.count("Warning") == 1 and "Only --set top_k=2 is used" in shown.err
+
+
+def test_an_ascii_locale_takes_and_shows_any_text(tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"q": "🦊"}))
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "TOKENMILL_HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "producer", "enqueue", tmp_path / "in.jsonl", "--dry-run"]
+    done = subprocess.run([*command, "--template", "é {{ q }}".encode()], env=os.environ | locale, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert json.dumps("é 🦊").strip('"').encode() in done.stdout

@@ -1,6 +1,9 @@
 """Runs a typer application as a command: its output, its --help and --version, its errors and its signals."""
 
+import codecs
 import gc
+import io
+import json
 import logging
 import re
 import signal
@@ -10,7 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fleet.errors import TokenmillError
+from fleet.command_line.repeated_flags import warn_of_repeated_flags
+from fleet.errors import InputError, TokenmillError
 
 # These are the control characters other than tab and newline, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -81,6 +85,7 @@ def run_app(app: typer.Typer, name: str, show_logs: bool = True) -> None:
 
     The libraries print nothing themselves. With `show_logs`, what they log goes to stderr.
     """
+    _escape_what_the_locale_lacks()
     if show_logs:
         for package in ("fleet", "producer"):
             logger = logging.getLogger(package)
@@ -94,15 +99,40 @@ def run_app(app: typer.Typer, name: str, show_logs: bool = True) -> None:
     gc.freeze()  # Otherwise, collecting the imported modules at exit takes a quarter of a second.
     gc.set_threshold(20_000)  # Rows come by the million and form no cycles, so frequent collections only cost time.
     try:
-        as_command(app)(prog_name=name)
+        _invoke(app, name)
     except TokenmillError as error:
         say(f"Error: {error}")
         sys.exit(error.exit_status)
 
 
+def _invoke(app: typer.Typer, name: str) -> None:
+    try:
+        as_command(app)(prog_name=name)
+    except UnicodeEncodeError as error:  # It is a name or a path that the locale could not decode, or cannot encode.
+        message = f"{error.object!a:.200} is not text in this locale. Use a UTF-8 locale, such as LC_ALL=C.UTF-8."
+        raise InputError(message, code="invalid_argument") from None
+
+
+def _escape_what_the_locale_lacks() -> None:
+    codecs.register_error("tokenmill.escape", _escape_character)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="tokenmill.escape")  # Python never lets stderr fail in this way.
+
+
+def _escape_character(error: UnicodeError) -> tuple[str | bytes, int]:
+    """Write a character as JSON escapes it, so that the output of --json stays valid and keeps its meaning."""
+    assert isinstance(error, UnicodeEncodeError), "The handler is only used for output."
+    character = error.object[error.start]
+    if "\udc80" <= character <= "\udcff":  # It stands for a byte of a file's name, which goes out as it came in.
+        return character.encode(errors="surrogateescape"), error.start + 1
+    return json.dumps(character).strip('"'), error.start + 1
+
+
 def as_command(app: typer.Typer) -> Callable[..., object]:
     command = typer.main.get_command(app)
     _hide_types_of_switches(command)
+    for subcommand in getattr(command, "commands", {}).values():
+        warn_of_repeated_flags(subcommand, say)
     return command
 
 

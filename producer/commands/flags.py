@@ -7,7 +7,7 @@ import typer
 from pydantic_core import from_json
 
 from fleet.command_line.flag_groups import with_flags
-from fleet.command_line.flag_text import flag_text
+from fleet.command_line.flag_text import flag_text, typed_text
 from fleet.command_line.terminal import say
 from fleet.errors import InputError
 from fleet.store.runs import Priority
@@ -28,8 +28,16 @@ def _generation_flag(description: str, *names: str, metavar: str | None = None) 
     return typer.Option(*names, help=description, metavar=metavar, rich_help_panel="Generation")
 
 
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name. `producer status` lists the runs.")]
-JobId = Annotated[str | None, typer.Option("--job", metavar="ID", help="Only the job with this custom_id.")]
+def _read_name(value: str | None) -> str | None:
+    return None if value is None else typed_text("a name", value)
+
+
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="The run's name. `producer status` lists the runs.", callback=_read_name)
+]
+JobId = Annotated[
+    str | None, typer.Option("--job", metavar="ID", help="Only the job with this custom_id.", callback=_read_name)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[str | None, _run_flag("The longest that one job may generate, such as 90s.", metavar="TIME")]
 Deadline = Annotated[
@@ -64,12 +72,17 @@ def read_generation_flags(
         "min_p": min_p,
         "repetition_penalty": repetition_penalty,
         "n": n,
-        "stop": stop,
+        "stop": [typed_text("--stop", text) for text in stop] if stop else None,
         "ignore_eos": ignore_eos or None,
         "guided_json": _read_json_schema(json_schema),
     }
     options = {name: value for name, value in flags.items() if value is not None}
-    return options | dict(map(_parse_assignment, assignments or ()))
+    for assignment in assignments or ():
+        name, value = _parse_assignment(typed_text("--set", assignment))
+        if options.get(name, value) != value:
+            say(f"Warning: {name} was given more than once. Only --set {assignment} is used.")
+        options[name] = value
+    return options
 
 
 @with_flags(read_generation_flags)
@@ -84,6 +97,9 @@ def read_enqueue_flags(
     system: Annotated[str | None, _row_flag("The system message. It may use columns.", metavar="JINJA|@FILE")] = None,
     id_field: Annotated[str | None, _row_flag("The column that holds each row's id.", metavar="COLUMN")] = None,
     chat: Annotated[bool, _row_flag("Send each text prompt as a user's message.", "--chat")] = False,
+    drop_last_answer: Annotated[
+        bool, _row_flag("Answer afresh where a chat ends with an assistant's message.", "--drop-last-answer")
+    ] = False,
     limit: Annotated[int | None, _row_flag("Take only this many of the first rows.", min=1)] = None,
     skip_invalid: Annotated[
         bool, _row_flag("Export invalid rows as failed, instead of refusing the file.", "--skip-invalid")
@@ -99,11 +115,12 @@ def read_enqueue_flags(
         file,
         options,
         model=model,
-        name=name,
+        name=_read_name(name),
         template=_read_template("--template", template),
         system=_read_template("--system", system),
-        id_field=id_field,
+        id_field=_read_name(id_field),
         chat=chat,
+        drop_last_answer=drop_last_answer,
         limit=limit,
         skip_invalid=skip_invalid,
         seed=seed,

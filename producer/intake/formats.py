@@ -15,7 +15,7 @@ from fsspec.utils import infer_compression
 
 from fleet.errors import InputError
 from producer.intake.json_array import JsonArrayReader
-from producer.intake.readers import Line, read_jsonl, read_parquet
+from producer.intake.readers import Line, read_jsonl
 
 _PARQUET_MAGIC = b"PAR1"
 _COMPRESSION_MAGICS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
@@ -51,6 +51,8 @@ def open_reader(raw: Any, name: str, stack: ExitStack) -> InputFile:
     stack.callback(file.detach)
     head = file.peek(64)
     if head.startswith(_PARQUET_MAGIC):
+        from producer.intake.parquet import read_parquet  # pyarrow is slow to import.
+
         if file.seekable() and not infer_compression(name):
             return InputFile(name, "row", read_parquet(file, name))
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  Parquet is read from its end.

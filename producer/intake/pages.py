@@ -9,9 +9,10 @@ from engine.errors import RequestError
 from fleet.protocol.json_text import to_json
 from fleet.store.intake import JobRow, encode_jobs
 from producer.intake.estimates import JobEstimate
-from producer.intake.readers import Line, parse_line
+from producer.intake.notices import Notice
+from producer.intake.readers import ConvertedRow, Line, parse_line, text_of
 from producer.intake.request import RowSettings
-from producer.intake.rows import Notice, RowParser
+from producer.intake.rows import RowParser
 
 _MOST_PAGE_ROWS = 4096
 _MOST_PAGE_CHARACTERS = 2 << 20
@@ -54,9 +55,8 @@ def split_into_pages(lines: Iterable[Line]) -> Iterator[UncheckedPage]:
     page = UncheckedPage(1, [])
     characters = 0
     for line in lines:
-        _, text = line
         page.lines.append(line)
-        characters += len(text)
+        characters += len(text_of(line))
         if len(page.lines) == _MOST_PAGE_ROWS or characters > _MOST_PAGE_CHARACTERS:
             yield page
             page = UncheckedPage(page.first_number + len(page.lines), [])
@@ -65,30 +65,37 @@ def split_into_pages(lines: Iterable[Line]) -> Iterator[UncheckedPage]:
         yield page
 
 
-def check_page(settings: RowSettings, run_seed: int, page: UncheckedPage) -> CheckedPage:
+def check_page(settings: RowSettings, integer_columns: list[str], run_seed: int, page: UncheckedPage) -> CheckedPage:
     """An invalid row still becomes a job, without a request, so that --skip-invalid can export it as failed."""
-    parser = RowParser(settings)
-    checked = CheckedPage(page.first_number + len(page.lines) - 1, parser.notices, parser.models)
+    parser = RowParser(settings, integer_columns)
+    checked = CheckedPage(page.first_number + len(page.lines) - 1, parser.notices.by_topic, parser.models)
     jobs: list[JobRow] = []
     inputs: list[str] = []
-    for number, (line, text) in enumerate(page.lines, page.first_number):
+    for number, (line, written) in enumerate(page.lines, page.first_number):
+        text, identity, shapes = written if isinstance(written, ConvertedRow) else (written, written, None)
         custom_id_json = f'"{number}"'
         seed = job_seed(run_seed, number)
         input_json = None
         request_json = None
         try:
-            row = parse_line(text)
-            input_json = text
+            row, input_json = parse_line(text)
             custom_id_json = parser.custom_id_json(row) or custom_id_json
-            request_json, own_seed, checked.estimates[number] = parser.parse(row, line)
+            request_json, own_seed, checked.estimates[number] = parser.parse(row, line, shapes)
             if own_seed is not None:
                 seed = own_seed
         except RequestError as error:
             checked.invalid_rows.append(InvalidRow(number, line, str(error)))
         if input_json is None:
-            input_json = to_json(text.encode(errors="replace"))  # A line that is not JSON is kept as a string.
+            input_json = _as_json_string(text)
+        if input_json != text:
+            identity = _as_json_string(identity)  # Stored runs have every line that is not strict JSON in this form.
         jobs.append((number, line, custom_id_json, seed, input_json, request_json))
-        inputs.append(input_json)
+        inputs.append(identity)
     checked.encoded_jobs = encode_jobs(jobs)
     checked.inputs = ("\n".join(inputs) + "\n").encode()
     return checked
+
+
+def _as_json_string(text: str) -> str:
+    """A line that is not JSON is kept as a string."""
+    return to_json(text.encode(errors="replace"))

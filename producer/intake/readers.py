@@ -1,19 +1,37 @@
-"""Reads rows from JSONL, Parquet and Python objects, one at a time. Every reader gives each row as JSON text."""
+"""Reads rows from JSONL, and parses a row's JSON. The readers of the other formats also give each row as JSON text."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, NamedTuple
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import from_json
 
 from engine.errors import RequestError
 from fleet.errors import InputError
+from producer.intake.shapes import Shape
 
 MOST_ROW_CHARACTERS = 16 << 20
-_PARQUET_BATCH_ROWS = 256
+_STRING_OR_NON_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
 
-Line = tuple[int, str]
+
+class ConvertedRow(NamedTuple):
+    """A row that was not written as JSON, and about which its JSON does not say everything."""
+
+    text: str
+    """The JSON that comes back as the job's `input`."""
+    identity: str
+    """The JSON that goes into the run's digest. Stored runs are found by it, so its form must never change."""
+    shapes: Mapping[str, Shape]
+    """How to restore the columns that Parquet has changed."""
+
+
+Line = tuple[int, str | ConvertedRow]
 """A row's place in its file, and its JSON. This is a plain tuple, because there may be millions."""
+
+
+def text_of(line: Line) -> str:
+    _, row = line
+    return row if isinstance(row, str) else row.text
 
 
 def read_jsonl(file: IO[str], name: str) -> Iterator[Line]:
@@ -28,33 +46,19 @@ def read_jsonl(file: IO[str], name: str) -> Iterator[Line]:
             yield number, text
 
 
-def read_parquet(file: IO[bytes], name: str) -> Iterator[Line]:
-    from pyarrow.parquet import ParquetFile
-
-    table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    batches = table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
-    return read_objects((row for batch in batches for row in batch.to_pylist()), name)
-
-
-def read_objects(rows: Iterable[object], name: str) -> Iterator[Line]:
-    """A NaN becomes null, bytes become base64, a date becomes its ISO text, and a numpy array becomes a list."""
-    for number, row in enumerate(rows, 1):
-        try:
-            text = to_json(row, bytes_mode="base64", inf_nan_mode="null", fallback=_array_as_list).decode()
-        except (PydanticSerializationError, ValueError, AttributeError) as error:
-            message = f"Nothing was enqueued. Row {number} of {name} cannot be written as JSON: {error}"
-            raise InputError(message, code="invalid_rows") from None
-        if len(text) > MOST_ROW_CHARACTERS:
-            raise row_too_long(f"Row {number}", name)
-        yield number, text
+def parse_line(text: str) -> tuple[Any, str]:
+    """Return a row and its valid JSON. That is `text`, with null for the NaN and Infinity that Python writes."""
+    try:
+        return _parse_strictly(text), text
+    except RequestError:
+        if "NaN" not in text and "Infinity" not in text:
+            raise
+    valid_text = _STRING_OR_NON_NUMBER.sub(lambda match: match[1] or "null", text)
+    return _parse_strictly(valid_text), valid_text
 
 
-def _array_as_list(array: Any) -> object:
-    return array.tolist()
-
-
-def parse_line(text: str) -> Any:
-    """Parse one row's JSON. If it is broken, the error names the likely cause."""
+def _parse_strictly(text: str) -> Any:
+    """If the JSON is broken, the error names the likely cause."""
     try:
         return from_json(text.encode(), allow_inf_nan=False)
     except UnicodeEncodeError:
@@ -65,8 +69,6 @@ def parse_line(text: str) -> Any:
 
 
 def _advice_for_broken_json(text: str, cause: str) -> str:
-    if re.search(r"[:,\[] ?-?(NaN|Infinity)\b", text):
-        return "JSON has no NaN or Infinity, so write null"
     if "surrogate" in cause or "hex escape" in cause:
         return "a lone surrogate is half a character, so remove it"
     if "\0" in text[:2]:

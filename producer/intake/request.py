@@ -12,7 +12,7 @@ from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.store.runs import PRIORITIES
 from producer.intake.source import Rows, RowSource
-from producer.intake.templates import check_template
+from producer.intake.templates import check_template, uses_column
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,13 @@ class RowSettings:
         if self.system is not None:
             check_template("--system", self.system, needs_a_column=False)
             _warn_if_file_name(self.system)
+        if self.drop_last_answer and self.defaults.continue_final_message:
+            message = "--drop-last-answer removes the message that continue_final_message would extend. Keep one."
+            raise InputError(message, code="invalid_option")
+
+    def templates_use(self, column: str) -> bool:
+        """Whether --template or --system may read the column."""
+        return uses_column(self.template, column) or uses_column(self.system, column)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,8 @@ from fsspec.utils import infer_compression
 from fleet.errors import InputError
 from fleet.settings import masked
 from producer.intake.formats import InputFile, open_reader
-from producer.intake.readers import Line, read_objects
+from producer.intake.objects import read_objects
+from producer.intake.readers import Line
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -43,6 +44,11 @@ class RowSource:
             return "stdin"
         name = PurePosixPath(self._location or "").stem
         return re.sub(r"[^\w.]+", "-", name).strip("-")[:_MOST_STEM_CHARACTERS] or "run"
+
+    @property
+    def is_iterator(self) -> bool:
+        """Whether a row that is read here is lost to the caller, who may want those beyond the limit."""
+        return isinstance(self._rows, Iterator)
 
     def local_files(self) -> list[Path]:
         """The input's files on this machine. A name that exists is that file, even if it looks like a glob."""

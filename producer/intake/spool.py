@@ -3,6 +3,7 @@
 import logging
 import pickle
 import secrets
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,8 +15,10 @@ from typing import NamedTuple
 from fleet.errors import InputError
 from fleet.store.intake import decode_jobs
 from fleet.wording import plural
+from producer.intake.integer_columns import find_integer_columns
 from producer.intake.pages import CheckedPage, InvalidRow, check_page, split_into_pages
 from producer.intake.parallel import check_pages
+from producer.intake.readers import Line
 from producer.intake.request import EnqueueRequest
 from producer.progress import ProgressCallback, ProgressReporter
 
@@ -62,8 +65,9 @@ class Spool:
 
     def fill(self, reporter: ProgressReporter) -> None:
         request = self.request
-        pages = split_into_pages(islice(request.source.lines(), request.limit))
-        with closing(check_pages(pages, partial(check_page, request.row_settings, self.seed))) as checked_pages:
+        integer_columns, lines = self._read_lines()
+        check = partial(check_page, request.row_settings, integer_columns, self.seed)
+        with closing(check_pages(split_into_pages(lines), check)) as checked_pages:
             for page in checked_pages:
                 self._take_stock(page)
                 if self._invalid_count > _INVALID_ROWS_SHOWN and not request.skip_invalid:
@@ -99,6 +103,20 @@ class Spool:
             message = f"A run has one model, but {' and '.join(places)}. Choose one with -m, or split the file."
             raise InputError(message, code="model_not_chosen")
         return next(iter(self._first_line_of_model), None)
+
+    def _read_lines(self) -> tuple[list[str], Iterator[Line]]:
+        """Return the columns that templates print as integers, and the lines up to the limit."""
+        source = self.request.source
+        settings = self.request.row_settings
+        limit = min(self.request.limit or sys.maxsize, sys.maxsize)
+        lines = source.lines()
+        if source.is_iterator:
+            lines = islice(lines, limit)
+        integer_columns: list[str] = []
+        if settings.template or settings.system:
+            # This looks beyond the limit, so that --dry-run shows the prompts that the whole run will have.
+            integer_columns, lines = find_integer_columns(lines, settings.templates_use)
+        return integer_columns, islice(lines, limit)
 
     def _take_stock(self, page: CheckedPage) -> None:
         """Count the page's rows, and log its notices, each topic once for the whole input."""

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import from_json
 
@@ -28,6 +28,21 @@ class _NullColumn(Undefined):
     __hash__ = Undefined.__hash__
 
 
+class PaddedObject(dict[str, Any]):
+    """An object from a table, without the nulls that pad it. A template can still test one, as in `{% if a.b %}`."""
+
+    __slots__ = ("_padded",)
+
+    def __init__(self, padded: dict[str, Any]) -> None:
+        super().__init__({key: value for key, value in padded.items() if value is not None})
+        self._padded = padded
+
+    def __missing__(self, key: str) -> _NullColumn:
+        if key not in self._padded:
+            raise KeyError(key)
+        return _NullColumn()
+
+
 def _is_null(value: object) -> bool:
     return value is None or isinstance(value, _NullColumn)
 
@@ -41,8 +56,20 @@ def _refuse_unprintable(value: object) -> object:
     return value
 
 
+def _from_json(value: Any) -> object:
+    """A column of Parquet's JSON type has been parsed already."""
+    return value if isinstance(value, dict | list) else from_json(value)
+
+
+def _null_as_none(value: object) -> None:
+    """Let the filter `tojson` write a null."""
+    if not isinstance(value, _NullColumn):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+
+
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_refuse_unprintable)
-_JINJA.filters["fromjson"] = from_json
+_JINJA.filters["fromjson"] = _from_json
+_JINJA.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": _null_as_none}
 _JINJA.tests["none"] = _is_null
 _compile = lru_cache(maxsize=16)(_JINJA.from_string)
 
@@ -58,6 +85,32 @@ def check_template(flag: str, source: str, *, needs_a_column: bool) -> None:
     if needs_a_column and not variables:
         message = f"{flag} uses no column, so every row would get the same message. {_advice_for_constant(source)}"
         raise InputError(message, code="invalid_template")
+
+
+@lru_cache(maxsize=1024)
+def uses_column(source: str | None, column: str) -> bool:
+    """Whether the template may read the column, by its name or through `row`."""
+    if not source:
+        return False
+    tree = _JINJA.parse(source)
+    if column in meta.find_undeclared_variables(tree):
+        return True
+    uses_of_row = sum(name.name == "row" for name in tree.find_all(nodes.Name))
+    keys = [_key_of_row(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem, nodes.Call))]
+    named_keys = [key for key in keys if key is not None]
+    return column in named_keys or len(named_keys) < uses_of_row
+
+
+def _key_of_row(node: nodes.Node) -> object:
+    """Return the key in `row["key"]`, `row.get("key")` or `row.key`, and None for any other expression."""
+    match node:
+        case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=key)):
+            return key
+        case nodes.Call(node=nodes.Getattr(node=nodes.Name(name="row"), attr="get"), args=[nodes.Const(value=key), *_]):
+            return key
+        case nodes.Getattr(node=nodes.Name(name="row"), attr=attribute) if not hasattr(dict, attribute):
+            return attribute
+    return None
 
 
 def _advice_for_constant(source: str) -> str:

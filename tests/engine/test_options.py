@@ -11,6 +11,11 @@ from engine.prompts import Chat, parse_prompt
         ({"max_new_tokens": 8, "num_return_sequences": 2}, {"max_tokens": 8, "n": 2}),
         ({"max_completion_tokens": 8, "max_tokens": 8}, {"max_tokens": 8}),
         ({"max_tokens": 64.0, "top_p": None}, {"max_tokens": 64}),
+        ({"max_output_tokens": 8}, {"max_tokens": 8}),
+        ({"extra_body": {"top_k": 2, "user": "u"}, "sampling_params": '{"n": 2}', "n": 2}, {"top_k": 2, "n": 2}),
+        ({"sampling_params": {"json_schema": '{"type": "null"}'}}, {"structured_outputs": {"json": {"type": "null"}}}),
+        ({"tools": '[{"name": "f"}]', "logit_bias": '{"7": 1}'}, {"tools": ({"name": "f"},), "logit_bias": {7: 1}}),
+        ({"tools": "", "response_format": "null"}, {}),
         ({"stop_strings": "x"}, {"stop": ("x",)}),
         ({"do_sample": False, "temperature": 0.7}, {"do_sample": False, "temperature": 0}),
         ({"typical_p": 1.0, "echo": False, "tool_choice": "auto"}, {}),
@@ -39,6 +44,11 @@ def test_other_spellings_mean_the_same(written, meant):
         ({"stop": [""]}, "stop"),
         ({"seed": 2**63}, "seed"),
         ({"max_tokens": 1, "max_new_tokens": 2}, "two names"),
+        ({"top_k": 1, "extra_body": {"top_k": 2}}, "top_k has different values .* in two places"),
+        ({"extra_body": {"lora_request": "a"}}, "lora_request in extra_body is not supported"),
+        ({"sampling_params": {"tempreature": 1}}, "no option called 'tempreature'"),
+        ({"sampling_params": 3}, "sampling_params must be an object"),
+        ({"tools": "clock"}, "tools"),
         ({"typical_p": 0.5}, "typical_p is not supported"),
         ({"tool_choice": "required"}, "tool_choice is not supported"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
@@ -79,3 +89,23 @@ def test_text_parts_are_joined_and_an_image_is_refused():
     assert parse_prompt([{"role": "user", "content": parts}]) == Chat(({"role": "user", "content": "a\nb"},))
     with pytest.raises(RequestError, match="image_url"):
         parse_prompt([{"role": "user", "content": [{"type": "image_url"}]}])
+
+
+def test_a_list_of_one_prompt_is_that_prompt():
+    assert parse_prompt(["a"]) == "a"
+    assert parse_prompt([[1, 2]]) == (1, 2)
+    with pytest.raises(RequestError, match="list of 2 prompts"):
+        parse_prompt([[1], [2]])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": None, "refusal": "No."},
+        {"content": "", "refusal": "No."},
+        {"content": [{"type": "refusal", "refusal": "No."}]},
+        {"content": "No.", "refusal": None},
+    ],
+)
+def test_a_refusal_is_the_text_of_its_message(answer):
+    assert parse_prompt([{"role": "assistant", **answer}]) == Chat(({"role": "assistant", "content": "No."},))

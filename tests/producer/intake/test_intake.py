@@ -88,7 +88,7 @@ def test_a_file_as_editors_save_it_gives_the_clean_files_rows(request_for, seed)
     [
         (b'{"prompt": "cut', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "lone surrogate"),
-        (b'{"prompt": "a", "score": NaN}', "no NaN"),
+        (b'{"prompt": "a", "score": NaN', "not valid JSON"),
         (b'{"prompt": "a", "top_p": 1e999}', "top_p"),
         (b"[" * 5000, "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),

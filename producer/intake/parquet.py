@@ -1,0 +1,99 @@
+"""Reads rows from Parquet, and finds in its schema what each column needs to mean the same as in JSONL."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from engine.options import OPTION_GROUPS
+from producer.intake import shapes
+from producer.intake.arrow_types import contains, is_list
+from producer.intake.nanoseconds import has_nanoseconds, read_with_nanoseconds
+from producer.intake.objects import write_row
+from producer.intake.padding import NAME_KEYWORDS, NULLABLE_KEYWORDS, SCHEMA_OPTIONS
+from producer.intake.readers import Line
+
+_BATCH_ROWS = 256
+_CONTAINERS = ("body", *OPTION_GROUPS)
+_CONVERSATIONS = ("messages", "prompt")
+
+_Path = tuple[str, ...]
+"""The names of the fields that lead to a value, beginning with its column."""
+
+
+def read_parquet(file: IO[bytes], name: str) -> Iterator[Line]:
+    """The file is opened at once, so that a broken one is refused before any row is read."""
+    table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    return _read_lines(table, name)
+
+
+def _read_lines(table: ParquetFile, name: str) -> Iterator[Line]:
+    schema = table.schema_arrow
+    column_shapes = _field_shapes(schema, ())
+    has_times = any(has_nanoseconds(field.type) for field in schema)
+    is_plain = not has_times and not any(contains(field.type, _may_be_bytes) for field in schema)
+    number = 0
+    for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+        for row in read_with_nanoseconds(batch) if has_times else batch.to_pylist():
+            number += 1
+            yield number, write_row(row, number, name, column_shapes, is_plain)
+
+
+def _may_be_bytes(kind: Any) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _may_be_bytes(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _may_be_bytes(kind.value_type)
+    return "binary" in str(kind)  # Arrow has four binary types.
+
+
+def _field_shapes(fields: Any, path: _Path) -> dict[str, shapes.Shape]:
+    found = {field.name: _shape(field.type, (*path, field.name)) for field in fields}
+    return {name: shape for name, shape in found.items() if shape}
+
+
+def _shape(kind: Any, path: _Path) -> shapes.Shape | None:
+    """Return None for a type whose values need no restoring."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return shapes.JsonText()
+    if pa.types.is_map(kind):
+        return shapes.Map(_shape(kind.item_type, (*path, "*")))
+    if is_list(kind):
+        item = _shape(kind.value_type, path)
+        return shapes.List(item) if item else None
+    if pa.types.is_struct(kind):
+        return _struct_shape(kind, path)
+    field = _request_field(path)
+    if pa.types.is_floating(kind) and field in (*SCHEMA_OPTIONS, *_CONVERSATIONS, "chat_template_kwargs"):
+        return shapes.Number(field)
+    return None
+
+
+def _struct_shape(kind: Any, path: _Path) -> shapes.Shape:
+    field = _request_field(path)
+    if field in _CONVERSATIONS:
+        is_ambiguous = "arguments" in path
+    else:
+        is_ambiguous = field not in (*_CONTAINERS, "logit_bias", "chat_template_kwargs")
+    struct = shapes.Struct(field, _field_shapes(kind, path), is_ambiguous)
+    if field not in SCHEMA_OPTIONS or _keys_are_names(path):
+        return struct
+    types = {child.name: child.type for child in kind if child.name in NULLABLE_KEYWORDS}
+    written_nulls = tuple(keyword for keyword in types if pa.types.is_null(types[keyword]))
+    # A default does not change what a constraint allows, but the model reads a tool's.
+    doubtful_nulls = tuple(keyword for keyword in types if keyword == "const" or field == "tools")
+    return shapes.Schema(struct, written_nulls, doubtful_nulls)
+
+
+def _request_field(path: _Path) -> str:
+    """Return the column, or for a value within `body` or `extra_body`, the field there."""
+    return next((name for name in path if name not in _CONTAINERS), path[-1])
+
+
+def _keys_are_names(path: _Path) -> bool:
+    """Whether the path within a schema ends at a keyword such as `properties`, and not at a property of that name."""
+    are_names = False
+    for name in path:
+        are_names = not are_names and name in NAME_KEYWORDS
+    return are_names
