@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from engine.constraints import CONSTRAINT_SPELLINGS, parse_constraint
+from engine.constraints import CONSTRAINT_SPELLINGS, has_unused_keys, parse_constraint
 from engine.errors import RequestError
 from engine.foreign_options import FOREIGN, HARMLESS, refuse_if_foreign
 from engine.json_values import decode_if_text
@@ -165,6 +165,17 @@ def parse_options(values: Mapping[str, Any]) -> Options:
     if options.do_sample is False:
         return options.model_copy(update={"temperature": 0.0})
     return options
+
+
+def describe_unused_keys(values: Mapping[str, Any]) -> str | None:
+    """Return a warning if options that `parse_options` accepts hold a key that has no effect."""
+    for spelling, value in _written_options(values):
+        if spelling == "response_format" and has_unused_keys(value):
+            return (
+                "response_format has a key without effect, such as description."
+                " Only the type, the schema and strict are used, and the model sees none of them."
+            )
+    return None
 
 
 def check_together(options: Options, is_chat: bool) -> None:

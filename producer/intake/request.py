@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from engine.errors import RequestError
-from engine.options import Options, parse_options
+from engine.options import Options, describe_unused_keys, parse_options
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.store.runs import PRIORITIES
@@ -84,7 +84,10 @@ class EnqueueRequest:
         **more_options: Any,
     ) -> Self:
         """Check the arguments of `Client.enqueue` or of `producer enqueue`, as the user wrote them."""
-        defaults = read_options({**options, **more_options})
+        given_options = {**options, **more_options}
+        defaults = read_options(given_options)
+        if warning := describe_unused_keys(given_options):
+            log.warning("%s", warning)
         return cls(
             source=RowSource(rows),
             row_settings=RowSettings(defaults, chat, template, system, id_field, drop_last_answer),

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from engine.errors import RequestError
 from engine.json_values import decode_if_text
-from engine.options import OPTION_NAMES, Options, check_together, parse_options
+from engine.options import OPTION_NAMES, Options, check_together, describe_unused_keys, parse_options
 from engine.prompts import Chat, RowPrompt, Turns, parse_chat, parse_prompt
 from fleet.protocol.jobs import dump_options, dump_request
 from fleet.protocol.json_text import to_json
@@ -133,6 +133,8 @@ class RowParser:
             own_options = without_padding(own_options, self.notices)
         options = parse_options(own_options).over(self._settings.defaults)
         check_together(options, is_chat)
+        if warning := describe_unused_keys(own_options):
+            self.notices.warn("unused keys", warning)
         return options, dump_options(options)
 
 

@@ -137,6 +137,17 @@ def test_a_template_says_which_columns_it_leaves_as_data(caplog):
     assert "--system '{{ system }}'" in caplog.text and "'max_tokens' is only data" in caplog.text
 
 
+def test_a_key_of_response_format_that_has_no_effect_gets_a_warning(caplog):
+    def asking(**keys):
+        return {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "null"}, **keys}}}
+
+    request_of({"prompt": "a"} | asking(name="n", strict=True, description=None))
+    assert not caplog.messages
+    request_of({"prompt": "a", "extra_body": asking(description="d")})
+    request_of({"prompt": "a"}, **asking(strcit=True))
+    assert ["key without effect" in message for message in caplog.messages] == [True, True]
+
+
 def test_a_list_of_one_text_is_a_text_for_chat_too():
     assert request_of({"prompt": [QUESTION["content"]]}, chat=True).prompt == Chat((QUESTION,))
 
