@@ -7,7 +7,7 @@ is several times as fast as a row at a time.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from types import NoneType
 from typing import Any, Literal
@@ -16,6 +16,7 @@ import orjson
 
 Kind = Literal["null", "boolean", "integer", "number", "timestamp", "text", "list", "object", "json"]
 """A `json` column takes any value. datasets chooses it if values differ in kind, or objects differ in their keys."""
+Column = Sequence[Any]
 FieldPath = tuple[str, ...]
 """The keys that lead from a row to a value, such as `("input", "tools")`."""
 
@@ -41,7 +42,7 @@ class ColumnType:
         # An object's fields have their keys, and a list's items have the key None.
         self._parts: defaultdict[str | None, ColumnType] = defaultdict(ColumnType)
 
-    def infer(self, values: list[Any]) -> None:
+    def infer(self, values: Column) -> None:
         """Widen the type, so that these values fit it too."""
         if self._kind == "json":
             return
@@ -49,21 +50,20 @@ class ColumnType:
         for kind in kinds:
             self._kind = _common_kind(self._kind, kind)
         if self._kind == "object" and not self._is_row:
-            self._key_sets |= _key_sets(values)
+            self._key_sets.update(map(frozenset, _key_orders(values)))
             if len(self._key_sets) > 1 or frozenset() in self._key_sets:
                 self._kind = "json"
         for key, column in self._split(values):
             self._parts[key].infer(column)
 
-    def misfits(self, values: list[Any], path: FieldPath = ()) -> Iterator[FieldPath]:
+    def misfits(self, values: Column, path: FieldPath = ()) -> Iterator[FieldPath]:
         """Yield the path of each field in which some of these values do not fit the type."""
         if self._kind == "json":
             return
         values, kinds = _classify(values)
-        if self._kind == "integer" and kinds <= {"integer", "number"} and all(value % 1 == 0 for value in values):
-            return
         if any(_common_kind(self._kind, kind) != self._kind for kind in kinds):
-            yield path
+            if self._kind != "integer" or not all(map(_is_whole_number, values)):
+                yield path
             return
         for key, column in self._split(values):
             part_path = path if key is None else (*path, key)
@@ -72,16 +72,15 @@ class ColumnType:
             else:
                 yield part_path
 
-    def _split(self, values: list[Any]) -> Iterator[tuple[str | None, list[Any]]]:
+    def _split(self, values: Column) -> Iterator[tuple[str | None, Column]]:
         """Yield a column for each key of objects, or one column with the items of lists."""
         if self._kind == "list":
             yield None, list(chain.from_iterable(values))
         elif self._kind == "object":
-            for key in set().union(*_key_sets(values)):
-                yield key, [value.get(key) for value in values]
+            yield from _columns_of(values)
 
 
-def _classify(values: list[Any]) -> tuple[list[Any], set[Kind]]:
+def _classify(values: Column) -> tuple[Column, set[Kind]]:
     """Return the values that are not null, with any JSON fragments parsed, and the kinds among them."""
     types = set(map(type, values))
     if orjson.Fragment in types:
@@ -94,7 +93,7 @@ def _classify(values: list[Any]) -> tuple[list[Any], set[Kind]]:
     return values, {_KIND_OF_TYPE[value_type] for value_type in types}
 
 
-def _parse_fragments(values: list[Any]) -> list[Any]:
+def _parse_fragments(values: Column) -> Column:
     text = orjson.dumps(values)
     try:
         return list(orjson.loads(text))
@@ -102,9 +101,22 @@ def _parse_fragments(values: list[Any]) -> list[Any]:
         return list(json.loads(text))  # This is slower, but takes a number such as 1e999.
 
 
-def _key_sets(objects: list[dict[str, Any]]) -> set[frozenset[str]]:
-    key_orders = set(map(tuple, objects))  # A tuple is quicker to make than a set.
-    return set(map(frozenset, key_orders))
+def _key_orders(objects: Column) -> set[tuple[str, ...]]:
+    return set(map(tuple, objects))
+
+
+def _columns_of(objects: Column) -> Iterable[tuple[str, Column]]:
+    """Return each key of some objects, with their values for it."""
+    key_orders = _key_orders(objects)
+    if len(key_orders) == 1:  # This is the usual case, and much quicker.
+        columns = zip(*map(dict.values, objects), strict=True)
+        return zip(key_orders.pop(), columns, strict=True)
+    keys = set(chain.from_iterable(key_orders))
+    return [(key, [each.get(key) for each in objects]) for key in keys]
+
+
+def _is_whole_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
 
 
 def _common_kind(first: Kind, second: Kind) -> Kind:

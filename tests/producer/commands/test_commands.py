@@ -98,14 +98,15 @@ def test_each_command_in_the_summary_mends_what_it_names(live, client):
 
 
 def test_a_warning_reaches_the_summary_the_status_and_the_export(live):
-    file = live.write([{"messages": [{"role": "user", "content": "Find a river."}], "tools": [{"name": "find"}]}])
+    file = live.write([{"messages": [{"role": "user", "content": "Find a river."}], "reasoning_effort": "low"}])
     done = live.run("producer", "run", file, "--name=warned", "--max-tokens=2", "-o", "warned.jsonl", "--with-prompt")
-    sentence = f"1 job got the warning tools_ignored. {EXPLANATIONS['tools_ignored']}"
+    code = "template_variable_ignored"
+    sentence = f"1 job got the warning {code}. {EXPLANATIONS[code]}"
     assert sentence in done.stderr and sentence in live.run("producer", "status", "warned").stdout
     status = live.status("warned")
-    assert (status["warnings"], status["warning_counts"]) == ([sentence], {"tools_ignored": 1})
+    assert (status["warnings"], status["warning_counts"]) == ([sentence], {code: 1})
     (row,) = live.read("warned.jsonl")
-    assert row["warnings"] == ["tools_ignored"]
+    assert row["warnings"] == [code]
     assert row["rendered_prompt"].endswith("user: Find a river.\nassistant:")
 
 
