@@ -1,4 +1,4 @@
-# docs/operations.md shows how to use this file.
+# docs/how-to/use-docker-compose.md shows how to use this file.
 name: tokenmill
 
 x-environment: &environment

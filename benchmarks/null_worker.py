@@ -17,6 +17,7 @@ from engine.results import Choice, Delta, Result, Usage
 from fleet.connection import connect
 from fleet.settings import Settings
 from worker.backends.base import Event
+from worker.run_weights import ModelSource
 from worker.service import Service, Timeouts
 
 _TEXT = "A null engine always gives this answer, which is as long as a short real one would be, more or less."
@@ -95,9 +96,11 @@ class NullBackend:
 
 
 def main() -> None:
-    with connect(Settings.from_environment()) as fleet:
+    settings = Settings.from_environment()
+    source = ModelSource("null", lambda weights, commit: NullBackend(), settings.cache)
+    with connect(settings) as fleet:
         service = Service(fleet, "null", Timeouts())
-        service.run(lambda weights: NullBackend(), "127.0.0.1", _ANY_FREE_PORT)
+        service.run(source, "127.0.0.1", _ANY_FREE_PORT)
 
 
 if __name__ == "__main__":

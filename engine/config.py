@@ -58,6 +58,8 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ModelError(f"{name} must be 1 or more, but it is {value}.")
+            if value is not None and value >= 2**31 and name != "kv_cache_bytes":
+                raise ModelError(f"{name} must be less than 2**31, but it is {value}.")
         if not 0 < self.gpu_memory_fraction <= 1:
             fraction = self.gpu_memory_fraction
             raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1, but it is {fraction}.")

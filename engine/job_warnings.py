@@ -20,8 +20,8 @@ EXPLANATIONS: dict[WarningCode, str] = {
         " To replace that message, pass --drop-last-answer. To extend it, set continue_final_message."
     ),
     "column_ignored": (
-        "A column has the name of another tool's option, such as lora_request, and was only kept as data."
-        " Rename or remove the column."
+        "A column looks like part of the request, such as lora_request, but had no effect and was only kept as data."
+        " The warning at enqueue, or --dry-run, names it."
     ),
     "chat_markers_cut": (
         "truncate_prompt_tokens leaves no room for the chat template's own text, so the model saw only the last tokens"

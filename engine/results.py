@@ -45,7 +45,7 @@ class Alternative:
     token_id: int
     logprob: float
     bytes: tuple[int, ...] | None = field(default=None, kw_only=True)
-    """The token's bytes, if they are not the UTF-8 of `token`, as for a token that is part of a character."""
+    """The token's bytes, if `token` has U+FFFD, as a part of a character does. Otherwise they are its UTF-8."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,13 @@ from typing import NamedTuple
 from engine.config import EngineConfig, ModelInfo
 from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.model_config import context_tokens
+from engine.model_files import pin
 from engine.options import Options
 from engine.prompts import Prompt, Turns
 from engine.text.input_processor import InputProcessor
 from engine.text.request import ResolvedRequest
 from engine.text.tokenizer import Tokenizer
+from engine.text.tokenizer_loading import fit_tokenizer
 
 
 class TokenCounts(NamedTuple):
@@ -33,6 +35,7 @@ class TokenCounter:
     """Counts tokens with a model's tokenizer and configuration."""
 
     def __init__(self, config: EngineConfig) -> None:
+        config = pin(config)
         checkpoint = Checkpoint(config)
         tokenizer = Tokenizer(config)
         self.context_tokens = context_tokens(config.model, checkpoint.config, config.max_model_len)
@@ -43,6 +46,7 @@ class TokenCounter:
             eos_token_ids=checkpoint.eos_token_ids(),
             defaults=checkpoint.defaults(),
         )
+        model = fit_tokenizer(config.model, tokenizer.pretrained, model)
         self._input_processor = InputProcessor(tokenizer, model)
 
     def tokens(self, prompt: Prompt, options: Options) -> TokenCounts:

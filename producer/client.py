@@ -4,6 +4,7 @@ Heavy modules are imported inside the methods that need them, so that `producer 
 """
 
 import json
+import logging
 import sys
 import time
 import weakref
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from producer.counting import Count
     from producer.intake.request import EnqueueRequest
     from producer.intake.source import Rows
+    from producer.previewing import RenderedJob
+
+log = logging.getLogger(__name__)
 
 _PREVIEW_ROWS = 3
 _POLL_S = 0.1
@@ -56,6 +60,7 @@ class Client:
 
             check_flag_names(engine_flags)
         self._connection = ClientConnection(settings or Settings.from_environment(), engine_flags, on_progress)
+        self._has_engine_flags = bool(engine_flags)
         self._default_model: str | None = None
         weakref.finalize(self, self._connection.close)
 
@@ -128,16 +133,32 @@ class Client:
             timeout=timeout,
             deadline=deadline,
         )
-        return self.submit(request)
+        run = self.submit(request)
+        if not run.is_new:
+            log.warning(
+                "The run %s has the same work, so nothing was added, and its results are the ones that you get."
+                " To generate the rows again, give a new name.",
+                run.name,
+            )
+        return run
 
-    def submit(self, order: "EnqueueRequest") -> Run:
-        """Do what `enqueue` does, with its arguments gathered in one value."""
+    def submit(self, order: "EnqueueRequest", *, will_start_workers: bool = False) -> Run:
+        """Do what `enqueue` does, with its arguments gathered in one value.
+
+        `will_start_workers` says that `Run.wait(start_workers=True)` follows. A stored run then counts as the same
+        only if it was generated as those workers would generate it.
+        """
         from producer.intake.enqueue import enqueue
         from producer.intake.spool import check_rows
+        from producer.intake.wanted_version import VersionFinder
 
-        with check_rows(order, self._connection.on_progress) as spool:
-            stored, is_new = enqueue(self._connection.fleet, spool, self._connection.on_progress)
-        return Run(self, self._connection, stored, is_new)
+        connection = self._connection
+        with check_rows(order, connection.on_progress) as spool:
+            is_local = connection.fleet.home is not None
+            starts_workers = is_local and (will_start_workers or self._has_engine_flags)
+            versions = VersionFinder(connection.local_models, starts_workers)
+            stored, is_new = enqueue(connection.fleet, spool, versions, connection.on_progress)
+        return Run(self, connection, stored, is_new)
 
     def preview(self, rows: "Rows | EnqueueRequest", **keywords: Any) -> list[tuple[str, "Request"]]:
         """Return the ids and the requests of the first jobs that `enqueue` would make. This needs no server."""
@@ -148,6 +169,19 @@ class Client:
         request = replace(request, limit=request.limit or _PREVIEW_ROWS)
         with check_rows(request, self._connection.on_progress) as spool:
             return [(json.loads(job.custom_id_json), Request.loads(job.request_json)) for job in spool.valid_jobs()]
+
+    def render(self, rows: "Rows | EnqueueRequest", model: str | None = None, **keywords: Any) -> list["RenderedJob"]:
+        """Return the jobs of `preview`, each with its prompt as the model would see it. This loads no weights."""
+        from producer.intake.spool import check_rows
+        from producer.previewing import render_jobs
+
+        request = _as_request(rows, keywords)
+        model = model or request.model or self._default_model
+        if not model:
+            raise InputError("Name the model whose tokenizer is to render the prompts.", code="model_not_chosen")
+        request = replace(request, limit=request.limit or _PREVIEW_ROWS)
+        with check_rows(request, self._connection.on_progress) as spool:
+            return render_jobs(spool, model_name(str(model)), self._connection.local_models)
 
     def count(self, rows: "Rows | EnqueueRequest", model: str | None = None, **keywords: Any) -> "Count":
         """Count the tokens of the jobs that `enqueue` would make. This loads no weights."""
@@ -160,7 +194,7 @@ class Client:
             model = model or request.model or self._default_model or spool.model_of_rows()
             model = model or only_served_model(self._connection.db)
             with self._connection.report("counting", spool.total) as reporter:
-                return count_tokens(spool, model_name(str(model)), reporter)
+                return count_tokens(spool, model_name(str(model)), self._connection.local_models, reporter)
 
     def run(self, name: str) -> Run:
         """Find a run by its name."""

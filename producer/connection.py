@@ -9,6 +9,8 @@ from fleet.connection import Fleet, connect
 from fleet.local.workers import LocalWorkers
 from fleet.settings import Settings
 from fleet.store.database import Database
+from fleet.store.runs import StoredRun
+from producer.local_models import LocalModels
 from producer.progress import ProgressCallback, ProgressReporter, Stage
 from producer.worker_watch import WorkerWatch
 
@@ -23,6 +25,7 @@ class ClientConnection:
         self, settings: Settings, engine_flags: Mapping[str, object] | None, on_progress: ProgressCallback | None
     ) -> None:
         self.on_progress = on_progress
+        self.local_models = LocalModels(settings, engine_flags)
         self._settings = settings
         self._engine_flags = engine_flags
         self._lock = threading.RLock()
@@ -60,9 +63,9 @@ class ClientConnection:
     def report(self, stage: Stage, total: int | None) -> ProgressReporter:
         return ProgressReporter(self.on_progress, stage, total)
 
-    def watch_workers(self, model: str) -> WorkerWatch:
+    def watch_workers(self, model: str, run: StoredRun | None = None) -> WorkerWatch:
         with self._lock:
-            return WorkerWatch(self.db, model, self._own_workers.get(model))
+            return WorkerWatch(self.db, model, self._own_workers.get(model), self.local_models, run)
 
     @contextmanager
     def starting_workers(self, model: str) -> Iterator[None]:

@@ -1,19 +1,11 @@
-"""Counts the tokens of checked rows, and finds the rows that would not fit the model.
-
-Tokenizing needs transformers, which the producer never imports, so `worker measure` does it in a child process.
-"""
+"""Counts the tokens of checked rows, and finds the rows that would not fit the model."""
 
 import json
-import subprocess
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
 
-from fleet.errors import InputError, UnavailableError
-from fleet.local.daemon import own_command
 from producer.intake.spool import Spool
+from producer.local_models import LocalModels
 from producer.progress import ProgressReporter
 
 _MOST_REJECTED_ROWS_LISTED = 1000
@@ -50,28 +42,24 @@ class Count:
     """The first thousand of those rows."""
 
 
-def count_tokens(spool: Spool, model: str, reporter: ProgressReporter) -> Count:
+def count_tokens(spool: Spool, model: str, local_models: LocalModels, reporter: ProgressReporter) -> Count:
     rows_by_length = Counter[int]()
     most_completion_tokens = 0
     rejected_count = 0
     rejected: list[RejectedRow] = []
-    with tempfile.TemporaryFile() as requests:
-        requests.writelines(f"{job.request_json}\n".encode() for job in spool.valid_jobs())
-        # The first line is the context's length. Each other line is a job's two counts, or its error.
-        answers = _run_measure(model, requests)
-        context_tokens = int(next(answers))
-        for line, job in zip(answers, spool.valid_jobs(), strict=True):
-            answer = json.loads(line)
-            if isinstance(answer, dict):
-                rejected_count += 1
-                if len(rejected) < _MOST_REJECTED_ROWS_LISTED:
-                    rejected.append(RejectedRow(json.loads(job.custom_id_json), spool.name_lines(job.line), **answer))
-            else:
-                prompt_tokens, completion_tokens = answer
-                rows_by_length[prompt_tokens] += 1
-                most_completion_tokens += completion_tokens
-            if job.number % _REPORT_EVERY_ROWS == 0:
-                reporter.update(job.number)
+    answers = local_models.measure(model, (job.request_json for job in spool.valid_jobs()))
+    context_tokens = next(answers)
+    for answer, job in zip(answers, spool.valid_jobs(), strict=True):
+        if isinstance(answer, dict):
+            rejected_count += 1
+            if len(rejected) < _MOST_REJECTED_ROWS_LISTED:
+                rejected.append(RejectedRow(json.loads(job.custom_id_json), spool.name_lines(job.line), **answer))
+        else:
+            prompt_tokens, completion_tokens = answer
+            rows_by_length[prompt_tokens] += 1
+            most_completion_tokens += completion_tokens
+        if job.number % _REPORT_EVERY_ROWS == 0:
+            reporter.update(job.number)
     return Count(
         model=model,
         context_tokens=context_tokens,
@@ -104,24 +92,3 @@ def _histogram(rows_by_length: Counter[int]) -> dict[int, int]:
         power_of_two = 1 << (length - 1).bit_length()
         histogram[power_of_two] += rows_by_length[length]
     return dict(histogram)
-
-
-def _run_measure(model: str, requests: IO[bytes]) -> Iterator[bytes]:
-    """Yield the lines that `worker measure` prints, and raise its error if it fails."""
-    requests.seek(0)
-    command = own_command("worker", "measure", f"--model={model}")
-    with tempfile.TemporaryFile() as log:
-        with subprocess.Popen(command, stdin=requests, stdout=subprocess.PIPE, stderr=log) as child:
-            try:
-                yield from child.stdout or ()
-            except BaseException:
-                child.kill()
-                raise
-        if not child.returncode:
-            return
-        log.seek(0)
-        last_error = log.read().decode(errors="replace").rpartition("Error: ")[2]
-    message = last_error.strip()[-1000:]
-    if child.returncode == InputError.exit_status:
-        raise InputError(message, code="invalid_model")
-    raise UnavailableError(message, code="count_failed")

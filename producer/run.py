@@ -67,7 +67,7 @@ class Run:
 
     def warn_if_unserved(self) -> None:
         """Log a warning if no worker serves the run's model."""
-        self._connection.watch_workers(self.model).check()
+        self._connection.watch_workers(self.model, self._stored).check()
 
     def wait(self, *, start_workers: bool = False) -> Progress:
         """Wait until the run ends or pauses itself. Workers that this call starts are stopped when it returns."""
@@ -77,12 +77,12 @@ class Run:
                 stack.enter_context(connection.starting_workers(self.model))
             stack.enter_context(connection.db.patiently())
             reporter = stack.enter_context(connection.report("generating", self.total))
-            wait_for_run(connection.db, self._stored, connection.watch_workers(self.model), reporter)
+            wait_for_run(connection.db, self._stored, connection.watch_workers(self.model, self._stored), reporter)
         return self.status()
 
     def results(self) -> Iterator[Result]:
         """Yield every job's result once, as the jobs finish. If the run pauses itself, this raises InputError."""
-        workers = self._connection.watch_workers(self.model)
+        workers = self._connection.watch_workers(self.model, self._stored)
         for record in records_as_finished(self._connection.db, self._stored, self.status, workers):
             yield Result.of(record, self.model)
 
@@ -106,7 +106,9 @@ class Run:
         key = None if job is None else JobKey(self._job_number(job), job)
         self.status()
         with fleet.db.patiently():
-            yield from RunFollower(fleet, self._stored, self._connection.watch_workers(self.model), key).events()
+            yield from RunFollower(
+                fleet, self._stored, self._connection.watch_workers(self.model, self._stored), key
+            ).events()
 
     def export(
         self,

@@ -71,7 +71,7 @@ class RunFollower:
             page = numbers[start : start + PAGE_JOBS]
             if all(map(self._decoder.is_done, page)):
                 continue
-            for record in read_records(self._db, self._run, page):
+            for record in read_records(self._db, self._run, page, requests=False):
                 yield from self._decoder.complete(record)
 
     def _live_events(self, subscription: PubSub) -> Iterator[Event]:

@@ -5,19 +5,35 @@ import shlex
 
 from fleet.local.workers import LocalWorkers
 from fleet.store.database import Database
-from fleet.store.workers import live_workers
+from fleet.store.run_weights import weights_of_run
+from fleet.store.runs import StoredRun
+from fleet.store.workers import Worker, live_workers
+from fleet.weights import has_weights, is_commit
+from producer.local_models import LocalModels
 from producer.progress import WaitingFor
 
 log = logging.getLogger(__name__)
 
 
 class WorkerWatch:
-    """If the model has no worker, this starts `own_workers`. Without those, it warns once until a worker is back."""
+    """If the model has no worker, this starts `own_workers`. Without those, it warns once until a worker is back.
 
-    def __init__(self, db: Database, model: str, own_workers: LocalWorkers | None = None) -> None:
+    With `run`, a worker counts only if it has the weights that the run belongs to.
+    """
+
+    def __init__(
+        self,
+        db: Database,
+        model: str,
+        own_workers: LocalWorkers | None,
+        local_models: LocalModels,
+        run: StoredRun | None,
+    ) -> None:
         self._db = db
         self._model = model
         self._own_workers = own_workers
+        self._local_models = local_models
+        self._run = run
         self._has_warned = False
 
     def check(self) -> WaitingFor | None:
@@ -25,10 +41,7 @@ class WorkerWatch:
         workers = live_workers(self._db)
         serving = [worker for worker in workers if worker.model == self._model]
         if serving:
-            self._has_warned = False
-            if any(worker.ready for worker in serving):
-                return None
-            return "model_load"
+            return self._check_serving(serving)
         if self._own_workers:
             self._own_workers.check()
             self._own_workers.start()
@@ -37,6 +50,40 @@ class WorkerWatch:
             self._warn(other_models={worker.model for worker in workers})
             self._has_warned = True
         return "worker"
+
+    def _check_serving(self, serving: list[Worker]) -> WaitingFor | None:
+        wanted = weights_of_run(self._db, self._run) if self._run else None
+        suitable = [worker for worker in serving if _may_take(worker, wanted)]
+        if wanted and not suitable and not self._will_be_loaded(wanted, serving):
+            if not self._has_warned:
+                self._warn_of_other_weights(wanted)
+                self._has_warned = True
+            return "weights"
+        self._has_warned = False
+        if any(worker.ready for worker in suitable):
+            return None
+        return "model_load" if suitable else "weights"
+
+    def _will_be_loaded(self, wanted: str, serving: list[Worker]) -> bool:
+        """Whether the workers will change to these weights by themselves, once those that they have are out of work."""
+        if is_commit(wanted):
+            return any(worker.may_change_commit for worker in serving)
+        in_folder = self._local_models.folder_weights(self._model)
+        return in_folder is not None and has_weights(in_folder, wanted)
+
+    def _warn_of_other_weights(self, wanted: str) -> None:
+        if is_commit(wanted):
+            cure = f"start a worker with --revision {wanted}"
+        else:
+            cure = "put the files that it began with back into the model's folder"
+        model = shlex.quote(self._model)
+        log.warning(
+            "The run belongs to other weights than the workers have, so it waits. To go on, %s."
+            " To let every unfinished run of the model go on with other weights: fleet reload %s --weights %s",
+            cure,
+            model,
+            model,
+        )
 
     def _warn(self, other_models: set[str]) -> None:
         others = ""
@@ -48,3 +95,7 @@ class WorkerWatch:
             others,
             shlex.quote(self._model),
         )
+
+
+def _may_take(worker: Worker, wanted: str | None) -> bool:
+    return wanted is None or worker.weights is None or has_weights(worker.weights, wanted)

@@ -1,6 +1,5 @@
 """The `worker` command and its subcommands."""
 
-import json
 import os
 import signal
 import sys
@@ -10,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.errors import RequestError
 from engine.executor.torchrun import join_torchrun
 from fleet.command_line.engine_flags import Device, EngineFlags, Model, Stages, setting
 from fleet.command_line.flag_groups import with_flags
@@ -18,9 +16,9 @@ from fleet.command_line.terminal import examples, new_app, run_app
 from fleet.connection import connect
 from fleet.durations import parse_duration
 from fleet.settings import Settings, model_name
-from worker.backends.base import Backend
+from worker import model_commands
 from worker.backends.devices import list_devices, reserve_devices
-from worker.backends.local_engine import load_engine, translate_engine_errors
+from worker.backends.local_engine import engine_source, load_engine, translate_engine_errors
 from worker.monitoring.logs import set_up_logs
 
 _EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +27,7 @@ app = new_app(
     "Run a worker, which loads one model and generates the results of the jobs that are queued for that model.",
     epilog=examples(f"worker start -m {_EXAMPLE_MODEL}"),
 )
+app.add_typer(model_commands.app)
 
 
 def _timeout_flag(name: str, description: str) -> Any:
@@ -105,10 +104,8 @@ def start(
         if not device and not under_torchrun:
             device = reservations.enter_context(reserve_devices(settings.cache, flags.stages, flags.strict))
 
-        def load_backend(weights: str | None) -> Backend:
-            return load_engine(model, engine_settings | {"device": device, "weights": weights})
-
-        Service(fleet, model, timeouts).run(load_backend, metrics_address, metrics_port)
+        source = engine_source(model, engine_settings | {"device": device}, settings.cache)
+        Service(fleet, model, timeouts).run(source, metrics_address, metrics_port)
 
 
 @app.command(epilog=examples(f"worker warm -m {_EXAMPLE_MODEL}"))
@@ -120,28 +117,6 @@ def warm(flags: EngineFlags, model: Model) -> None:
     """
     engine = load_engine(model_name(model), flags.engine_settings())
     engine.close()
-
-
-@app.command(hidden=True, epilog=examples("worker measure -m MODEL < requests.jsonl"))
-@with_flags(EngineFlags)
-def measure(flags: EngineFlags, model: Model) -> None:
-    """Count the tokens of requests, on behalf of `producer count`.
-
-    It prints the model's context length, and then a JSON line for each request on stdin: its tokens or its error.
-    """
-    from engine.config import EngineConfig
-    from engine.token_counter import TokenCounter
-    from fleet.protocol.jobs import Request
-
-    with translate_engine_errors():
-        token_counter = TokenCounter(EngineConfig(model_name(model), **flags.engine_settings()))
-    print(token_counter.context_tokens)
-    for line in sys.stdin.buffer:
-        request = Request.loads(line.decode())
-        try:
-            print(json.dumps(token_counter.tokens(request.prompt, request.options)))
-        except RequestError as error:
-            print(json.dumps({"code": error.code, "message": str(error)}))
 
 
 @app.command(epilog=examples("worker devices", "worker devices --stages 2"))

@@ -14,6 +14,7 @@ from fleet.errors import InputError
 from fleet.store.database import Database
 from fleet.store.reloads import Reload, record_verdict, wanted_reload
 from fleet.store.workers import live_workers
+from fleet.weights import is_commit
 from worker.backends.base import Backend
 from worker.leases.manager import LeaseManager
 
@@ -46,6 +47,11 @@ class Reloader:
         if self.error or not self._current:
             return self._failed_number
         return self._current.number
+
+    @property
+    def has_reloaded(self) -> bool:
+        """Whether the backend has the weights of a `fleet reload`, and not the model's own."""
+        return self._current is not None and self._current.number > 0
 
     def start_backend(self) -> Backend:
         """Start the worker's first backend, or a replacement for one that has failed."""
@@ -90,13 +96,13 @@ class Reloader:
             self._current = latest
             # If they fail, `tick` tries them again once the proven weights have shown that the machine is sound.
             with suppress(InputError):
-                return self._load_backend(latest.weights)
+                return self._load_backend(_pinned_weights(latest))
         self._current = proven
-        return self._load_backend(proven.weights)
+        return self._load_backend(_pinned_weights(proven))
 
     def _start_replacement(self, current: Reload) -> Backend:
         """Load the weights that the failed backend had. This works even while Postgres is unreachable."""
-        backend = self._load_backend(current.weights)
+        backend = self._load_backend(_pinned_weights(current))
         mismatch = _revision_mismatch(current, backend)
         if mismatch:
             backend.close()
@@ -105,7 +111,7 @@ class Reloader:
 
     def _swap_weights(self, backend: Backend, wanted: Reload) -> str | None:
         """Load the wanted weights. Return why they cannot be served, if that is certain."""
-        weights = wanted.weights or self._model
+        weights = _pinned_weights(wanted) or self._model
         log.info("This worker will finish its running jobs, and then load the weights in %s.", weights)
         try:
             backend.reload(weights)
@@ -126,6 +132,13 @@ class Reloader:
         if not workers:
             return False
         return all(worker.state == "unfit" and worker.tried == wanted.number for worker in workers)
+
+
+def _pinned_weights(reload: Reload) -> str | None:
+    """Once a worker has loaded a Hub checkpoint, the others load the same commit, even if its branch has moved."""
+    if reload.revision and is_commit(reload.revision) and "@" not in str(reload.weights):
+        return f"{reload.weights}@{reload.revision}"
+    return reload.weights
 
 
 def _revision_mismatch(reload: Reload, backend: Backend) -> str | None:

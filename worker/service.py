@@ -27,7 +27,8 @@ from worker.monitoring.state_metrics import StateCollector
 from worker.periodic import PeriodicThread
 from worker.queue.celery_internals import consume, request_stop
 from worker.queue.feeder import Feeder
-from worker.reloader import LoadBackend, Reloader
+from worker.reloader import Reloader
+from worker.run_weights import ModelSource, WeightsFollower
 from worker.sessions import Sessions
 
 log = logging.getLogger(__name__)
@@ -57,18 +58,19 @@ class Service:
         self._job_metrics = JobMetrics()
         self._health = WorkerHealth(fleet.db, self._worker)
 
-    def run(self, load_backend: LoadBackend, metrics_address: str, metrics_port: int) -> None:
+    def run(self, source: ModelSource, metrics_address: str, metrics_port: int) -> None:
         """Serve jobs until the worker is asked to stop. Raise UnavailableError if its backend keeps failing."""
         registry = self._job_metrics.registry
         registry.register(StateCollector(self._fleet.db, self._health))
-        reloader = Reloader(self._fleet.db, self._worker.model, load_backend)
+        follower = WeightsFollower(self._fleet.db, source)
+        reloader = Reloader(self._fleet.db, self._worker.model, follower.load_backend)
         try:
             with serve_metrics(metrics_address, metrics_port, registry, self._health.describe) as metrics_url:
                 self._health.worker = replace(self._worker, metrics_url=metrics_url)
                 with PeriodicThread("heartbeat", _HEARTBEAT_INTERVAL_S, self._health.send_heartbeat):
                     supervisor = Supervisor(reloader.start_backend, self._timeouts.stall_s)
                     try:
-                        self._serve(supervisor, reloader)
+                        self._serve(supervisor, reloader, follower)
                     finally:
                         supervisor.backend.close()
         finally:
@@ -78,7 +80,7 @@ class Service:
             raise UnavailableError(supervisor.fatal_error, code="engine_failed")
         log.info("The worker %s has stopped.", self._worker.name)
 
-    def _serve(self, supervisor: Supervisor, reloader: Reloader) -> None:
+    def _serve(self, supervisor: Supervisor, reloader: Reloader, follower: WeightsFollower) -> None:
         """Build the parts that need a loaded model, start their threads, and run Celery until it stops."""
         _stop_on_signals()
         _exempt_startup_objects_from_gc()
@@ -100,22 +102,24 @@ class Service:
                 self._job_metrics,
                 grace_s=self._timeouts.grace_s,
                 on_chunk_end=sessions.note_finished_jobs,
+                current_weights=lambda: follower.weights,
             )
             feeder = Feeder(fleet, worker, queue, queue_names, redis, lease_manager)
-            self._health.parts = ServingParts(supervisor, lease_manager, reloader)
+            self._health.parts = ServingParts(supervisor, lease_manager, reloader, follower)
 
             def supervise() -> None:
                 supervisor.tick()
                 if supervisor.fatal_error or self._has_idled_too_long(lease_manager):
                     request_stop()
 
-            def check_for_reload() -> None:
+            def check_weights() -> None:
                 reloader.tick(supervisor.backend, lease_manager)
+                follower.tick(supervisor, reloader.has_reloaded)
 
             # The threads stop in reverse order, so the publisher still sends what the lease manager stores last.
             with (
                 PeriodicThread("supervisor", TICK_S, supervise, join_timeout_s=1),
-                PeriodicThread("reloader", _RELOAD_CHECK_INTERVAL_S, check_for_reload, join_timeout_s=0.1),
+                PeriodicThread("reloader", _RELOAD_CHECK_INTERVAL_S, check_weights, join_timeout_s=0.1),
                 PeriodicThread("session cleaner", _SESSION_CHECK_INTERVAL_S, sessions.free_unused, join_timeout_s=1),
                 PeriodicThread("publisher", FRAME_S, publisher.flush),
                 PeriodicThread("lease manager", FRAME_S, lease_manager.tick),

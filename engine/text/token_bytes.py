@@ -24,7 +24,7 @@ _BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 class TokenBytes(dict[int, tuple[int, ...] | None]):
-    """A cache of each token's bytes. They are None if they are just the UTF-8 of the token's text."""
+    """A cache of each token's bytes. They are None for a text without U+FFFD, whose UTF-8 they simply are."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -34,8 +34,7 @@ class TokenBytes(dict[int, tuple[int, ...] | None]):
         self[token] = None
         if INCOMPLETE in text:
             token_bytes = _bytes_of_piece(self._tokenizer.pretrained.convert_ids_to_tokens(token))
-            if token_bytes != text.encode():
-                self[token] = tuple(token_bytes)
+            self[token] = tuple(token_bytes)
         return self[token]
 
 

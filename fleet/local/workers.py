@@ -45,7 +45,7 @@ class LocalWorkers:
         self._model = model
         self._temporary = temporary
         self._engine_flags = engine_flags or {}
-        self._environment = os.environ | settings.as_variables() | _flag_variables(self._engine_flags)
+        self._environment = worker_environment(settings, self._engine_flags)
         self._lock = threading.Lock()
         self.daemons: list[Daemon] = []
         """One for each device, once `start` has been called."""
@@ -105,6 +105,11 @@ class LocalWorkers:
             daemon.start(command, env=self._environment)
 
 
+def worker_environment(settings: Settings, engine_flags: Mapping[str, object]) -> dict[str, str]:
+    """The environment that gives a `worker` command these settings and flags."""
+    return os.environ | settings.as_variables() | _flag_variables(engine_flags)
+
+
 def kept_workers(home: Home) -> list[Daemon]:
     """The workers that `fleet up` has started, for any model."""
     return [Daemon(home, path.name) for path in sorted(home.pids.glob(f"{_PERSISTENT_PREFIX}-*"))]
@@ -125,7 +130,13 @@ def _was_replaced(daemon: Daemon) -> bool:
 
 
 def _flag_variables(engine_flags: Mapping[str, object]) -> dict[str, str]:
-    return {f"TOKENMILL_{name.upper()}": str(value) for name, value in engine_flags.items() if value is not None}
+    if not engine_flags:
+        return {}
+    from fleet.command_line.engine_flags import flag_as_text  # It imports typer, which the library seldom needs.
+
+    return {
+        f"TOKENMILL_{name.upper()}": flag_as_text(value) for name, value in engine_flags.items() if value is not None
+    }
 
 
 def _count_devices(environment: Mapping[str, str]) -> int:

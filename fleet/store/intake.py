@@ -1,7 +1,7 @@
 """Storing a new run with its jobs and chunks. One transaction stores all of it, or none."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy import Connection, text
@@ -9,7 +9,9 @@ from sqlalchemy import Connection, text
 from engine.results import Result
 from fleet.errors import InputError
 from fleet.store.database import Database, lock
-from fleet.store.name_conflict import WorkSummary, name_taken_error
+from fleet.store.existing_runs import ExistingRuns
+from fleet.store.model_version import ModelVersion
+from fleet.store.name_conflict import WorkSummary
 from fleet.store.results import NO_WORKER, JobResult, insert_results
 from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
 
@@ -21,16 +23,10 @@ It is a plain tuple because intake makes one for each of millions of rows.
 
 _DEADLINE = "now() + make_interval(secs => :deadline_s)"
 
-# This finds the run with the name or, if the user chose no name, the newest run of the same work.
-_FIND_EXISTING_RUN = text(f"""
-    SELECT {RUN_COLUMNS}, work, options, seed FROM runs
-    WHERE name = :name OR (work = :work AND NOT :named) ORDER BY work = :work DESC, id DESC LIMIT 1
-""")
-
 # The default priority, 1, is "normal".
 _INSERT_RUN = text(f"""
-    INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at)
-    VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE})
+    INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at, weights)
+    VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE}, :weights)
     RETURNING {RUN_COLUMNS}
 """)
 
@@ -52,7 +48,7 @@ _REPEATED_CUSTOM_IDS = text("""
 """)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class NewRun:
     """A run that is to be stored, without its jobs."""
 
@@ -60,7 +56,7 @@ class NewRun:
     named: bool
     """Whether the user chose the name. If not, any stored run of the same work counts as this run."""
     work: str
-    """A digest of everything that decides the results: the rows, the model, its weights, the options and so on."""
+    """A digest of the rows, the model's name, the options and all else that decides the results, except `version`."""
     model: str
     options: str
     """The run's default options, as JSON."""
@@ -70,6 +66,8 @@ class NewRun:
     priority: int | None = None
     """An index into `PRIORITIES`."""
     deadline_s: float | None = None
+    version: ModelVersion = field(default_factory=ModelVersion)
+    """The model's weights and its workers' settings, as far as they are known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,21 +87,32 @@ def store_run(
 ) -> tuple[StoredRun, bool]:
     """Store the run, and return it with whether it is new.
 
-    If the same work is stored already, only that run's timeout, priority and deadline change. `name_lines` turns line
-    numbers into words for an error message, such as "lines 1 and 3".
+    If the same work is stored already for the same version of the model, only that run's timeout, priority and deadline
+    change. `name_lines` turns line numbers into words for an error message, such as "lines 1 and 3".
     """
     with db.transaction() as connection:
         # If two producers enqueue the same work, or use the same name, the second waits here and finds the first's run.
         lock(connection, f"work:{new.work}")
         lock(connection, f"name:{new.name}")
-        existing = _attach_to_existing_run(connection, new)
-        if existing:
-            return existing, False
-        run = StoredRun.from_row(connection.execute(_INSERT_RUN, asdict(new)).one())
+        existing = ExistingRuns(connection, new.work, new.name if new.named else None, new.version)
+        same_run = existing.same_run()
+        if same_run:
+            connection.execute(_UPDATE_LIMITS_AND_PRIORITY, vars(new) | {"run": same_run.id})
+            return same_run, False
+        existing.refuse_taken_name(WorkSummary(new.model, new.options, new.seed, new.total))
+        columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights}
+        run = StoredRun.from_row(connection.execute(_INSERT_RUN, columns).one())
         for batch in batches:
             _store_batch(connection, run, batch)
         _refuse_repeated_custom_ids(connection, run, name_lines)
+        existing.explain_new_run()
         return run, True
+
+
+def is_stored(db: Database, work: str, name: str | None, version: ModelVersion) -> bool:
+    """Whether `store_run` would find a stored run in place of this one."""
+    with db.transaction() as connection:
+        return ExistingRuns(connection, work, name, version).same_run() is not None
 
 
 def encode_jobs(rows: Iterable[JobRow]) -> str:
@@ -123,18 +132,6 @@ def decode_jobs(encoded: str) -> Iterator[JobRow]:
     for job in lines:
         number, line, custom_id, seed, input_json, request = job.split("\t")
         yield int(number), int(line), custom_id, int(seed), input_json, request or None
-
-
-def _attach_to_existing_run(connection: Connection, new: NewRun) -> StoredRun | None:
-    found = connection.execute(_FIND_EXISTING_RUN, asdict(new)).first()
-    if found is None:
-        return None
-    if found.work != new.work:
-        stored = WorkSummary(found.model, found.options, found.seed, found.total)
-        wanted = WorkSummary(new.model, new.options, new.seed, new.total)
-        raise name_taken_error(new.name, stored, wanted)
-    connection.execute(_UPDATE_LIMITS_AND_PRIORITY, {**asdict(new), "run": found.id})
-    return StoredRun.from_row(found)
 
 
 def _store_batch(connection: Connection, run: StoredRun, batch: EncodedJobs) -> None:

@@ -17,15 +17,16 @@ from fleet.protocol.json_text import to_json
 from fleet.protocol.results import dump_result
 from fleet.store.database import Database
 from fleet.store.results import JobResult, insert_results
+from fleet.store.run_weights import MAY_TAKE_RUN
 from fleet.store.runs import RUN_STATE, RunState
 from fleet.store.workers import LEASE_EXPIRY, STALL_S
 
-# queued -> leased. It matches no row if the ticket is outdated or repeated, if the run is for another model,
-# or if the run is not active.
+# queued -> leased. It matches no row if the ticket is outdated or repeated, if the run is for another model
+# or other weights, or if the run is not active.
 _CLAIM_CHUNK = text(f"""
     UPDATE chunks SET state = 'leased', worker = :worker, attempt = attempt + 1, expires_at = {LEASE_EXPIRY}
     FROM runs WHERE chunks.id = :chunk AND epoch = :epoch AND chunks.state = 'queued'
-        AND runs.id = run_id AND model = :model AND {RUN_STATE} = 'active'
+        AND runs.id = run_id AND model = :model AND {RUN_STATE} = 'active' AND {MAY_TAKE_RUN}
     RETURNING attempt, run_id, name, timeout_s, crashes, recovered, chunks.round,
         extract(epoch FROM now() - chunks.created_at)::float AS waited_s, numbers, cancelled
 """)
@@ -150,10 +151,13 @@ class _WorkerTime:
     has_results: bool = False
 
 
-def claim(db: Database, worker: str, model: str, chunk: int, epoch: int) -> Claim | None:
-    """Lease a ticket's chunk. Return None if the ticket is outdated or repeated, or its run has stopped."""
+def claim(db: Database, worker: str, model: str, chunk: int, epoch: int, weights: str | None = None) -> Claim | None:
+    """Lease a ticket's chunk. Return None if the ticket is outdated or repeated, or its run has stopped.
+
+    With `weights`, which are those that the worker has loaded, it also returns None for a run of any others.
+    """
     with db.transaction(stall_s=STALL_S) as connection:
-        ticket = {"worker": worker, "model": model, "chunk": chunk, "epoch": epoch}
+        ticket = {"worker": worker, "model": model, "chunk": chunk, "epoch": epoch, "weights": weights}
         claimed = connection.execute(_CLAIM_CHUNK, ticket).first()
         if claimed is None:
             return None

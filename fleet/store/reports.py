@@ -50,7 +50,12 @@ _HAS_UNREVIEWED_RESULTS = f"""
 """
 
 # These are the parts of a worker's setup that should be the same for a whole run, with their names in a warning.
-_SHOULD_AGREE = {"revision": "weights", "dtype": "precisions", "template": "chat templates"}
+_SHOULD_AGREE = {
+    "revision": "weights",
+    "dtype": "precisions",
+    "template": "chat templates",
+    "overrides": "--hf-overrides",
+}
 
 _MORE_ROOM = 4  # A retry of answers that were cut off should give them at least this many times their tokens.
 

@@ -46,6 +46,7 @@ Table(
     Column("round", Integer, nullable=False, server_default="0"),  # rises with each retry
     Column("retry_options", Text),  # the options of the last retry
     Column("session", Text),  # see `sessions.py`
+    Column("weights", Text),  # see `run_weights.py`
 )
 
 # A job is one row of the input. The tables with a row for each job have no foreign key to `runs`,
@@ -106,14 +107,14 @@ Table(
     Column("replaced", BigInteger, nullable=False, server_default="0"),  # jobs that a retry took out of this status
 )
 
-# These are counters of the finish reasons and error codes in a run's current results.
+# These are counters of the finish reasons, errors, warnings and so on in a run's current results.
 # A retry takes the results that it replaces away again, by adding negative counts.
 Table(
     "tallies",
     metadata,
     Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
     Column("worker", Text, primary_key=True),
-    Column("kind", Text, primary_key=True),  # finish_reason or error
+    Column("kind", Text, primary_key=True),  # see `fleet/protocol/counters.py`
     Column("label", Text, primary_key=True),
     Column("count", BigInteger, nullable=False),
     Column("example", Text),  # an error's message
@@ -167,6 +168,7 @@ Table(
     Column("hungry", Boolean, nullable=False),
     Column("seen_at", DateTime(timezone=True), nullable=False),
     Column("figures", Text, nullable=False, server_default="{}"),  # the other fields of `Worker`
+    Column("weights", Text),  # see `run_weights.py`
 )
 
 # A reload asks a model's workers to serve other weights. The first worker to load them sets the revision.

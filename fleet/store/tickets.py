@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, text
 
 from fleet.store.database import Database
+from fleet.store.run_weights import WORTH_A_TICKET
 from fleet.store.runs import PRIORITIES, RUN_STATE
 from fleet.store.sessions import PREFERRED_WORKER
 from fleet.store.workers import LEASE_EXPIRY, LEASE_S, LIVE_WORKER, STALL_S
@@ -61,6 +62,7 @@ _RUNS_WITH_PENDING_CHUNKS = text(f"""
         SELECT count(*) FILTER (WHERE state = 'queued') AS queued, count(*) FILTER (WHERE state = 'leased') AS leased
         FROM chunks WHERE run_id = runs.id AND state IN ('queued', 'leased')) AS busy
     WHERE {_ACTIVE_RUN_OF_MODEL} AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id AND state = 'pending')
+        AND {WORTH_A_TICKET}
     ORDER BY priority, id LIMIT {_MAX_RUNS_AT_ONCE}
 """)
 

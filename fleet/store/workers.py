@@ -23,14 +23,14 @@ State = Literal["loading", "ready", "reloading", "draining", "restarting", "stuc
 """An unfit worker cannot load the weights that the fleet serves."""
 
 # These fields of `Worker` have columns of their own. The others are stored together, as JSON in `figures`.
-_COLUMNS = ("name", "model", "pid", "device", "ready", "hungry")
+_COLUMNS = ("name", "model", "pid", "device", "ready", "hungry", "weights")
 
 # A worker's first heartbeat creates its row.
 _RECORD_HEARTBEAT = """
-    INSERT INTO workers (name, model, pid, device, ready, hungry, figures, seen_at)
-    VALUES (%(name)s, %(model)s, %(pid)s, %(device)s, %(ready)s, %(hungry)s, %(figures)s, now())
+    INSERT INTO workers (name, model, pid, device, ready, hungry, weights, figures, seen_at)
+    VALUES (%(name)s, %(model)s, %(pid)s, %(device)s, %(ready)s, %(hungry)s, %(weights)s, %(figures)s, now())
     ON CONFLICT (name) DO UPDATE SET model = excluded.model, device = excluded.device, ready = excluded.ready,
-        hungry = excluded.hungry, figures = excluded.figures, seen_at = now()
+        hungry = excluded.hungry, weights = excluded.weights, figures = excluded.figures, seen_at = now()
 """
 
 # A worker that was killed cannot remove its own row, so those that leave in good order remove old rows too.
@@ -66,6 +66,14 @@ class Worker:
     """The share of its KV cache that is in use."""
     prefix_hit_rate: float = 0.0
     tokens_per_second: float = 0.0
+    weights: str | None = None
+    """The weights that it has loaded. It takes only their runs or, if this is None, any run."""
+    own_weights: str | None = None
+    """The weights that its operator's settings name, which a new run gets."""
+    may_change_commit: bool = False
+    """Whether it loads another commit of its Hub model for a run that belongs to one."""
+    setup: dict[str, str] | None = None
+    """Its settings that change results."""
 
 
 def worker_name(pid: int) -> str:
@@ -90,8 +98,8 @@ def leave(db: Database, worker: Worker) -> None:
 def live_workers(db: Database, model: str | None = None) -> list[Worker]:
     """The workers that are alive, sorted by name: all of them, or those of one model."""
     workers = [
-        Worker(name, served_model, pid, device, ready, hungry, **json.loads(figures))
-        for name, served_model, pid, device, ready, hungry, figures in db.rows(_LIVE_WORKERS)
+        Worker(name, served_model, pid, device, ready, hungry, weights=weights, **json.loads(figures))
+        for name, served_model, pid, device, ready, hungry, weights, figures in db.rows(_LIVE_WORKERS)
     ]
     if model is None:
         return workers

@@ -2,14 +2,17 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from engine.job_warnings import EXPLANATIONS
 from engine.prompts import Chat, Continuation, Prompt, Turns
 from engine.results import Result
-from fleet.command_line.terminal import say, visible
+from fleet.command_line.terminal import visible
 from fleet.protocol.results import JobRecord
+from fleet.wording import plural
 from producer.commands.tables import describe_options
 
 if TYPE_CHECKING:
     from fleet.protocol.jobs import Request
+    from producer.previewing import RenderedJob
 
 
 class _Section(NamedTuple):
@@ -19,12 +22,23 @@ class _Section(NamedTuple):
 
 def print_preview(jobs: list[tuple[str, "Request"]]) -> None:
     for custom_id, request in jobs:
-        sections = _prompt_sections(request.prompt)
-        options = describe_options(request.options.given())
-        if options:
-            sections.append(_Section("options", options))
-        _print_sections(custom_id, sections)
-    say("This was a dry run, so nothing was enqueued.")
+        _print_sections(custom_id, _request_sections(request))
+
+
+def print_rendered(jobs: list["RenderedJob"]) -> None:
+    for job in jobs:
+        sections = _request_sections(job.request)
+        if job.rendered_prompt is not None:
+            size = plural(job.prompt_tokens, "token")
+            if job.truncated_tokens:
+                size += f", after {job.truncated_tokens:,} were cut"
+            sections.append(_Section(f"as the model sees it ({size})", job.rendered_prompt))
+        for code, explanation in EXPLANATIONS.items():
+            if code in job.warnings:
+                sections.append(_Section(f"warning ({code})", explanation))
+        if job.error:
+            sections.append(_Section(f"this job would fail ({job.error.code})", job.error.message))
+        _print_sections(job.custom_id, sections)
 
 
 def print_job(record: JobRecord) -> None:
@@ -37,6 +51,14 @@ def print_job(record: JobRecord) -> None:
     elif record.request_json:
         prompt = Request.loads(record.request_json).prompt
     _print_sections(f"{record.custom_id} ({result.status})", _prompt_sections(prompt) + _answer_sections(result))
+
+
+def _request_sections(request: "Request") -> list[_Section]:
+    sections = _prompt_sections(request.prompt)
+    options = describe_options(request.options.given())
+    if options:
+        sections.append(_Section("options", options))
+    return sections
 
 
 def _prompt_sections(prompt: Prompt | None) -> list[_Section]:

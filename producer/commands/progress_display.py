@@ -19,6 +19,7 @@ _WAITING_FOR: dict[WaitingFor, str] = {
     "worker": "waiting for a worker",
     "worker_start": "starting a worker",
     "model_load": "loading the model",
+    "weights": "waiting for a worker with its weights",
     "resume": "paused",
 }
 

@@ -47,14 +47,15 @@ def run_rows(
     """Generate for every row of a file and write the results. Servers and workers are started if none is running."""
     with command_client(typed_engine_flags(context, engine_flags, request.model)) as client:
         if dry_run:
-            job_display.print_preview(client.preview(request))
+            _dry_run(client, request)
             return
         plan = require_output(plan)
         plan.check_not_an_input(request.source.local_files())
-        run = _submit(client, request)
+        # Only the operator chooses what a worker loads, so a model that only the rows name is not started.
+        start_workers = bool(request.model)
+        run = _submit(client, request, start_workers)
         try:
-            # Only the operator chooses what a worker loads, so a model that only the rows name is not started.
-            run.wait(start_workers=bool(request.model))
+            run.wait(start_workers=start_workers)
         except InputError:
             if run.is_new:  # The model cannot be loaded, and the run's name should be free for the next try.
                 run.delete(only_unstarted=True)
@@ -72,7 +73,7 @@ def enqueue(request: "EnqueueRequest", dry_run: DryRun = False) -> None:
     """Check a file's rows, queue a job for each, and print the run's name. This does not wait for the results."""
     with command_client() as client:
         if dry_run:
-            job_display.print_preview(client.preview(request))
+            _dry_run(client, request)
             return
         run = _submit(client, request)
         print(run.name)
@@ -92,14 +93,25 @@ def count(request: "EnqueueRequest", as_json: AsJson = False) -> None:
         tables.print_count(token_count)
 
 
-def _submit(client: Client, request: "EnqueueRequest") -> Run:
-    run = client.submit(request)
+def _dry_run(client: Client, request: "EnqueueRequest") -> None:
+    if request.model:
+        job_display.print_rendered(client.render(request))
+        say("This was a dry run, so nothing was enqueued.")
+    else:
+        job_display.print_preview(client.preview(request))
+        say("This was a dry run, so nothing was enqueued. With -m MODEL it shows each prompt as the model sees it.")
+
+
+def _submit(client: Client, request: "EnqueueRequest", will_start_workers: bool = False) -> Run:
+    run = client.submit(request, will_start_workers=will_start_workers)
     if run.is_new:
         say(f"Enqueued {plural(run.total, 'job')} as the run {run.name}.")
         return run
     progress = run.status()
     state = f"{progress.state}: {tables.describe_counts(progress.counts)}"
     say(f"The run {run.name} ({state}) has the same work, so nothing was added. To repeat it, give a new --name.")
+    if progress.state == "paused":
+        say(f"To go on with it: producer resume {shlex.quote(run.name)}")
     if progress.ended and progress.counts["succeeded"] < run.total:
         say(f"To redo the jobs that did not succeed: producer retry {shlex.quote(run.name)}")
     return run

@@ -9,18 +9,25 @@ from fleet.queue.celery_queue import Queue
 from fleet.settings import model_name
 from fleet.store.database import Database
 from fleet.store.intake import NewRun, store_run
+from fleet.store.model_version import ModelVersion
 from fleet.store.reloads import wanted_reload
 from fleet.store.runs import PRIORITIES, StoredRun
 from fleet.store.workers import live_workers, served_models
 from producer.intake.chunking import chunked_pages
 from producer.intake.spool import Spool
+from producer.intake.wanted_version import VersionFinder
 from producer.progress import ProgressCallback, ProgressReporter
 
 log = logging.getLogger(__name__)
 
 
-def enqueue(fleet: Fleet, spool: Spool, on_progress: ProgressCallback | None = None) -> tuple[StoredRun, bool]:
-    """Return the run, and whether it is new. Enqueueing the same work again returns the run that exists."""
+def enqueue(
+    fleet: Fleet, spool: Spool, versions: VersionFinder | None = None, on_progress: ProgressCallback | None = None
+) -> tuple[StoredRun, bool]:
+    """Return the run, and whether it is new. Enqueueing the same work again returns the run that exists.
+
+    Without `versions`, nothing is known of the model's version, so a run of any version counts as the same.
+    """
     request = spool.request
     model = model_name(request.model or spool.model_of_rows() or only_served_model(fleet.db))
     work = _work_digest(fleet.db, spool, model)
@@ -35,6 +42,7 @@ def enqueue(fleet: Fleet, spool: Spool, on_progress: ProgressCallback | None = N
         total=spool.total,
         priority=PRIORITIES.index(request.priority) if request.priority else None,
         deadline_s=request.deadline_s,
+        version=versions.find(fleet.db, model, work, request.name) if versions else ModelVersion(),
     )
     worker_count = len(live_workers(fleet.db, model))
     with ProgressReporter(on_progress, "storing", spool.total) as reporter:
@@ -44,7 +52,7 @@ def enqueue(fleet: Fleet, spool: Spool, on_progress: ProgressCallback | None = N
 
 
 def _work_digest(db: Database, spool: Spool, model: str) -> str:
-    """Hash all that decides the results. Stored runs are found by this, so the recipe of the hash must not change."""
+    """Hash all that decides the results except the model's version. Stored runs are found by it, so it must stay."""
     settings = spool.request.row_settings
     digest = spool.digest.copy()
     options_json = json.dumps(settings.defaults.given(), sort_keys=True)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from engine.api import Engine
@@ -11,6 +12,7 @@ from engine.config import ModelInfo
 from engine.errors import EngineError, ModelError
 from fleet.errors import InputError, UnavailableError
 from fleet.wording import plural
+from worker.run_weights import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,24 @@ def translate_engine_errors() -> Iterator[None]:
         raise InputError(str(error), code="cannot_load_model") from error
     except EngineError as error:
         raise UnavailableError(str(error), code="engine_failed") from error
+
+
+def engine_source(model: str, settings: dict[str, Any], cache: Path) -> ModelSource:
+    """Describe how a worker loads the model. A Hub model's branch is resolved to a commit here, once."""
+
+    def load(reloaded_weights: str | None, commit: str | None) -> Engine:
+        revision = commit or settings.get("revision")
+        return load_engine(model, settings | {"weights": reloaded_weights, "revision": revision})
+
+    if Path(model).is_dir():
+        return ModelSource(model, load, cache)
+    from engine.hub import fetch_commit
+
+    with translate_engine_errors():
+        found = fetch_commit(model, settings.get("revision"))
+    if found.warning:
+        log.warning("%s", found.warning)
+    return ModelSource(model, load, cache, found.commit, may_change_commit=not settings.get("revision"))
 
 
 def load_engine(model: str, settings: dict[str, Any]) -> Engine:

@@ -39,6 +39,7 @@ class Supervisor:
         self.stalled_s = 0.0
         """How long the backend has had jobs without making a step."""
         self._may_restart = True
+        self._is_restart_planned = False
         self._crashes_in_a_row = 0
         self._last_step_count = 0
         self._slowest_step_s = 0.0
@@ -50,6 +51,11 @@ class Supervisor:
     def stop_restarting(self) -> None:
         """Start no more backends, because the worker is stopping."""
         self._may_restart = False
+
+    def restart(self) -> None:
+        """Have the next tick replace a backend that has not failed, so that other weights can be loaded."""
+        self._is_restart_planned = True
+        self.backend.close("The engine is restarting with other weights.")
 
     def tick(self) -> None:
         """Replace the backend if it has failed, or close it if it hangs, so that the next tick replaces it."""
@@ -86,8 +92,10 @@ class Supervisor:
         )
 
     def _replace_backend(self) -> None:
-        self._crashes_in_a_row += 1
-        log.error("The engine has failed, and its jobs go back to the queue. %s", self.backend.failure)
+        if not self._is_restart_planned:
+            self._crashes_in_a_row += 1
+            log.error("The engine has failed, and its jobs go back to the queue. %s", self.backend.failure)
+        self._is_restart_planned = False
         self.backend.close()
         if self._crashes_in_a_row >= _MAX_CRASHES_IN_A_ROW:
             cause = f"its engine failed {self._crashes_in_a_row} times in a row without finishing a job"
@@ -98,7 +106,7 @@ class Supervisor:
             replacement = self._start_backend()
             self._run_test_job(replacement)
         except (TokenmillError, EngineError, TimeoutError) as error:
-            self._give_up("its engine failed, and a new one could not run even a two-token test job", error)
+            self._give_up("its engine stopped, and a new one could not run even a two-token test job", error)
             if replacement:
                 replacement.close()
         else:

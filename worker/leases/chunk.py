@@ -18,6 +18,7 @@ from fleet.protocol.jobs import Job
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import failed_result, for_storage, stopped_result
 from fleet.store.leases import ControlMessage, Lease, LeaseUpdate
+from fleet.store.model_version import setup_of
 from fleet.streams.frames import JobStream
 from fleet.streams.publisher import Publisher
 from fleet.wording import plural
@@ -274,11 +275,4 @@ class HeldChunk:
 
 def _describe_setup(info: ModelInfo) -> str:
     """The JSON that records with which weights and settings this worker generated a run's results."""
-    return to_json(
-        {
-            "revision": info.revision,
-            "dtype": info.precision,
-            "template": info.template,
-            "defaults": info.defaults.given(),
-        }
-    )
+    return to_json({**setup_of(info), "defaults": info.defaults.given()})

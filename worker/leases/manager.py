@@ -5,10 +5,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS, Job
-from fleet.store import closing, leases
+from fleet.store import closing, leases, run_weights
 from fleet.store.database import Database
 from fleet.store.runs import read_progress
 from fleet.store.workers import Worker
@@ -32,6 +33,7 @@ class LeaseManager:
 
     Each Celery task calls `run_chunk` on a thread of its own. One periodic thread calls `tick`, which writes for all
     the chunks in one transaction. `on_chunk_end` gets a run's name and the jobs of each chunk that is released.
+    `current_weights` says which runs the worker may take.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class LeaseManager:
         job_metrics: JobMetrics,
         grace_s: float,
         on_chunk_end: Callable[[str, list[Job]], None],
+        current_weights: Callable[[], run_weights.WorkerWeights | None] = lambda: None,
     ) -> None:
         self._db = db
         self._worker = worker
@@ -51,6 +54,7 @@ class LeaseManager:
         self._job_metrics = job_metrics
         self._grace_s = grace_s
         self._on_chunk_end = on_chunk_end
+        self._current_weights = current_weights
         self.tickets_taken = 0
         self.is_paused = True
         """Leasing is paused until the backend's weights are known to be the fleet's, and while they are swapped."""
@@ -105,17 +109,19 @@ class LeaseManager:
     def run_chunk(self, chunk_id: int, epoch: int, on_submitted: Callable[[], None]) -> str:
         """Claim a ticket's chunk and run it. Return a summary for Flower once its jobs are stored or handed back."""
         self.urgent_ticket_waiting = False
+        # The backend is read before the claim, so the jobs cannot reach a later one that has other weights.
+        backend = self._supervisor.backend
         try:
-            claimed = leases.claim(self._db, self._worker.name, self._worker.model, chunk_id, epoch)
+            claimed = self._claim(chunk_id, epoch)
         except UnavailableError:
             self._backoff_until = time.monotonic() + _RENEWAL_INTERVAL_S
             return "The chunk was not claimed, because Postgres cannot be reached. It will be queued again."
         self.tickets_taken += 1
         if claimed is None:
-            return "The ticket was outdated, so nothing was run."
+            return "The ticket was outdated or was for other weights, so nothing was run."
 
         lease, jobs, control = claimed
-        chunk = HeldChunk(lease, jobs, self._supervisor.backend, self._publisher, self._job_metrics)
+        chunk = HeldChunk(lease, jobs, backend, self._publisher, self._job_metrics)
         chunk.apply_control(control)
         with self._lock:
             self._chunks.append(chunk)
@@ -201,6 +207,19 @@ class LeaseManager:
         """Mark the model's runs that have no work left as finished, and announce that on their streams."""
         for run in closing.close_runs(self._db, self._worker.model):
             self._publisher.add_run_end(read_progress(self._db, run))
+
+    def _claim(self, chunk_id: int, epoch: int) -> leases.Claim | None:
+        weights = self._current_weights()
+        loaded = weights.loaded if weights else None
+        claim = partial(leases.claim, self._db, self._worker.name, self._worker.model, chunk_id, epoch, loaded)
+        claimed = claim()
+        if claimed or weights is None:
+            return claimed
+        run_weights.adopt_weights(self._db, self._worker.model, chunk_id, weights.own)
+        if run_weights.turn_down_ticket(self._db, chunk_id, epoch, weights.loaded):
+            self._backoff_until = time.monotonic() + _RENEWAL_INTERVAL_S  # Leave the next ticket to another worker.
+            return None
+        return claim()
 
     def _wait_until_alone(self, chunk: HeldChunk) -> None:
         """Wait for the other chunks to end, so that the next crash can only be this one's doing."""

@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from fleet.store.database import Database
+from fleet.store.model_version import setup_of
 from fleet.store.workers import LEASE_S, State, Worker, beat
 from worker.backends.base import Backend
 from worker.backends.supervisor import Supervisor
 from worker.leases.manager import LeaseManager
 from worker.reloader import Reloader
+from worker.run_weights import WeightsFollower
 
 _THROUGHPUT_SAMPLES = 6
 """The throughput is measured over this many heartbeats."""
@@ -24,6 +26,7 @@ class ServingParts:
     supervisor: Supervisor
     lease_manager: LeaseManager
     reloader: Reloader
+    follower: WeightsFollower
 
 
 class Throughput(NamedTuple):
@@ -66,6 +69,7 @@ class WorkerHealth:
         stats = backend.load
         info = backend.info
         state, trouble = self._state_and_trouble(parts)
+        weights = parts.follower.weights
         return replace(
             self.worker,
             device=info.device,
@@ -81,6 +85,10 @@ class WorkerHealth:
             kv_use=round(stats.used_blocks / info.cache_blocks, 3),
             prefix_hit_rate=round(stats.cached_tokens / max(1, stats.prompt_tokens), 3),
             tokens_per_second=round(self.throughput().tokens_per_second, 1),
+            weights=weights.loaded if weights else None,
+            own_weights=weights.own if weights else None,
+            may_change_commit=parts.follower.may_change_commit,
+            setup=setup_of(info),
         )
 
     def flower_stats(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def test_a_finish_reason_is_found_in_any_choice_and_never_in_the_text(fleet):
 
     def redo(job, round_number):
         considered.append((job.number, round_number))
-        return job.seed, job.request
+        return job.seed, job.request_json
 
     assert open_round(fleet.db, run, RetryFilter(finish_reasons=("length",)), redo, "{}", None) == 2
     assert considered == [(1, 1), (3, 1)]

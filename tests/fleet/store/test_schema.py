@@ -1,21 +1,25 @@
 """The migrations, and opening a store of another version."""
 
+import json
 import subprocess
 import sys
 from contextlib import closing
 from importlib import resources
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from engine.fingerprint import fingerprint
 from fleet.errors import UnavailableError
 from fleet.store.database import Database
 from fleet.store.leases import claim
 from fleet.store.schema import metadata
 from fleet.store.schema_version import SCHEMA_VERSION, migrate_schema
 from fleet.store.tickets import issue_tickets
+from fleet.weights import folder_weights
 
 
 def test_the_migrations_produce_the_declared_schema(fleet):
@@ -70,3 +74,20 @@ def test_a_store_of_the_first_release_opens_whole(site):
         assert claim(db, "w", "m", ticket.chunk, ticket.epoch).jobs[0].snapshot.token_ids == ((4,),)
         site.run("producer", "retry", "old")
         assert site.status("old")["counts"]["failed"] == 0
+
+
+def test_a_run_that_schema_0003_stored_is_found_and_resumed_only_with_its_own_weights(site, tiny):
+    file = site.write([{"prompt": "a"}])
+    with site.servers.in_use(with_redis=True), closing(Database(site.servers.postgres.url)) as db:
+        name = site.run("producer", "enqueue", file, "-m", tiny).stdout
+        setup = json.dumps({"revision": fingerprint(Path(tiny)), "dtype": "float32", "template": "t", "defaults": {}})
+        site.sql("INSERT INTO stints SELECT id, 'w', now(), %s, 1, true FROM runs", setup)
+        for table in ("runs", "workers"):
+            site.sql(f"ALTER TABLE {table} DROP COLUMN weights")
+        site.sql("UPDATE tokenmill_version SET version_num = '0003'")
+
+        again = site.run("producer", "enqueue", file, "-m", tiny)
+        assert again.stdout == name and "nothing was added" in again.stderr
+        ((chunk, epoch),) = site.sql("SELECT id, epoch FROM chunks")
+        assert claim(db, "w", tiny, chunk, epoch, "local-other+weights") is None
+        assert claim(db, "w", tiny, chunk, epoch, folder_weights(tiny, site.settings.cache))

@@ -19,6 +19,7 @@ def test_the_demo_makes_a_dataset_and_leaves_no_process(site):
     results = site.read("out.jsonl")
     assert [row["custom_id"] for row in results] == ["rivers", "tides", "slogans", "code", "batch"]
     assert all(row["status"] == "succeeded" and row["text"] and row["model"] == SMOL for row in results)
+    assert {choice["finish_reason"] for row in results for choice in row["choices"]} == {"stop"}
     assert "River" in results[0]["text"]
     assert len(results[2]["choices"]) == 4
     assert len(results[0]["revision"]) == 40

@@ -1,0 +1,95 @@
+"""Finds the stored run that a new run would repeat. It has the same work, and the same version of the model."""
+
+import logging
+import shlex
+from itertools import count
+from typing import Any
+
+from sqlalchemy import Connection, text
+
+from fleet.errors import InputError
+from fleet.store.model_version import ModelVersion
+from fleet.store.name_conflict import WorkSummary, name_taken_error
+from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
+
+log = logging.getLogger(__name__)
+
+# This gives the run with the name or, if the user chose no name, the runs of the same work, with the newest first.
+_CANDIDATES = text(f"""
+    SELECT {RUN_COLUMNS}, work, options, seed, weights, finished_at IS NULL AND {RUN_STATE} = 'active' AS is_active,
+           ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id AND has_results) AS setups
+    FROM runs WHERE name = :name OR (work = :work AND CAST(:name AS text) IS NULL) ORDER BY id DESC
+""")
+
+_PAUSE_RUN = text("UPDATE runs SET state = 'paused' WHERE id = :run AND state = 'active'")
+
+_IS_NAME_TAKEN = text("SELECT EXISTS (SELECT FROM runs WHERE name = :name)")
+
+
+class ExistingRuns:
+    """The stored runs that a new run is compared with. `name` is the one that the user chose, if any."""
+
+    def __init__(self, connection: Connection, work: str, name: str | None, version: ModelVersion) -> None:
+        self._connection = connection
+        self._work = work
+        self._name = name
+        self._version = version
+        self._candidates = connection.execute(_CANDIDATES, {"work": work, "name": name}).all()
+
+    def same_run(self) -> StoredRun | None:
+        for run in self._candidates:
+            if run.work == self._work and not self._difference(run):
+                return StoredRun.from_row(run)
+        return None
+
+    def refuse_taken_name(self, new: WorkSummary) -> None:
+        """Raise InputError if the user's name belongs to another run."""
+        if self._name is None or not self._candidates:
+            return
+        (run,) = self._candidates
+        if run.work != self._work:
+            raise name_taken_error(self._name, WorkSummary(run.model, run.options, run.seed, run.total), new)
+        raise InputError(
+            f"A run called {self._name!r} exists already. It has the same rows, but {self._difference(run)}."
+            " Choose another --name, or delete the stored run with `producer delete`.",
+            code="run_name_taken",
+        )
+
+    def free_name(self, name: str) -> str:
+        """Return `name`, with a number after it if another run has it."""
+        for number in count(1):
+            candidate = name if number == 1 else f"{name}-{number}"
+            if not self._connection.scalar(_IS_NAME_TAKEN, {"name": candidate}):
+                break
+        return candidate
+
+    def explain_new_run(self) -> None:
+        """Say why the same rows make a new run, and keep the new run's workers from finishing the earlier ones."""
+        if self._candidates:
+            closest = min(self._candidates, key=lambda run: self._version.has_other_weights_than(_version_of(run)))
+            log.info(
+                "This is a new run. The run %s has the same rows, but %s.", closest.name, self._difference(closest)
+            )
+        for run in self._candidates:
+            if not run.is_active:
+                continue
+            name = shlex.quote(run.name)
+            if self._version.has_other_weights_than(_version_of(run)):
+                log.warning(
+                    "The unfinished run %s goes on only with its own weights. See producer status %s", name, name
+                )
+            else:
+                self._connection.execute(_PAUSE_RUN, {"run": run.id})
+                log.warning(
+                    "The unfinished run %s is now paused, so that it gets no results with other settings."
+                    " To go on with it: producer resume %s",
+                    name,
+                    name,
+                )
+
+    def _difference(self, run: Any) -> str | None:
+        return self._version.difference_from(_version_of(run))
+
+
+def _version_of(run: Any) -> ModelVersion:
+    return ModelVersion.of_stored_run(run.weights, run.setups)

@@ -1,0 +1,76 @@
+"""Ties each run to one set of weights, so that no other weights generate for it. `fleet/weights.py` names them.
+
+A run gets its weights at enqueue if they are known by then, and otherwise from the first worker that is offered one of
+its chunks. Sessions have none. After a `fleet reload` the operator has chosen the weights of all the model's runs, so
+its workers name no weights, and take any run.
+"""
+
+from typing import NamedTuple
+
+from fleet.store.database import Database
+from fleet.store.runs import RUN_STATE, StoredRun
+from fleet.store.sessions import NOT_A_SESSION
+from fleet.store.workers import LIVE_WORKER
+
+
+class WorkerWeights(NamedTuple):
+    """Which runs a worker may take."""
+
+    loaded: str
+    """The weights that it generates with."""
+    own: str
+    """The weights that its operator's settings name. A run that has no weights yet gets these."""
+
+
+MAY_TAKE_RUN = f"(CAST(:weights AS text) IS NULL OR starts_with(:weights, runs.weights) OR NOT ({NOT_A_SESSION}))"
+"""SQL for whether a worker that has loaded `:weights` may take a run's chunks."""
+
+_READY_WORKERS = f"SELECT FROM workers WHERE model = runs.model AND ready AND {LIVE_WORKER}"
+
+WORTH_A_TICKET = f"""(
+    runs.weights IS NULL OR NOT EXISTS ({_READY_WORKERS})
+    OR EXISTS ({_READY_WORKERS} AND coalesce(starts_with(workers.weights, runs.weights), true)))"""
+"""SQL for whether to issue a run's tickets. That is pointless only if every ready worker would turn them down."""
+
+# Only the first worker's weights count.
+_ADOPT_WEIGHTS = f"""
+    UPDATE runs SET weights = %(weights)s
+    WHERE id = (SELECT run_id FROM chunks WHERE id = %(chunk)s) AND model = %(model)s AND weights IS NULL
+        AND {NOT_A_SESSION}
+"""
+
+# queued -> pending. The chunk gets a new ticket at once, instead of when this one lapses.
+_TURN_DOWN_TICKET = """
+    UPDATE chunks SET state = 'pending' FROM runs
+    WHERE chunks.id = %(chunk)s AND epoch = %(epoch)s AND chunks.state = 'queued'
+        AND runs.id = run_id AND NOT starts_with(%(weights)s, runs.weights)
+    RETURNING chunks.id
+"""
+
+_WEIGHTS_OF_ACTIVE_RUNS = f"""
+    SELECT weights FROM runs
+    WHERE model = %(model)s AND finished_at IS NULL AND {RUN_STATE} = 'active' AND weights IS NOT NULL
+    GROUP BY weights ORDER BY min(priority), min(id)
+"""
+
+_WEIGHTS_OF_RUN = "SELECT weights FROM runs WHERE id = %(run)s"
+
+
+def adopt_weights(db: Database, model: str, chunk: int, weights: str) -> None:
+    """Tie the chunk's run to these weights, unless it has some."""
+    db.rows(_ADOPT_WEIGHTS, model=model, chunk=chunk, weights=weights)
+
+
+def turn_down_ticket(db: Database, chunk: int, epoch: int, loaded: str) -> bool:
+    """Give a ticket back if its run belongs to other weights than `loaded`. Return whether it does."""
+    return bool(db.rows(_TURN_DOWN_TICKET, chunk=chunk, epoch=epoch, weights=loaded))
+
+
+def weights_of_active_runs(db: Database, model: str) -> list[str]:
+    """The weights that the model's unfinished runs need, with the most urgent first."""
+    return db.column(_WEIGHTS_OF_ACTIVE_RUNS, model=model)
+
+
+def weights_of_run(db: Database, run: StoredRun) -> str | None:
+    found: list[str | None] = db.column(_WEIGHTS_OF_RUN, run=run.id)
+    return found[0] if found else None

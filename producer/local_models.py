@@ -1,0 +1,64 @@
+"""Asks about a model's files on this machine: their weights, and what its tokenizer makes of prompts.
+
+That needs transformers, which the producer never imports, so hidden `worker` commands do it in a child process.
+"""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from fleet.errors import InputError, UnavailableError
+from fleet.local.daemon import own_command
+from fleet.local.workers import worker_environment
+from fleet.settings import Settings
+from fleet.weights import folder_weights
+
+_MOST_ERROR_CHARACTERS = 1000
+
+
+class LocalModels:
+    """The answers hold for workers that would be started with these settings and engine flags."""
+
+    def __init__(self, settings: Settings, engine_flags: Mapping[str, object] | None) -> None:
+        self._settings = settings
+        self._engine_flags = engine_flags or {}
+
+    def folder_weights(self, model: str) -> str | None:
+        return folder_weights(model, self._settings.cache)
+
+    def describe_setup(self, model: str) -> dict[str, str]:
+        """Return the revision, the precision and the chat template that a worker would generate with."""
+        (setup,) = self._ask("describe", model, [])
+        return dict(setup)
+
+    def measure(self, model: str, requests_json: Iterable[str]) -> Iterator[Any]:
+        """Yield the context's length, and then for each request its prompt's and answers' tokens, or its error."""
+        return self._ask("measure", model, requests_json)
+
+    def render(self, model: str, requests_json: Iterable[str]) -> Iterator[dict[str, Any]]:
+        """Yield for each request its prompt as the model would see it, or its error."""
+        return self._ask("render", model, requests_json)
+
+    def _ask(self, subcommand: str, model: str, lines: Iterable[str]) -> Iterator[Any]:
+        """Give a `worker` command lines on stdin, yield the JSON lines that it prints, and raise its error if any."""
+        command = own_command("worker", subcommand, f"--model={model}")
+        environment = worker_environment(self._settings, self._engine_flags)
+        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as log:
+            stdin.writelines(f"{line}\n".encode() for line in lines)
+            stdin.seek(0)
+            with subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=log, env=environment) as child:
+                try:
+                    yield from map(json.loads, child.stdout or ())
+                except BaseException:
+                    child.kill()
+                    raise
+            if not child.returncode:
+                return
+            log.seek(0)
+            _, _, last_error = log.read().decode(errors="replace").rpartition("Error: ")
+        message = last_error.strip()[-_MOST_ERROR_CHARACTERS:]
+        if child.returncode == InputError.exit_status:
+            raise InputError(message, code="invalid_model")
+        raise UnavailableError(message, code="count_failed")

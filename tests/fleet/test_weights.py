@@ -1,0 +1,53 @@
+"""A folder's weights get a name that changes with any byte of the model, and with nothing else."""
+
+import os
+import shutil
+
+import pytest
+
+from engine.fingerprint import fingerprint
+from fleet import weights
+from fleet.weights import folder_weights, has_weights
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "checkpoint"
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    (folder / "model.safetensors").write_bytes(bytes(1 << 20))
+    return folder
+
+
+def test_a_change_that_the_samples_miss_and_that_keeps_the_files_time_gives_another_name(folder, tmp_path):
+    before = folder_weights(str(folder), tmp_path)
+    revision = fingerprint(folder)
+    status = (folder / "model.safetensors").stat()
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(5000)
+        file.write(b"\1")
+    os.utime(folder / "model.safetensors", ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert fingerprint(folder) == revision
+    assert not has_weights(folder_weights(str(folder), tmp_path), before)
+
+
+def test_the_template_counts_and_other_files_and_the_path_do_not(folder, tmp_path):
+    before = folder_weights(str(folder), tmp_path)
+    (folder / "trainer_state.json").write_text("{}")
+    (folder / "optimizer.pt").write_text("state")
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert folder_weights(str(folder), tmp_path) == folder_weights(str(copy), tmp_path) == before
+    (folder / "chat_template.jinja").write_text("{{ messages[0] }}")
+    assert folder_weights(str(folder), tmp_path) != before
+
+
+def test_the_files_are_read_only_once(folder, tmp_path, monkeypatch):
+    name = folder_weights(str(folder), tmp_path)
+    monkeypatch.delattr(weights, "_digest_of_files")
+    assert folder_weights(str(folder), tmp_path) == name
+    assert has_weights(name, fingerprint(folder))
+
+
+def test_a_hub_name_is_no_folder(tmp_path):
+    assert folder_weights("org/name", tmp_path) is None

@@ -1,0 +1,113 @@
+"""Keeps the worker on the weights that the waiting runs belong to, as far as its operator's settings allow.
+
+A run can never make a worker load another model. A folder's worker loads only what is in that folder. A Hub model's
+worker may load another commit of the same repository, unless the operator has named a revision.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleet.errors import InputError, UnavailableError
+from fleet.store.database import Database
+from fleet.store.run_weights import WorkerWeights, weights_of_active_runs
+from fleet.weights import folder_weights, has_weights, is_commit
+from worker.backends.base import Backend
+from worker.backends.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_CHANGED_WHILE_LOADING = "unknown"
+"""No run belongs to weights of this name, so a worker that has them loads the folder again."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    """Where the operator's model is, and how to load it."""
+
+    model: str
+    load: Callable[[str | None, str | None], Backend]
+    """Starts a backend. It takes the weights of a `fleet reload`, if there was one, and the model's Hub commit."""
+    cache: Path
+    commit: str | None = None
+    """For a Hub model, the commit that the operator's settings named when the worker started."""
+    may_change_commit: bool = False
+
+
+class WeightsFollower:
+    """Chooses the weights of each new backend, and asks for a new backend when only other weights have work."""
+
+    def __init__(self, db: Database, source: ModelSource) -> None:
+        self._db = db
+        self._source = source
+        self._wanted: list[str] = []
+        self._unloadable: set[str] = set()
+        self._has_started = False
+        self.may_change_commit = source.may_change_commit
+        self.weights: WorkerWeights | None = None
+        """This is None after a `fleet reload`, which decides the weights of every run."""
+
+    def load_backend(self, reloaded_weights: str | None) -> Backend:
+        """Start a backend. Only the first call reads Postgres, so a crash can be mended while that is unreachable."""
+        if not self._has_started:
+            self._wanted = weights_of_active_runs(self._db, self._source.model)
+            self._has_started = True
+        if reloaded_weights:
+            self.weights = None
+            return self._source.load(reloaded_weights, self._source.commit)
+        if self._source.commit:
+            return self._load_commit(self._source.commit)
+        return self._load_folder()
+
+    def tick(self, supervisor: Supervisor, has_reloaded: bool) -> None:
+        if has_reloaded:
+            self.weights = None
+        if self.weights is None or supervisor.backend.failure:
+            return
+        self._wanted = weights_of_active_runs(self._db, self._source.model)
+        if not self._wanted or self._is_wanted(self.weights.loaded) or not supervisor.backend.idle:
+            return
+        other: str | None
+        if self._source.commit:
+            other = self._wanted_commit(self._source.commit)
+        else:
+            other = folder_weights(self._source.model, self._source.cache)
+        if other and self._is_wanted(other):
+            log.info("The waiting runs belong to the weights %s, so the worker restarts its engine with those.", other)
+            supervisor.restart()
+
+    def _is_wanted(self, weights: str) -> bool:
+        return any(has_weights(weights, wanted) for wanted in self._wanted)
+
+    def _wanted_commit(self, own: str) -> str:
+        """The commit of the most urgent run that this worker may serve, or else its own."""
+        for wanted in self._wanted:
+            may_load = self.may_change_commit and is_commit(wanted) and wanted not in self._unloadable
+            if wanted == own or may_load:
+                return wanted
+        return own
+
+    def _load_commit(self, own: str) -> Backend:
+        commit = self._wanted_commit(own)
+        if commit != own:
+            log.info("An unfinished run belongs to revision %s, so the worker loads that and not %s.", commit, own)
+        try:
+            backend = self._source.load(None, commit)
+        except (InputError, UnavailableError) as error:
+            if commit == own:
+                raise
+            log.error("The worker cannot load revision %s, so it leaves that revision's runs alone. %s", commit, error)
+            self._unloadable.add(commit)
+            return self._load_commit(own)
+        self.weights = WorkerWeights(loaded=commit, own=own)
+        return backend
+
+    def _load_folder(self) -> Backend:
+        before = folder_weights(self._source.model, self._source.cache)
+        backend = self._source.load(None, None)
+        after = folder_weights(self._source.model, self._source.cache)
+        own = after or backend.info.revision
+        loaded = own if before == after else _CHANGED_WHILE_LOADING
+        self.weights = WorkerWeights(loaded, own)
+        return backend
