@@ -28,8 +28,8 @@ from engine.core.messages import Sampling, Submit
 from engine.core.scheduler import Scheduler
 from engine.kernels.inputs import SamplingBatch
 from engine.kernels.reference import Kernels
+from engine.model.layers.body_and_head import Network
 from engine.model.layers.kv_cache import KvCache, PagedPass
-from engine.model.layers.network import Network
 from engine.model.paged.runner import Limits, PagedRunner
 from engine.options import Options
 from engine.results import Delta

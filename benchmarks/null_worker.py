@@ -18,7 +18,7 @@ from fleet.connection import connect
 from fleet.settings import Settings
 from worker.backends.base import Event
 from worker.run_weights import ModelSource
-from worker.service import Service, Timeouts
+from worker.service import Timeouts, WorkerService
 
 _TEXT = "A null engine always gives this answer, which is as long as a short real one would be, more or less."
 _CHOICE = Choice(index=0, text=_TEXT, finish_reason="stop", token_ids=())
@@ -99,7 +99,7 @@ def main() -> None:
     settings = Settings.from_environment()
     source = ModelSource("null", lambda weights, commit: NullBackend(), settings.cache)
     with connect(settings) as fleet:
-        service = Service(fleet, "null", Timeouts())
+        service = WorkerService(fleet, "null", Timeouts())
         service.run(source, "127.0.0.1", _ANY_FREE_PORT)
 
 

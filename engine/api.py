@@ -34,7 +34,7 @@ from engine.text.tokenizer_loading import fit_tokenizer
 log = logging.getLogger(__name__)
 
 _SLOTS_PER_WAITING_SEQUENCE = 8
-"""The engine wants more jobs until one sequence waits for every so many slots in the batch."""
+"""The engine wants more jobs while its backlog is at most `max_sequences` divided by this."""
 
 
 class Engine:
@@ -217,7 +217,7 @@ class Engine:
             log.warning(warning)
 
     def _send_job(self, spec: Submit) -> None:
-        """The caller must hold `_condition`."""
+        """Send a job to the step loop, and count its sequences. The caller must hold `_condition`."""
         self._submitted_sequences += len(spec.choices)
         self._step_loop.send(spec)
 

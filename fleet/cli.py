@@ -1,8 +1,8 @@
 """The `fleet` command: its subcommands, and the examples that their --help shows."""
 
 from fleet.command_line.terminal import examples, new_app, run_app
+from fleet.commands.maintenance import env, flower, logs, migrate
 from fleet.commands.reload import reload
-from fleet.commands.servers import env, flower, logs, migrate
 from fleet.commands.status import status
 from fleet.commands.up_and_down import down, up
 

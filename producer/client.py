@@ -143,7 +143,7 @@ class Client:
         return run
 
     def submit(self, order: "EnqueueRequest", *, will_start_workers: bool = False) -> Run:
-        """Do what `enqueue` does, with its arguments gathered in one value.
+        """Queue the rows that `order` describes. Both `enqueue` and the commands call this.
 
         `will_start_workers` says that `Run.wait(start_workers=True)` follows. A stored run then counts as the same
         only if it was generated as those workers would generate it.

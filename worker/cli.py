@@ -93,7 +93,7 @@ def start(
     with translate_engine_errors():
         under_torchrun = join_torchrun(flags.stages)
     settings = Settings.from_environment()
-    from worker.service import Service, Timeouts  # It is slow to import, and the other commands do not need it.
+    from worker.service import Timeouts, WorkerService  # It is slow to import, and the other commands do not need it.
 
     timeouts = Timeouts(
         grace_s=parse_duration(grace) or 0, idle_s=parse_duration(exit_when_idle), stall_s=parse_duration(stall_timeout)
@@ -105,7 +105,7 @@ def start(
             device = reservations.enter_context(reserve_devices(settings.cache, flags.stages, flags.strict))
 
         source = engine_source(model, engine_settings | {"device": device}, settings.cache)
-        Service(fleet, model, timeouts).run(source, metrics_address, metrics_port)
+        WorkerService(fleet, model, timeouts).run(source, metrics_address, metrics_port)
 
 
 @app.command(epilog=examples(f"worker warm -m {_EXAMPLE_MODEL}"))

@@ -48,7 +48,7 @@ class Timeouts:
     stall_s: float | None = None
 
 
-class Service:
+class WorkerService:
     """One worker process, which serves one model."""
 
     def __init__(self, fleet: Fleet, model: str, timeouts: Timeouts) -> None:

@@ -120,7 +120,7 @@ def profile_step(machine: Machine, case: Case) -> None:
 def _to_submit(job_id: int, job: Job) -> Submit:
     sampling = Sampling(temperature=job.temperature, top_k=0, top_p=job.top_p, seed=job_id)
     choices = tuple((index, ()) for index in range(job.n))
-    return Submit(job_id, job.prompt, choices, sampling, job.max_tokens, eos_token_ids=frozenset())
+    return Submit(job_id, job.prompt, choices, sampling, job.max_tokens, ending_token_ids=frozenset())
 
 
 def _run_step(scheduler: Scheduler, runner: Any) -> Step:

@@ -9,7 +9,7 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import NamedTuple
 
-from engine.core.messages import Beams, Scores, Submit
+from engine.core.messages import Beams, PositionLogprobs, Submit
 
 _by_score = attrgetter("score")
 
@@ -37,7 +37,7 @@ class BeamSearch:
         self._finished: list[_Beam] = []
         self._candidates: list[_Candidate] = []
 
-    def add(self, scores: Scores) -> None:
+    def add(self, scores: PositionLogprobs) -> None:
         """Take the best continuations of one running beam."""
         beam = self._running[scores.choice]
         for logprob, token in zip(scores.top_logprobs, scores.top_ids, strict=True):
@@ -55,7 +55,7 @@ class BeamSearch:
         self._running = []
         for rank, candidate in enumerate(candidates):
             output = (*candidate.beam.output, candidate.token)
-            if candidate.token not in self._spec.eos_token_ids and length < self._spec.max_tokens:
+            if candidate.token not in self._spec.ending_token_ids and length < self._spec.max_tokens:
                 self._running.append(_Beam(candidate.score, output))
             elif rank < width:
                 self._finished.append(_Beam(self._with_length_penalty(candidate.score, length), output))

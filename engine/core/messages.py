@@ -74,7 +74,7 @@ class Submit:
     """The index of each choice to generate, with the output that it has already."""
     sampling: Sampling
     max_tokens: int
-    eos_token_ids: frozenset[int]
+    ending_token_ids: frozenset[int]
     timeout_s: float | None = None
     elapsed_s: float = 0.0
     """How much of the timeout the job has already used, in earlier turns or before it was suspended."""
@@ -130,7 +130,7 @@ PROMPT = -1
 """Stands in place of a choice's index in the scores of a prompt's tokens."""
 
 
-class Scores(NamedTuple):
+class PositionLogprobs(NamedTuple):
     """The log-probability of the token at a position, and those of the likeliest tokens there."""
 
     job_id: int
@@ -141,7 +141,7 @@ class Scores(NamedTuple):
     top_logprobs: tuple[float, ...]
 
 
-class Fault(NamedTuple):
+class ConstraintFailure(NamedTuple):
     """Says why a choice cannot go on."""
 
     job_id: int
@@ -149,7 +149,7 @@ class Fault(NamedTuple):
     message: str
 
 
-Note = Scores | Fault
+Note = PositionLogprobs | ConstraintFailure
 """What a step yields besides its tokens."""
 
 EndCause = Literal["finished", "timeout", "aborted"]

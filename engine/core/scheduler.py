@@ -14,9 +14,9 @@ from engine.core.messages import (
     EndCause,
     Ended,
     Note,
+    PositionLogprobs,
     Report,
     SchedulerStats,
-    Scores,
     Submit,
 )
 from engine.core.sequence import ScheduledJob, Sequence, int_array
@@ -35,8 +35,8 @@ class Scheduler:
     """Plans steps, takes their sampled tokens, and reports what has happened to each job.
 
     `plan` may be called again before `apply`, which takes the steps' tokens in the order in which they were planned.
-    `StepPlanner` describes `step_tokens`, `paged` and `micro_batches`. A `free_rows` above 0 turns on speculative
-    decoding, and `NgramSpeculator` describes it.
+    `StepPlanner` describes `step_tokens`, `paged` and `micro_batches`. `free_rows` is how many tokens a step can
+    compute in the time that reading the weights takes anyway. Speculative decoding fills them, and 0 turns it off.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Scheduler:
             if not sequence.got_first_token:
                 sequence.got_first_token = True
                 sequence.job.record_first_token(self._clock())
-            if token in sequence.eos_token_ids or len(tokens) == sequence.max_length:
+            if token in sequence.ending_token_ids or len(tokens) == sequence.max_length:
                 self._finish_sequence(sequence)
 
     def expire(self) -> None:
@@ -153,13 +153,13 @@ class Scheduler:
         """Queue a sequence for each of `outputs`, which are indexes with their output so far."""
         spec = job.spec
         prompt = int_array(spec.prompt)
-        eos_token_ids = _interned(spec.eos_token_ids)
+        ending_token_ids = _interned(spec.ending_token_ids)
         for index, output in outputs:
             # A beam's sequence ends after one more token.
             max_tokens = len(output) + 1 if job.beam_search else spec.max_tokens
             tokens = prompt + int_array(output)
             max_length = len(prompt) + max_tokens
-            job.unfinished[index] = Sequence(job, index, tokens, max_length, spec.job_id, eos_token_ids)
+            job.unfinished[index] = Sequence(job, index, tokens, max_length, spec.job_id, ending_token_ids)
         if urgent:
             self._kv_cache.waiting.extendleft(reversed(job.unfinished.values()))
         else:
@@ -182,7 +182,7 @@ class Scheduler:
         job = self._jobs.get(note.job_id)
         if job is None:
             return
-        if job.beam_search and isinstance(note, Scores) and note.choice != PROMPT:
+        if job.beam_search and isinstance(note, PositionLogprobs) and note.choice != PROMPT:
             job.record_first_token(self._clock())
             job.beam_search.add(note)
             self._finish_sequence(job.unfinished[note.choice])

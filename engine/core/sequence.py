@@ -71,7 +71,7 @@ class Sequence:
     max_length: int
     # These two are copied from the job, because they are read for every token.
     job_id: int
-    eos_token_ids: frozenset[int]
+    ending_token_ids: frozenset[int]
     computed: int = 0
     """How many tokens have their keys and values in `blocks`."""
     pending: int = 0

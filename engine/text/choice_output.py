@@ -16,7 +16,7 @@ class ChoiceOutput:
 
     __slots__ = (
         "_detokenizer",
-        "_eos_token_ids",
+        "_ending_token_ids",
         "_has_stop_strings",
         "_max_tokens",
         "_parser",
@@ -35,7 +35,7 @@ class ChoiceOutput:
         self.index = index
         self.token_ids = array("i")
         self.finish_reason: FinishReason | None = None
-        self._eos_token_ids = spec.eos_token_ids
+        self._ending_token_ids = spec.ending_token_ids
         self._max_tokens = spec.max_tokens
         self._texts: list[str] = []
         self._text_length = 0
@@ -59,7 +59,7 @@ class ChoiceOutput:
     def add(self, token: int) -> Delta | None:
         """Take the next token, and return the text that it lets the caller see, if any."""
         self.token_ids.append(token)
-        is_eos = token in self._eos_token_ids
+        is_eos = token in self._ending_token_ids
         if is_eos and not self.stop_filter.includes_stop:
             return self.finish("stop", self._flush(self._special_text(token)))
         if self._parser:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.core.messages import Ended, Note, Scores, Submit
+from engine.core.messages import Ended, Note, PositionLogprobs, Submit
 from engine.errors import EngineError, RequestError
 from engine.results import Choice, Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
 from engine.text.choice_output import ChoiceOutput, ChoiceOutputWithTokens
@@ -54,7 +54,7 @@ class Generation:
 
     def add_note(self, note: Note) -> bool:
         """Take log-probabilities or a fault. Returns whether the job has failed, and must be aborted."""
-        if isinstance(note, Scores):
+        if isinstance(note, PositionLogprobs):
             self._logprobs.add(note)
         elif not self._outputs[note.choice].finish_reason:
             self._error = RequestError(note.message, "invalid_constraint")

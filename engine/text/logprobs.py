@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from engine.core.messages import PROMPT, Scores
+from engine.core.messages import PROMPT, PositionLogprobs
 from engine.results import Alternative, SavedScore, TokenLogprob
 from engine.text.token_bytes import token_bytes_of
 from engine.text.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ class LogprobsCollector:
         self._token_bytes = token_bytes_of(tokenizer)
         self._scores: dict[int, dict[int, SavedScore]] = defaultdict(dict)  # by choice, and then by position
 
-    def add(self, note: Scores) -> None:
+    def add(self, note: PositionLogprobs) -> None:
         self._scores[note.choice][note.position] = (note.logprob, note.top_ids, note.top_logprobs)
 
     def restore(self, choice: int, scores: Sequence[SavedScore]) -> None:

@@ -62,7 +62,7 @@ def resolve_tokens(
         choices=tuple((index, ()) for index in range(options.n)),
         sampling=_sampling(given, options),
         max_tokens=max_tokens,
-        eos_token_ids=ending_token_ids,
+        ending_token_ids=ending_token_ids,
         timeout_s=options.timeout_s,
         logits_options=_logits_options(options, constraint),
         beams=_beams(options, ending_token_ids),

@@ -28,12 +28,12 @@ class Queue:
         self._redis_url = redis_url
         self._model = model
 
-    def top_up(self, waiting: list[tuple[int, int]] | None = None) -> None:
-        """Issue as many tickets as the queue has room for, and publish them. See `issue_tickets` for `waiting`.
+    def top_up(self, tickets_in_redis: list[tuple[int, int]] | None = None) -> None:
+        """Issue as many tickets as the queue has room for, and publish them. `issue_tickets` explains the argument.
 
         Tickets are committed before they are published, so one that is lost on the way lapses and is issued again.
         """
-        for ticket in issue_tickets(self._db, self._model, waiting):
+        for ticket in issue_tickets(self._db, self._model, tickets_in_redis):
             self._publish(ticket)
 
     def _publish(self, ticket: Ticket) -> None:

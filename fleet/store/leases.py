@@ -98,8 +98,8 @@ class Lease:
     timeout_s: float | None
     crashes: int
     """How many engines have crashed while they held these jobs."""
-    recovered: bool
-    """Whether the chunk was urgent, as one is that was taken back from a dead worker."""
+    urgent: bool
+    """Whether the chunk goes first, as a dead worker's or a session's does. Its column is called `recovered`."""
     round: int
     """The run's retry round that the jobs belong to."""
     waited_s: float
@@ -170,7 +170,7 @@ def claim(db: Database, worker: str, model: str, chunk: int, epoch: int, weights
         run=claimed.name,
         timeout_s=claimed.timeout_s,
         crashes=claimed.crashes,
-        recovered=claimed.recovered,
+        urgent=claimed.recovered,
         round=claimed.round,
         waited_s=claimed.waited_s,
     )

@@ -16,7 +16,7 @@ from fleet.store.runs import PRIORITIES, RUN_STATE
 from fleet.store.sessions import PREFERRED_WORKER
 from fleet.store.workers import LEASE_EXPIRY, LEASE_S, LIVE_WORKER, STALL_S
 
-_URGENT_LANE = 0
+URGENT_LANE = 0
 _LANES_PER_PRIORITY = 2
 
 LANES = 1 + _LANES_PER_PRIORITY * len(PRIORITIES)
@@ -91,7 +91,7 @@ class Ticket:
     """The worker into whose own queue the ticket goes, or None for the model's queue."""
 
 
-class _WaitingRun(NamedTuple):
+class _RunWithPendingChunks(NamedTuple):
     """A run that has pending chunks."""
 
     id: int
@@ -111,51 +111,53 @@ class _IssuedTicket(NamedTuple):
     """Its position among the new tickets of its run."""
 
 
-def issue_tickets(db: Database, model: str, waiting: list[tuple[int, int]] | None = None) -> list[Ticket]:
+def issue_tickets(db: Database, model: str, tickets_in_redis: list[tuple[int, int]] | None = None) -> list[Ticket]:
     """Fill the model's window of tickets, unless another process is doing so. The caller publishes them, in this order.
 
-    Runs of one priority get equal shares of the window, and so of the fleet. `waiting` is the chunk and the epoch of
-    each ticket that is in Redis. If it is given, chunks whose ticket or lease has lapsed are taken back first.
+    Runs of one priority get equal shares of the window, and so of the fleet. `tickets_in_redis` has the chunk and
+    the epoch of each ticket that is there. If it is given, chunks whose ticket or lease has lapsed are taken back.
     """
     issued: list[_IssuedTicket] = []
     with db.transaction(stall_s=STALL_S) as connection:
         if not connection.scalar(_TRY_LOCK_MODEL, {"model": model}):
             return []
-        if waiting is not None:
-            _reclaim_lapsed_chunks(connection, model, waiting)
-        runs = [_WaitingRun._make(row) for row in connection.execute(_RUNS_WITH_PENDING_CHUNKS, {"model": model})]
+        if tickets_in_redis is not None:
+            _reclaim_lapsed_chunks(connection, model, tickets_in_redis)
+        runs = [
+            _RunWithPendingChunks._make(row) for row in connection.execute(_RUNS_WITH_PENDING_CHUNKS, {"model": model})
+        ]
         runs_by_priority = Counter(run.priority for run in runs)
         for run in runs:
             window = _TICKETS_PER_WORKER * max(1, run.workers)
             share = max(_MIN_TICKETS_PER_RUN, window // runs_by_priority[run.priority])
             room = max(0, share - run.queued)
             # Chunks that were just taken back may be urgent, and those get a ticket even if there is no room.
-            if room or waiting is not None:
+            if room or tickets_in_redis is not None:
                 issued += _issue_for_run(connection, model, run, room)
     # Within a lane, the runs take turns.
     issued.sort(key=lambda each: (each.ticket.lane, each.turn))
     return [each.ticket for each in issued]
 
 
-def _reclaim_lapsed_chunks(connection: Connection, model: str, waiting: list[tuple[int, int]]) -> None:
-    chunk_ids = [chunk for chunk, _ in waiting]
-    epochs = [epoch for _, epoch in waiting]
+def _reclaim_lapsed_chunks(connection: Connection, model: str, tickets_in_redis: list[tuple[int, int]]) -> None:
+    chunk_ids = [chunk for chunk, _ in tickets_in_redis]
+    epochs = [epoch for _, epoch in tickets_in_redis]
     connection.execute(_RENEW_WAITING_TICKETS, {"ids": chunk_ids, "epochs": epochs})
     connection.execute(_RECLAIM_LAPSED_CHUNKS, {"model": model})
 
 
-def _issue_for_run(connection: Connection, model: str, run: _WaitingRun, room: int) -> list[_IssuedTicket]:
+def _issue_for_run(connection: Connection, model: str, run: _RunWithPendingChunks, room: int) -> list[_IssuedTicket]:
     chunks = connection.execute(_ISSUE_TICKETS, {"run": run.id, "model": model, "room": room}).all()
     issued = []
     for turn, chunk in enumerate(sorted(chunks, key=lambda chunk: chunk.id)):
-        lane = _URGENT_LANE if chunk.recovered else _lane(run, turn)
+        lane = URGENT_LANE if chunk.recovered else _lane(run, turn)
         ticket = Ticket(chunk.id, chunk.epoch, run.name, tuple(chunk.numbers), lane, chunk.preferred_worker)
         issued.append(_IssuedTicket(ticket, turn))
     return issued
 
 
-def _lane(run: _WaitingRun, turn: int) -> int:
-    front_lane = _URGENT_LANE + 1 + _LANES_PER_PRIORITY * run.priority
+def _lane(run: _RunWithPendingChunks, turn: int) -> int:
+    front_lane = URGENT_LANE + 1 + _LANES_PER_PRIORITY * run.priority
     # A small run is cut into one chunk for each worker, so this lets all of it go ahead of a large one.
     if not run.under_way and turn < max(1, run.workers):
         return front_lane

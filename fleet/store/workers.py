@@ -49,7 +49,7 @@ class Worker:
     device: str | None = None
     ready: bool = False
     hungry: bool = False
-    """Whether its batch is less than half full, and it has no jobs to add."""
+    """Whether its batch is at most half full, and it has no jobs to add."""
     state: State = "loading"
     trouble: str | None = None
     """Why it is stuck, restarting or unfit."""

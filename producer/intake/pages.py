@@ -46,7 +46,7 @@ class CheckedPage:
 
 
 def job_seed(run_seed: int, number: int) -> int:
-    """The seed has 53 bits, so that a JSON reader that knows only floats gets it back whole."""
+    """Derive a job's seed from the run's. It has 53 bits, so a JSON reader that knows only floats keeps it whole."""
     digest = blake2b(b"%d,%d" % (run_seed, number), digest_size=8).digest()
     return int.from_bytes(digest) >> 11
 

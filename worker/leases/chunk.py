@@ -135,7 +135,7 @@ class HeldChunk:
                 self._stop_reasons[number] = reason
                 self._stop_in_backend_if_asked(number)
 
-    def unstarted_job_ids(self) -> list[int]:
+    def job_ids_without_tokens(self) -> list[int]:
         """The backend's ids of the jobs that it has given no token yet."""
         with self._lock:
             return [job_id for job_id in self._submitted_job_ids() if not self.backend.has_begun(job_id)]
@@ -199,14 +199,14 @@ class HeldChunk:
         request = job.request
         timeout_s = request.options.timeout_s or self.lease.timeout_s
         options = request.options.model_copy(update={"seed": job.seed, "timeout_s": timeout_s})
-        # A retry may keep some earlier choices. No job mixes two sets of weights, so under others it keeps none.
+        # A retry may keep some earlier choices. If the weights have changed since, all are generated again.
         has_same_weights = request.kept_from in (None, self.backend.info.revision)
         choices = request.choices if has_same_weights else None
         listener = partial(self._on_event, job.number)
         times = self._times[job.number]
         times.submit_began_at = time.monotonic()
         job_id = self.backend.start(
-            request.prompt, options, listener, resume=job.snapshot, urgent=self.lease.recovered, choices=choices
+            request.prompt, options, listener, resume=job.snapshot, urgent=self.lease.urgent, choices=choices
         )
         times.submitted_at = time.monotonic()
         return job_id

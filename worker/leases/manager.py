@@ -150,7 +150,7 @@ class LeaseManager:
         unstarted: list[int] = []
         for chunk in list(self._chunks):
             if chunk.backend is backend:
-                unstarted += chunk.unstarted_job_ids()
+                unstarted += chunk.job_ids_without_tokens()
         waiting_count = min(len(unstarted), backend.load.waiting)
         shared_count = math.ceil(waiting_count * peer_count / (peer_count + 1))
         if not shared_count:
@@ -167,7 +167,7 @@ class LeaseManager:
         with self._lock:
             self.is_paused = True
             for chunk in self._chunks:
-                for job_id in chunk.unstarted_job_ids():
+                for job_id in chunk.job_ids_without_tokens():
                     chunk.backend.suspend(job_id, only_unstarted=True)
 
     def drain(self) -> None:
@@ -179,7 +179,7 @@ class LeaseManager:
                 chunk.stop("suspended")
 
     def tick(self) -> None:
-        """Store the chunks that have ended, and renew every lease when that is due. The next tick repeats a failure."""
+        """Store the chunks that have ended, and renew the leases when due. If a write fails, the next tick retries."""
         now = time.monotonic()
         chunks = list(self._chunks)
         self._account_for_time(chunks, now)
@@ -264,7 +264,7 @@ class LeaseManager:
                 self._runs_with_early_failures.add(update.lease.run_id)
 
     def _release(self, chunk: HeldChunk) -> None:
-        """Let the chunk's Celery task return, and take any of its jobs that are left out of the backend."""
+        """Let the chunk's Celery task return, and remove its remaining jobs from the backend."""
         with self._lock:
             self._chunks.remove(chunk)
         chunk.released.set()

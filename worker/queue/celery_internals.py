@@ -1,6 +1,6 @@
-"""Runs the Celery worker, and reads its queues in Redis. Only this module may use Celery's and kombu's internals.
+"""The Celery worker and its one task, `tokenmill.chunk`, and the reading of its queues in Redis.
 
-tests/worker/queue/test_celery_internals.py fails if those change.
+Only this module may use Celery's and kombu's internals. tests/worker/queue/test_celery_internals.py guards them.
 """
 
 import json
@@ -23,9 +23,8 @@ from redis import Redis
 
 from fleet.queue.celery_queue import TASK_NAME
 from fleet.settings import masked
-from fleet.store.tickets import LANES
+from fleet.store.tickets import LANES, URGENT_LANE
 
-_URGENT_LANE = 0
 _GATE_POLL_S = 0.1
 _WAKE_UP_READ_BYTES = 4096
 
@@ -56,7 +55,7 @@ def count_tickets(redis: Redis, queue: str) -> int:
 
 def has_urgent_tickets(redis: Redis, queues: Sequence[str]) -> bool:
     """Whether a ticket waits at the highest priority in any of the queues."""
-    keys = [_lane_key(queue, _URGENT_LANE) for queue in queues]
+    keys = [_lane_key(queue, URGENT_LANE) for queue in queues]
     return bool(redis.exists(*keys))
 
 

@@ -1,4 +1,4 @@
-"""The feeder: it publishes tickets for waiting chunks, recovers lost work, and spreads jobs over the workers.
+"""The feeder: it publishes tickets for pending chunks, recovers lost work, and spreads jobs over the workers.
 
 Every worker runs a feeder, so the fleet has no coordinator that could fail.
 """

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from engine.model.fallback.runner import DecodeMode, FallbackRunner
-from engine.model.loading.context import LoadContext, LoadedRunner
+from engine.model.loading.load_context import LoadContext, LoadedRunner
 from engine.model.loading.memory import fallback_capacity
 from engine.model.loading.model_config import cannot_run, why_not_batched
 from engine.model.loading.model_kinds import wrong_kind_of_model

@@ -9,9 +9,9 @@ from engine.config import EngineConfig, ModelInfo
 from engine.errors import ModelError
 from engine.model.fallback.runner import FallbackRunner
 from engine.model.loading.checkpoint import Checkpoint
-from engine.model.loading.context import LoadContext, LoadedRunner
 from engine.model.loading.device import choose_free_rows
 from engine.model.loading.fallback_loader import load_fallback_runner
+from engine.model.loading.load_context import LoadContext, LoadedRunner
 from engine.model.loading.memory import KvCacheTooSmallError, free_bytes, release_unused_memory
 from engine.model.loading.paged_loader import load_paged_runner
 from engine.model.loading.probe import UnsuitablePathError

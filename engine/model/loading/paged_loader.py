@@ -10,11 +10,11 @@ from torch import Tensor
 
 from engine.kernels.reference import Kernels
 from engine.model import transformers_internals
+from engine.model.layers.body_and_head import Network
 from engine.model.layers.fusion import fuse
 from engine.model.layers.kv_cache import PAGED_ATTENTION, KvCache
-from engine.model.layers.network import Network
-from engine.model.loading.context import LoadContext, LoadedRunner
 from engine.model.loading.device import tuned_kernels
+from engine.model.loading.load_context import LoadContext, LoadedRunner
 from engine.model.loading.memory import paged_blocks, release_unused_memory
 from engine.model.loading.model_config import why_not_paged
 from engine.model.loading.probe import PROBE_BLOCKS, PagedProbe, UnsuitablePathError, checked_runner

@@ -114,7 +114,9 @@ class PagedProbe:
         scheduler = Scheduler(PROBE_BLOCKS, len(batch.prompts), batch.step_tokens)
         one_new_choice = ((0, ()),)
         for job_id, prompt in enumerate(batch.prompts):
-            scheduler.submit(Submit(job_id, prompt, one_new_choice, _GREEDY, max_tokens=1, eos_token_ids=frozenset()))
+            scheduler.submit(
+                Submit(job_id, prompt, one_new_choice, _GREEDY, max_tokens=1, ending_token_ids=frozenset())
+            )
         states = []
         while step := scheduler.plan():
             states.append(runner.forward(step).states)

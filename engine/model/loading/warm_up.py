@@ -28,7 +28,7 @@ def largest_step(limits: Limits) -> Step:
         choices=(),
         sampling=_SAMPLING,
         max_tokens=1,
-        eos_token_ids=frozenset(),
+        ending_token_ids=frozenset(),
         logits_options=logits_options,
     )
     sequences = min(limits.sequences, limits.step_tokens)

@@ -11,8 +11,8 @@ from torch import Tensor
 from engine.core.block_pool import blocks_for
 from engine.core.loop import StepOutput
 from engine.core.step import Step
+from engine.model.layers.body_and_head import Network
 from engine.model.layers.kv_cache import KvCache, PagedPass
-from engine.model.layers.network import Network
 from engine.model.oom_backoff import OomBackoff
 from engine.model.paged.graphs import Graphs
 from engine.model.paged.inputs import CARRIED, InputBuffer, Tokens

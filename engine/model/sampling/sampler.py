@@ -17,7 +17,7 @@ from engine.model.oom_backoff import OomBackoff
 from engine.model.paged.inputs import Tokens
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes
 from engine.model.sampling.logits_processors.chain import ProcessorChain
-from engine.model.sampling.logits_processors.scores import score_prompt
+from engine.model.sampling.logits_processors.logprobs import score_prompt
 from engine.model.transfer import download, int64_array, upload
 
 

@@ -24,7 +24,7 @@ def job(job_id, prompt, max_tokens=4, n=1, eos=(), repeats=False, **more):
 
 def alone(spec, index):
     output = []
-    while len(output) < spec.max_tokens and not spec.eos_token_ids.intersection(output):
+    while len(output) < spec.max_tokens and not spec.ending_token_ids.intersection(output):
         output.append(next_token([*spec.prompt, *output], spec.sampling.seed, index))
     return output
 

@@ -8,14 +8,14 @@ from engine import Engine
 from engine.config import EngineConfig
 from engine.core.messages import LogitsOptions, Sampling, Submit
 from engine.core.scheduler import Scheduler
+from engine.model.layers.body_and_head import Network
 from engine.model.layers.fusion import fuse
 from engine.model.layers.kv_cache import PAGED_ATTENTION, KvCache
-from engine.model.layers.network import Network
 from engine.model.loading.checkpoint import Checkpoint
 from engine.model.paged.runner import Limits, PagedRunner
 from engine.model.sampling.logits_processors.bias import Bias
+from engine.model.sampling.logits_processors.logprobs import LogprobsProcessor
 from engine.model.sampling.logits_processors.penalties import Penalties
-from engine.model.sampling.logits_processors.scores import LogprobsProcessor
 from tests.models import save_tiny
 
 pytest.importorskip("triton")

@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from engine.core.messages import PROMPT, Scores
+from engine.core.messages import PROMPT, PositionLogprobs
 from engine.text.logprobs import LogprobsCollector
 from tests.engine.text.outputs import ids, load
 
@@ -14,8 +14,8 @@ def entries_of(tokenizer, tokens):
     """The entries of the same tokens as a choice, as alternatives, and as a prompt after its first token."""
     collector = LogprobsCollector((0, *tokens), tokenizer)
     for position, token in enumerate(tokens, start=1):
-        collector.add(Scores(0, PROMPT, position, -1.0, (), ()))
-        collector.add(Scores(0, 0, len(tokens) + position, -1.0, (token,), (-1.0,)))
+        collector.add(PositionLogprobs(0, PROMPT, position, -1.0, (), ()))
+        collector.add(PositionLogprobs(0, 0, len(tokens) + position, -1.0, (token,), (-1.0,)))
     choice = collector.of_choice(0, tokens)
     return choice, [entry.top_logprobs[0] for entry in choice], collector.of_prompt()[1:]
 

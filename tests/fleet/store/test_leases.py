@@ -30,7 +30,7 @@ def new_run(db, name="run", chunks=1, model="m", **more):
 
 def take(db, worker="a"):
     """Issue the only ticket that is due, and claim it."""
-    (ticket,) = issue_tickets(db, "m", waiting=[])
+    (ticket,) = issue_tickets(db, "m", tickets_in_redis=[])
     claimed = claim(db, worker, "m", ticket.chunk, ticket.epoch)
     return claimed.lease, claimed.jobs
 
@@ -75,7 +75,7 @@ def test_a_lapsed_lease_goes_to_another_worker_and_late_writes_are_refused(fleet
     run = new_run(fleet.db)
     old, _ = take(fleet.db)
     write_updates(fleet.db, "a", [update(old, {1: "kept"}, [2])])
-    assert issue_tickets(fleet.db, "m", waiting=[]) == []
+    assert issue_tickets(fleet.db, "m", tickets_in_redis=[]) == []
     lapse(idle)
     new, jobs = take(fleet.db, "b")
     assert ([job.number for job in jobs], new.attempt) == ([2], 2)
@@ -101,7 +101,7 @@ def test_only_a_ticket_that_is_gone_from_redis_is_issued_again(fleet, idle):
     new_run(fleet.db, chunks=2)
     present, lost = issue_tickets(fleet.db, "m")
     lapse(idle)
-    (again,) = issue_tickets(fleet.db, "m", waiting=[(present.chunk, present.epoch)])
+    (again,) = issue_tickets(fleet.db, "m", tickets_in_redis=[(present.chunk, present.epoch)])
     assert (again.chunk, again.epoch) == (lost.chunk, lost.epoch + 1)
 
 
@@ -155,7 +155,7 @@ def test_stopping_a_run_with_no_worker_keeps_its_saved_text(fleet, idle, how, re
     assert (report["state"], report["counts"][how], report["usage"]["completion_tokens"]) == (how, 2, 2)
     rows = [(row["status"], row["text"], row["finish_reason"]) for row in idle.export(run.name)]
     assert rows == [(how, "so far", reason), (how, None, None)]
-    assert issue_tickets(fleet.db, "m", waiting=[]) == []
+    assert issue_tickets(fleet.db, "m", tickets_in_redis=[]) == []
     assert not change_state(fleet.db, run, "active")
 
 

@@ -50,7 +50,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule()
     def reclaim_and_issue_tickets(self):
-        self.tickets += issue_tickets(self.db, "m", waiting=[])
+        self.tickets += issue_tickets(self.db, "m", tickets_in_redis=[])
         for holder in self.holders:
             holder.stands = holder.stands and not holder.lapsed
 

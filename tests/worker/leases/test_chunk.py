@@ -14,7 +14,7 @@ from worker.leases.chunk import HeldChunk
 from worker.monitoring.job_metrics import JobMetrics
 
 LEASE = Lease(
-    chunk=1, epoch=1, attempt=3, run_id=1, run="run", timeout_s=None, crashes=0, recovered=False, round=0, waited_s=0
+    chunk=1, epoch=1, attempt=3, run_id=1, run="run", timeout_s=None, crashes=0, urgent=False, round=0, waited_s=0
 )
 
 
@@ -63,7 +63,7 @@ def statuses(chunk):
 
 def test_a_job_gets_its_seed_its_snapshot_and_the_runs_timeout_unless_it_has_its_own(hold, backend):
     snapshot = Snapshot("r1", ((7,),), 1.0, 0, None)
-    hold([Request("a", Options()), Request("b", Options(timeout_s=5))], snapshot, timeout_s=9, recovered=True)
+    hold([Request("a", Options()), Request("b", Options(timeout_s=5))], snapshot, timeout_s=9, urgent=True)
     assert [(job.options.seed, job.options.timeout_s) for job in backend.jobs.values()] == [(101, 9), (102, 5)]
     assert backend.jobs["a"].resume == snapshot
     assert backend.jobs["a"].urgent

@@ -26,7 +26,7 @@ class Bias(LogitsProcessor):
     def admit(self, sequence: LogitsProcessorSlot) -> bool:
         biases = list(sequence.logits_options.logit_bias)
         if sequence.logits_options.min_tokens:
-            biases += [(token, -np.inf) for token in sequence.spec.eos_token_ids]
+            biases += [(token, -np.inf) for token in sequence.spec.ending_token_ids]
         if not biases:
             return False
         tokens = np.array([token for token, _ in biases])

@@ -11,7 +11,7 @@ from llguidance.hf import from_tokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from torch import Tensor
 
-from engine.core.messages import Constraint, Fault, Note
+from engine.core.messages import Constraint, ConstraintFailure, Note
 from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
@@ -99,7 +99,7 @@ class Grammar(LogitsProcessor):
             return False
         matcher = self._initial_matcher(constraint.grammar, constraint.eos_token_ids).deep_copy()
         vocabulary = self._vocabulary(constraint.eos_token_ids)
-        state = _GrammarState(matcher, vocabulary, constraint, sequence.spec.eos_token_ids)
+        state = _GrammarState(matcher, vocabulary, constraint, sequence.spec.ending_token_ids)
         earlier_output = sequence.tokens[len(sequence.spec.prompt) :]
         for token in earlier_output:
             state.advance(token)
@@ -126,7 +126,7 @@ class Grammar(LogitsProcessor):
             if state.matcher.is_error():
                 cause = " ".join(state.matcher.get_error().split())
                 message = f"The constraint cannot be followed: {cause[:_MAX_ERROR_CHARACTERS]}"
-                faults.append(Fault(sequence.spec.job_id, sequence.choice, message))
+                faults.append(ConstraintFailure(sequence.spec.job_id, sequence.choice, message))
         return lambda: faults
 
     def _compute_masks(self, states: list[_GrammarState]) -> np.ndarray:

@@ -9,7 +9,7 @@ from engine import Engine, EngineError
 from engine.config import EngineConfig
 from engine.core.step import StepBuilder
 from engine.kernels.reference import Kernels
-from engine.model.layers.network import Network
+from engine.model.layers.body_and_head import Network
 from engine.model.loading import paged_loader
 from engine.model.loading.loader import load_runner
 from engine.model.loading.warm_up import largest_step

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.messages import PROMPT, Note, Scores
+from engine.core.messages import PROMPT, Note, PositionLogprobs
 from engine.core.step import LogitsProcessorSlot, PromptScoring
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.transfer import download, upload
@@ -103,7 +103,9 @@ def _download_scores(logprobs: Tensor, tokens: Tensor, requests: list[_RowReques
             job_id, choice, position, top_count = request
             token_logprob = row[0]
             top_logprobs = tuple(row[1 : top_count + 1])
-            notes.append(Scores(job_id, choice, position, token_logprob, tuple(row_ids[:top_count]), top_logprobs))
+            notes.append(
+                PositionLogprobs(job_id, choice, position, token_logprob, tuple(row_ids[:top_count]), top_logprobs)
+            )
         return notes
 
     return wait_for_notes

@@ -21,8 +21,8 @@ from engine.model.paged.runner import PagedRunner
 from engine.model.sampling.logits_processors.base import LogitsProcessor
 from engine.model.sampling.logits_processors.bias import Bias
 from engine.model.sampling.logits_processors.grammar import Grammar
+from engine.model.sampling.logits_processors.logprobs import BeamCandidates, LogprobsProcessor
 from engine.model.sampling.logits_processors.penalties import Penalties
-from engine.model.sampling.logits_processors.scores import BeamCandidates, LogprobsProcessor
 from engine.text.tokenizer_loading import load_tokenizer
 
 
