@@ -110,3 +110,20 @@ def test_an_ascii_locale_takes_and_shows_any_text(tmp_path):
     done = subprocess.run([*command, "--template", "é {{ q }}".encode()], env=os.environ | locale, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert json.dumps("é 🦊").strip('"').encode() in done.stdout
+
+
+def test_a_signal_that_arrives_inside_a_finalizer_still_interrupts():
+    program = """
+import signal, time
+from fleet.command_line.interrupts import interrupt_on_signals
+class Connection:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+interrupt_on_signals()
+try:
+    Connection()
+    time.sleep(20)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "interrupted\n"

@@ -1,4 +1,4 @@
-"""Runs a typer application as a command: its output, its --help and --version, its errors and its signals."""
+"""Runs a typer application as a command: its output, its --help and --version, and its errors."""
 
 import codecs
 import gc
@@ -6,13 +6,13 @@ import io
 import json
 import logging
 import re
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from fleet.command_line.interrupts import interrupt_on_signals
 from fleet.command_line.repeated_flags import warn_of_repeated_flags
 from fleet.errors import InputError, TokenmillError
 
@@ -92,10 +92,7 @@ def run_app(app: typer.Typer, name: str, show_logs: bool = True) -> None:
             logger.addHandler(_LogToTerminal())
             logger.setLevel(logging.INFO)
             logger.propagate = False
-    # These signals end a command as Ctrl-C does, so that it stops what it started. Under nohup, SIGHUP stays ignored.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     gc.freeze()  # Otherwise, collecting the imported modules at exit takes a quarter of a second.
     gc.set_threshold(20_000)  # Rows come by the million and form no cycles, so frequent collections only cost time.
     try:

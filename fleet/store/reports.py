@@ -163,7 +163,7 @@ def read_details(db: Database, run: StoredRun) -> RunDetails:
         deadline_at=_timestamp(settings.deadline_at) if settings.deadline_at else None,
         finish_reasons=counts[counters.FINISH_REASON],
         errors=errors,
-        warnings=_mixed_setup_warnings(setups) + _job_warnings(warning_counts),
+        warnings=_mixed_setup_warnings(setups) + _load_warnings(setups) + _job_warnings(warning_counts),
         warning_counts=warning_counts,
         cut_prompts=sum(counts[counters.CUT_PROMPT].values()),
         cut_off_answers=counts[counters.FINISH_REASON].get("length", 0),
@@ -207,6 +207,12 @@ def _effective_options(settings: _RunSettings, setups: list[_WorkerSetup]) -> di
         options["timeout_s"] = settings.timeout_s
     options.update(json.loads(settings.options))
     return options
+
+
+def _load_warnings(setups: list[_WorkerSetup]) -> list[str]:
+    """What the workers logged when they loaded the model. The user of `producer run` would not see it otherwise."""
+    warnings = [warning for setup in setups for warning in setup.fields.get("warnings", ())]
+    return list(dict.fromkeys(warnings))
 
 
 def _mixed_setup_warnings(setups: list[_WorkerSetup]) -> list[str]:

@@ -64,7 +64,8 @@ def overwrite(checkpoint, factor):
 def test_the_same_command_gives_the_answers_of_the_checkpoint_that_is_there(site, tiny):
     checkpoint = Path(shutil.copytree(tiny, site.folder / "checkpoint"))
     command = ("producer", "run", site.write(ROWS), "-m", "checkpoint", "-o", "out.jsonl")
-    site.run(*command)
+    (checkpoint / "generation_config.json").write_text('{"typical_p": 0.5}')
+    assert "typical_p" in site.run(*command).stderr, "A warning at load reaches the summary."
     old = site.read("out.jsonl")
     assert "nothing was added" in site.run(*command).stderr
 

@@ -28,6 +28,8 @@ from worker.monitoring.job_metrics import JobMetrics, JobTimes
 
 log = logging.getLogger(__name__)
 
+_MOST_SETUP_BYTES = 2000  # A setup is part of a key, and Postgres cannot index more than about 2,700 bytes.
+
 StopReason = Literal["suspended", "cancelled", "expired"]
 """A suspended job goes back to the queue with its tokens. A cancelled or an expired one ends with its text so far."""
 
@@ -275,4 +277,9 @@ class HeldChunk:
 
 def _describe_setup(info: ModelInfo) -> str:
     """The JSON that records with which weights and settings this worker generated a run's results."""
-    return to_json({**setup_of(info), "defaults": info.defaults.given()})
+    setup: dict[str, object] = {**setup_of(info), "defaults": info.defaults.given(), "warnings": info.warnings}
+    if len(to_json(setup).encode()) > _MOST_SETUP_BYTES:
+        setup["warnings"] = ["The worker's log has a warning about the model."] if info.warnings else []
+    if len(to_json(setup).encode()) > _MOST_SETUP_BYTES:
+        setup["defaults"] = {name: value for name, value in info.defaults.given().items() if name != "stop"}
+    return to_json(setup)
