@@ -113,7 +113,7 @@ class StoreMachine(RuleBasedStateMachine):
     @rule()
     def retry_what_did_not_succeed(self):
         redone = [job for job, (status, _) in self.results.items() if status != "succeeded"]
-        count = open_round(self.db, self.run, RetryFilter(), lambda job, _: (job.seed, job.request), "{}", None)
+        count = open_round(self.db, self.run, RetryFilter(), lambda job, _: (job.seed, job.request_json), "{}", None)
         assert count == len(redone)
         for job in redone:
             del self.results[job]
