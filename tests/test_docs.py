@@ -1,4 +1,4 @@
-"""The manual stays true: its tutorial runs, its links lead somewhere, and it lists every error code."""
+"""The manual stays true: its tutorial runs, its links lead somewhere, and it lists every code and option."""
 
 import ast
 import os
@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from engine.job_warnings import EXPLANATIONS
+from engine.options import ALIASES, Options
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -36,6 +38,13 @@ def source_files():
     return [path for package in PACKAGES for path in sorted((ROOT / package).rglob("*.py"))]
 
 
+def request_error_codes(source):
+    """The codes that the file passes to RequestError by position."""
+    for node in ast.walk(ast.parse(source.read_text())):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "RequestError":
+            yield from (code.value for code in node.args[1:] if isinstance(code, ast.Constant))
+
+
 def tutorial_script():
     """The tutorial's shell commands, apart from those of its first section, which install Tokenmill."""
     _introduction, installation, *steps = (ROOT / "docs" / "tutorial.md").read_text().split("\n## ")
@@ -50,6 +59,7 @@ def test_the_tutorial_makes_a_training_set_of_right_answers(site):
     finished = subprocess.run(command, cwd=site.folder, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert "=== 1\n--- user\nWhat is the capital of France? Answer in one short sentence.\n" in finished.stdout
+    assert "Answer in one short sentence.<|im_end|>\n<|im_start|>assistant\n" in finished.stdout
     assert not site.processes()
 
     results = {result["custom_id"]: result for result in site.read("capitals/answers.jsonl")}
@@ -92,21 +102,35 @@ def test_every_source_path_in_the_manual_exists():
     assert not missing
 
 
+def test_every_file_that_the_page_on_the_engine_names_exists():
+    paths = re.findall(r"`([\w/]+\.py)`", prose(ROOT / "docs" / "explanation" / "engine.md"))
+    assert paths
+    assert not [path for path in paths if not (ROOT / "engine" / path).exists()]
+
+
 def test_every_page_that_the_source_names_exists():
     sources = [ROOT / "docker-compose.yml", *source_files()]
     for source in sources:
-        for path in re.findall(r"docs/[\w/-]+\.md", source.read_text()):
+        for path in re.findall(r"(?<!/)docs/[\w/-]+\.md", source.read_text()):  # After a slash, it is part of a URL.
             assert (ROOT / path).exists(), f"{source.relative_to(ROOT)} names {path}"
 
 
-def test_the_reference_lists_every_error_code():
-    in_source = set()
+def test_the_reference_lists_every_error_and_warning_code():
+    in_source = set(EXPLANATIONS)
     for source in source_files():
         in_source.update(ERROR_CODE.findall(source.read_text()))
+        in_source.update(request_error_codes(source))
     reference = (ROOT / "docs" / "reference" / "errors.md").read_text()
     listed = set(re.findall(r"^\| `(\w+)` \|", reference, re.MULTILINE))
     assert "invalid_setting" in in_source  # The pattern still matches how the source gives a code.
+    assert "message_dropped" in in_source
     assert not in_source - listed
+
+
+def test_the_reference_names_every_option():
+    reference = (ROOT / "docs" / "reference" / "options.md").read_text()
+    named = set(re.findall(r"""[`"](\w+)""", reference))
+    assert not {*Options.model_fields, *ALIASES} - named
 
 
 def test_every_message_that_troubleshooting_quotes_is_in_the_source():
