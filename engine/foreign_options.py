@@ -77,6 +77,9 @@ FOREIGN: dict[str, tuple[object, ...]] = {
 }
 """These would change the output. Each comes with the values that ask for what this engine does anyway."""
 
+HINTS = frozenset({"parallel_tool_calls", "verbosity"})
+"""These only guide the model, and many Batch files have them. A row with one gets a warning, and is not refused."""
+
 
 def asks_for_a_change(name: str, value: object) -> bool:
     """Whether the field would change the output elsewhere, and cannot here."""

@@ -41,12 +41,14 @@ def has_weights(found: str, wanted: str) -> bool:
 
 
 def folder_weights(model: str, cache: Path) -> str | None:
-    """Name the weights that are in a model's folder at this moment. Return None if there is no such folder.
+    """Name the weights that are in a model's folder at this moment. Return None if no such folder has weights.
 
     Every file is read once. The name is then kept in `cache` for as long as no file's size or time changes.
     """
     folder = Path(model)
     try:
+        if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+            return None
         state = _state_of_files(folder)
         remembered = cache / "weights" / state
         with suppress(OSError):

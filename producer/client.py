@@ -60,7 +60,6 @@ class Client:
 
             check_flag_names(engine_flags)
         self._connection = ClientConnection(settings or Settings.from_environment(), engine_flags, on_progress)
-        self._has_engine_flags = bool(engine_flags)
         self._default_model: str | None = None
         weakref.finalize(self, self._connection.close)
 
@@ -155,7 +154,7 @@ class Client:
         connection = self._connection
         with check_rows(order, connection.on_progress) as spool:
             is_local = connection.fleet.home is not None
-            starts_workers = is_local and (will_start_workers or self._has_engine_flags)
+            starts_workers = is_local and (will_start_workers or connection.local_models.has_engine_settings)
             versions = VersionFinder(connection.local_models, starts_workers)
             stored, is_new = enqueue(connection.fleet, spool, versions, connection.on_progress)
         return Run(self, connection, stored, is_new)

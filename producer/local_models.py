@@ -4,6 +4,7 @@ That needs transformers, which the producer never imports, so hidden `worker` co
 """
 
 import json
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from fleet.settings import Settings
 from fleet.weights import folder_weights
 
 _MOST_ERROR_CHARACTERS = 1000
+_RESULT_SETTINGS = ("REVISION", "DTYPE", "QUANTIZE", "CHAT_TEMPLATE", "HF_OVERRIDES")
 
 
 class LocalModels:
@@ -24,6 +26,11 @@ class LocalModels:
     def __init__(self, settings: Settings, engine_flags: Mapping[str, object] | None) -> None:
         self._settings = settings
         self._engine_flags = engine_flags or {}
+
+    @property
+    def has_engine_settings(self) -> bool:
+        """Whether the user has set anything that would change what a worker generates."""
+        return bool(self._engine_flags) or any(os.environ.get(f"TOKENMILL_{name}") for name in _RESULT_SETTINGS)
 
     def folder_weights(self, model: str) -> str | None:
         return folder_weights(model, self._settings.cache)

@@ -66,8 +66,13 @@ class WorkerWatch:
 
     def _will_be_loaded(self, wanted: str, serving: list[Worker]) -> bool:
         """Whether the workers will change to these weights by themselves, once those that they have are out of work."""
+        if any(worker.own_weights and has_weights(worker.own_weights, wanted) for worker in serving):
+            return True
         if is_commit(wanted):
-            return any(worker.may_change_commit for worker in serving)
+            return any(worker.may_change_commit and wanted not in worker.unloadable_commits for worker in serving)
+        if not any(worker.is_on_this_machine for worker in serving):
+            return False
+        # A worker takes a moment to notice that its folder has changed.
         in_folder = self._local_models.folder_weights(self._model)
         return in_folder is not None and has_weights(in_folder, wanted)
 

@@ -27,7 +27,7 @@ def test_run_gives_engine_flags_to_its_worker_and_says_when_it_starts_none(site,
     assert site.read("out.jsonl")[0]["usage"]["total_tokens"] == 9
     assert "Enqueued 1 job as" in first.stderr
     assert "no effect" not in first.stderr
-    assert "--dtype had no effect" in site.run(*command, "--dtype", "bfloat16").stderr
+    assert "--max-sequences had no effect" in site.run(*command, "--max-sequences", "3").stderr
 
 
 def test_up_gives_engine_flags_to_its_workers_and_says_when_they_run_already(site, tiny):

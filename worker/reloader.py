@@ -30,7 +30,9 @@ _NO_RELOAD = -1
 class Reloader:
     """Chooses the weights of each new backend, and swaps a running one's weights when the fleet's choice changes."""
 
-    def __init__(self, db: Database, model: str, load_backend: LoadBackend) -> None:
+    def __init__(self, db: Database, model: str, load_backend: LoadBackend, branch: str | None = None) -> None:
+        """`branch` is the operator's, if the model is on the Hub."""
+        self._branch = branch
         self._db = db
         self._model = model
         self._load_backend = load_backend
@@ -96,13 +98,13 @@ class Reloader:
             self._current = latest
             # If they fail, `tick` tries them again once the proven weights have shown that the machine is sound.
             with suppress(InputError):
-                return self._load_backend(_pinned_weights(latest))
+                return self._load_backend(self._weights_of(latest))
         self._current = proven
-        return self._load_backend(_pinned_weights(proven))
+        return self._load_backend(self._weights_of(proven))
 
     def _start_replacement(self, current: Reload) -> Backend:
         """Load the weights that the failed backend had. This works even while Postgres is unreachable."""
-        backend = self._load_backend(_pinned_weights(current))
+        backend = self._load_backend(self._weights_of(current))
         mismatch = _revision_mismatch(current, backend)
         if mismatch:
             backend.close()
@@ -111,7 +113,7 @@ class Reloader:
 
     def _swap_weights(self, backend: Backend, wanted: Reload) -> str | None:
         """Load the wanted weights. Return why they cannot be served, if that is certain."""
-        weights = _pinned_weights(wanted) or self._model
+        weights = self._weights_of(wanted) or self._model
         log.info("This worker will finish its running jobs, and then load the weights in %s.", weights)
         try:
             backend.reload(weights)
@@ -126,19 +128,21 @@ class Reloader:
         log.info("The new weights are loaded. Their revision is %s.", backend.info.revision)
         return _revision_mismatch(wanted, backend)
 
+    def _weights_of(self, reload: Reload) -> str | None:
+        """What to load. Once a worker has loaded a Hub checkpoint, the others load the same commit."""
+        if reload.weights and reload.revision and is_commit(reload.revision):
+            name, _, _ = reload.weights.partition("@")
+            return f"{name}@{reload.revision}"
+        if reload.weights == self._model and self._branch:
+            return f"{self._model}@{self._branch}"  # The bare name would mean the commit that the worker started with.
+        return reload.weights
+
     def _all_workers_failed(self, wanted: Reload) -> bool:
         """Whether no worker could load the weights. One worker's failure may be only its own machine's fault."""
         workers = live_workers(self._db, self._model)
         if not workers:
             return False
         return all(worker.state == "unfit" and worker.tried == wanted.number for worker in workers)
-
-
-def _pinned_weights(reload: Reload) -> str | None:
-    """Once a worker has loaded a Hub checkpoint, the others load the same commit, even if its branch has moved."""
-    if reload.revision and is_commit(reload.revision) and "@" not in str(reload.weights):
-        return f"{reload.weights}@{reload.revision}"
-    return reload.weights
 
 
 def _revision_mismatch(reload: Reload, backend: Backend) -> str | None:

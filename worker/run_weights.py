@@ -32,7 +32,19 @@ class ModelSource:
     cache: Path
     commit: str | None = None
     """For a Hub model, the commit that the operator's settings named when the worker started."""
-    may_change_commit: bool = False
+    revision: str | None = None
+    """The branch, tag or commit that the operator named."""
+
+    @property
+    def may_change_commit(self) -> bool:
+        return self.commit is not None and self.revision is None
+
+    @property
+    def branch(self) -> str | None:
+        """What a reload of a Hub model's own name looks up anew."""
+        if self.commit is None:
+            return None
+        return self.revision or "main"
 
 
 class WeightsFollower:
@@ -42,7 +54,7 @@ class WeightsFollower:
         self._db = db
         self._source = source
         self._wanted: list[str] = []
-        self._unloadable: set[str] = set()
+        self.unloadable_commits: list[str] = []
         self._has_started = False
         self.may_change_commit = source.may_change_commit
         self.weights: WorkerWeights | None = None
@@ -66,16 +78,21 @@ class WeightsFollower:
         if self.weights is None or supervisor.backend.failure:
             return
         self._wanted = weights_of_active_runs(self._db, self._source.model)
-        if not self._wanted or self._is_wanted(self.weights.loaded) or not supervisor.backend.idle:
+        if not self._source.commit:
+            own = folder_weights(self._source.model, self._source.cache) or self.weights.own
+            self.weights = WorkerWeights(self.weights.loaded, own)
+        if self._is_wanted(self.weights.loaded) or not supervisor.backend.idle:
             return
-        other: str | None
-        if self._source.commit:
-            other = self._wanted_commit(self._source.commit)
-        else:
-            other = folder_weights(self._source.model, self._source.cache)
-        if other and self._is_wanted(other):
-            log.info("The waiting runs belong to the weights %s, so the worker restarts its engine with those.", other)
+        other = self._weights_to_change_to(self.weights.own)
+        if other and other != self.weights.loaded:
+            log.info("No waiting run belongs to the loaded weights, so the worker restarts its engine with %s.", other)
             supervisor.restart()
+
+    def _weights_to_change_to(self, own: str) -> str | None:
+        if self._source.commit:
+            return self._wanted_commit(own)
+        # A folder may be in the middle of being written, so it is loaded only for a run that has seen these very files.
+        return own if self._is_wanted(own) else None
 
     def _is_wanted(self, weights: str) -> bool:
         return any(has_weights(weights, wanted) for wanted in self._wanted)
@@ -83,7 +100,7 @@ class WeightsFollower:
     def _wanted_commit(self, own: str) -> str:
         """The commit of the most urgent run that this worker may serve, or else its own."""
         for wanted in self._wanted:
-            may_load = self.may_change_commit and is_commit(wanted) and wanted not in self._unloadable
+            may_load = self.may_change_commit and is_commit(wanted) and wanted not in self.unloadable_commits
             if wanted == own or may_load:
                 return wanted
         return own
@@ -98,7 +115,7 @@ class WeightsFollower:
             if commit == own:
                 raise
             log.error("The worker cannot load revision %s, so it leaves that revision's runs alone. %s", commit, error)
-            self._unloadable.add(commit)
+            self.unloadable_commits.append(commit)
             return self._load_commit(own)
         self.weights = WorkerWeights(loaded=commit, own=own)
         return backend

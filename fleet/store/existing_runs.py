@@ -15,9 +15,11 @@ from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
 log = logging.getLogger(__name__)
 
 # This gives the run with the name or, if the user chose no name, the runs of the same work, with the newest first.
+# A run's setups are those that generated its text or, if it has none, those under which its jobs failed.
 _CANDIDATES = text(f"""
     SELECT {RUN_COLUMNS}, work, options, seed, weights, finished_at IS NULL AND {RUN_STATE} = 'active' AS is_active,
-           ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id AND has_results) AS setups
+           ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id
+                 AND has_results = (SELECT bool_or(has_results) FROM stints WHERE run_id = runs.id)) AS setups
     FROM runs WHERE name = :name OR (work = :work AND CAST(:name AS text) IS NULL) ORDER BY id DESC
 """)
 
@@ -64,14 +66,17 @@ class ExistingRuns:
         return candidate
 
     def explain_new_run(self) -> None:
-        """Say why the same rows make a new run, and keep the new run's workers from finishing the earlier ones."""
+        """Say why the same rows make a new run."""
         if self._candidates:
             closest = min(self._candidates, key=lambda run: self._version.has_other_weights_than(_version_of(run)))
             log.info(
                 "This is a new run. The run %s has the same rows, but %s.", closest.name, self._difference(closest)
             )
+
+    def set_other_versions_aside(self) -> None:
+        """Keep this run's workers from finishing the runs of the same rows that have another version of the model."""
         for run in self._candidates:
-            if not run.is_active:
+            if not run.is_active or not self._difference(run):
                 continue
             name = shlex.quote(run.name)
             if self._version.has_other_weights_than(_version_of(run)):

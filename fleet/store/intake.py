@@ -98,6 +98,7 @@ def store_run(
         same_run = existing.same_run()
         if same_run:
             connection.execute(_UPDATE_LIMITS_AND_PRIORITY, vars(new) | {"run": same_run.id})
+            existing.set_other_versions_aside()
             return same_run, False
         existing.refuse_taken_name(WorkSummary(new.model, new.options, new.seed, new.total))
         columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights}
@@ -106,6 +107,7 @@ def store_run(
             _store_batch(connection, run, batch)
         _refuse_repeated_custom_ids(connection, run, name_lines)
         existing.explain_new_run()
+        existing.set_other_versions_aside()
         return run, True
 
 

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from fleet.store.database import Database
@@ -72,8 +72,14 @@ class Worker:
     """The weights that its operator's settings name, which a new run gets."""
     may_change_commit: bool = False
     """Whether it loads another commit of its Hub model for a run that belongs to one."""
+    unloadable_commits: list[str] = field(default_factory=list)
+    """The commits that it has tried to load for a run, in vain."""
     setup: dict[str, str] | None = None
     """Its settings that change results."""
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.name == worker_name(self.pid)
 
 
 def worker_name(pid: int) -> str:

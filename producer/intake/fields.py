@@ -4,7 +4,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from engine.errors import RequestError
-from engine.foreign_options import FOREIGN, HARMLESS, asks_for_a_change, refuse_if_foreign
+from engine.foreign_options import FOREIGN, HARMLESS, HINTS, asks_for_a_change, refuse_if_foreign
 from engine.json_values import decode_if_text
 from engine.options import OPTION_GROUPS, OPTION_NAMES, USABLE_NAMES
 from producer.intake.notices import Notices
@@ -17,6 +17,7 @@ _NOT_OPTIONS = ("system", "model", "stream")
 # A column of token counts, such as output_tokens, is no slip for max_output_tokens, nor systems for system.
 _SPELLINGS = [name for name in (*_RESERVED_COLUMNS, *USABLE_NAMES) if name not in ("max_output_tokens", "system")]
 _COLUMNS_TO_INSPECT = frozenset({"body", "json_schema", *OPTION_GROUPS, *FOREIGN})
+_GROUP_MEMBERS = frozenset({"json_schema", *OPTION_NAMES, *FOREIGN})
 
 REQUEST_COLUMNS = frozenset({"body", *_RESERVED_COLUMNS, *OPTION_NAMES})
 """The columns that have a meaning in a row without a template."""
@@ -68,6 +69,9 @@ class FieldReader:
         for name, value in body.items():
             if value is None or name in HARMLESS:
                 continue
+            if name in HINTS and asks_for_a_change(name, value):
+                self._notices.column_ignored(f"body.{name}", "it names an option that is not supported")
+                continue
             refuse_if_foreign("the body", name, value)
             if name in REQUEST_COLUMNS and row.get(name) not in (None, value):
                 self._notices.column_ignored(name, "the body has another value for it")
@@ -91,8 +95,16 @@ class FieldReader:
             if fields.get(name) not in (None, value):
                 raise RequestError(f"{name} has another value in {group}; keep only one of them")
             fields[name] = value
-        # Without labels such as request_id, most rows have the same options, which are then parsed only once.
-        fields[group] = {name: members[name] for name in members if name not in _NOT_OPTIONS and name not in HARMLESS}
+        options = {}
+        for name, value in members.items():
+            # Without labels such as request_id, most rows have the same options, which are then parsed only once.
+            if value is None or name in _NOT_OPTIONS or name in HARMLESS:
+                continue
+            if name not in _GROUP_MEMBERS or (name in HINTS and asks_for_a_change(name, value)):
+                self._notices.column_ignored(f"{group}.{name}", "no supported option has that name")
+            else:
+                options[name] = value
+        fields[group] = options
 
     def _spell_check_columns(self, fields: dict[str, Any]) -> None:
         """Warn of a column that looks like a misspelled option, since it would only be kept as data."""

@@ -82,7 +82,10 @@ class RowParser:
 
         prompt = _read_prompt(fields, self._text_is_chat)
         if fields.get("system") is not None and not self._system_is_data:
-            prompt = add_system_column(prompt, fields["system"], notices)
+            if not settings.system:
+                prompt = add_system_column(prompt, fields["system"], notices)
+            elif fields["system"] not in ("", settings.system):
+                notices.column_ignored("system", "--system gives the system message")
         if settings.system:
             prompt = add_system_flag(prompt, settings.system, row, notices)
         own_options_json = to_json({name: fields[name] for name in fields if name in OPTION_NAMES})

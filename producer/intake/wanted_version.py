@@ -1,19 +1,24 @@
 """Works out which version of a model would generate a run that is enqueued now."""
 
 import logging
+import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 
-from fleet.errors import TokenmillError
+from engine.fingerprint import fingerprint
+from fleet.errors import InputError, TokenmillError
 from fleet.store.database import Database
 from fleet.store.intake import is_stored
 from fleet.store.model_version import ModelVersion
-from fleet.store.reloads import wanted_reload
+from fleet.store.reloads import Reload, wanted_reload
 from fleet.store.run_weights import weights_of_active_runs
-from fleet.store.workers import live_workers
+from fleet.store.workers import Worker, live_workers
 from producer.local_models import LocalModels
 
 log = logging.getLogger(__name__)
+
+_POLL_S = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,21 +29,29 @@ class VersionFinder:
 
     def find(self, db: Database, model: str, work: str, name: str | None) -> ModelVersion:
         """`work` and `name` are the new run's. They only serve to skip a slow check that could change nothing."""
-        workers = live_workers(db, model)
-        was_reloaded = wanted_reload(db, model).number > 0
-        weights = None
-        if not was_reloaded:
-            own_weights = Counter(worker.own_weights for worker in workers if worker.own_weights)
-            most_common = max(own_weights, key=own_weights.__getitem__, default=None)
-            weights = self.local_models.folder_weights(model) or most_common
-        # A worker that has other weights loaded may have another chat template too, until it restarts.
-        setups = [worker.setup for worker in workers if worker.setup and worker.weights in (None, weights)]
-        version = ModelVersion.of_setups(weights, setups)
-        if workers or not self.starts_workers:
+        version = self._known_version(db, model)
+        if _are_all_loading(db, model) and is_stored(db, work, name, version):
+            log.info("Waiting for the model to load, to see whether it has changed since an earlier run of these rows.")
+            while _are_all_loading(db, model):
+                time.sleep(_POLL_S)
+            version = self._known_version(db, model)
+        has_workers = bool(live_workers(db, model))
+
+        reload = wanted_reload(db, model)
+        if _was_overwritten(reload):
+            message = (
+                f"The files in {reload.weights} have changed since they were reloaded, and the fleet stays with the"
+                f" earlier weights. To use the new ones: fleet reload {model} --weights {reload.weights}"
+            )
+            if not has_workers and is_stored(db, work, name, version):
+                raise InputError(message, code="revision_mismatch")
+            log.warning("%s", message)
+        if has_workers or not self.starts_workers:
             return version
 
+        is_unnamed = version.weights is None and not reload.number
         # A new worker would go on with an unfinished run's commit, so this run must name its own.
-        needs_commit = weights is None and not was_reloaded and weights_of_active_runs(db, model)
+        needs_commit = is_unnamed and weights_of_active_runs(db, model)
         if not needs_commit and not is_stored(db, work, name, version):
             return version
         try:
@@ -46,7 +59,45 @@ class VersionFinder:
         except TokenmillError as error:
             log.warning("Cannot check whether the model has changed since an earlier run. %s", error)
             return version
-        version = ModelVersion.of_setups(weights, [setup])
-        if weights is None and not was_reloaded:
-            return replace(version, weights=setup["revision"])
-        return version
+        weights = setup["revision"] if is_unnamed else version.weights
+        return ModelVersion.of_setups(weights, [setup])
+
+    def _known_version(self, db: Database, model: str) -> ModelVersion:
+        """What the running workers and the model's folder tell."""
+        workers = live_workers(db, model)
+        weights = None
+        if not wanted_reload(db, model).number:
+            weights = self._weights(model, workers)
+        # A worker that has other weights loaded may have another chat template too, until it restarts.
+        setups = [worker.setup for worker in workers if worker.setup and worker.weights in (None, weights)]
+        return ModelVersion.of_setups(weights, setups)
+
+    def _weights(self, model: str, workers: list[Worker]) -> str | None:
+        in_folder = self.local_models.folder_weights(model)
+        if in_folder and (not workers or any(worker.is_on_this_machine for worker in workers)):
+            return in_folder
+        own_weights = Counter(worker.own_weights for worker in workers if worker.own_weights)
+        if not own_weights:
+            return None
+        if in_folder in own_weights:
+            return in_folder
+        if in_folder:
+            log.warning("The workers' copy of %s differs from this machine's. The run gets theirs.", model)
+        ((most_common, _),) = own_weights.most_common(1)
+        return most_common
+
+
+def _are_all_loading(db: Database, model: str) -> bool:
+    return {worker.state for worker in live_workers(db, model)} == {"loading"}
+
+
+def _was_overwritten(reload: Reload) -> bool:
+    """Whether a reload's folder, on this machine, holds other weights than the fleet loaded from it."""
+    if not reload.weights or not reload.revision:
+        return False
+    try:
+        # An engine samples each tensor only if the folder is not the model's own.
+        revisions = [fingerprint(Path(reload.weights), each_tensor) for each_tensor in (False, True)]
+    except (OSError, ValueError):
+        return False
+    return reload.revision not in revisions

@@ -18,11 +18,11 @@ class Member:
     draining = False
     is_leasing = False
 
-    def __init__(self, db, name, **sees):
+    def __init__(self, db, name, branch=None, **sees):
         self.db = db
         self.name = name
         self.sees = {None: "own", "m": "own"} | sees
-        self.reloader = Reloader(db, "m", self.load)
+        self.reloader = Reloader(db, "m", self.load, branch)
         self.reloader.start_backend()
         self.tick()
 
@@ -84,3 +84,12 @@ def test_weights_that_fail_or_crash_everywhere_are_refused(db):
     number = add_reload(db, "m", "new").number
     assert settle(first, Member(db, "late")) == ["own", "own"]
     assert read_reload(db, "m", number).refusal
+
+
+def test_a_reload_of_a_hub_models_own_name_looks_its_branch_up_once(db):
+    commit = "a" * 40
+    first = Member(db, "first", branch="main", **{"m@main": commit})
+    add_reload(db, "m", "m")
+    assert settle(first) == [commit]
+    late = Member(db, "late", branch="main", **{"m@main": "b" * 40, f"m@{commit}": commit})
+    assert settle(late) == [commit]

@@ -18,7 +18,7 @@ OLD, MAIN, GONE = "a" * 40, "b" * 40, "c" * 40
 ROWS = [{"prompt": "Once", "temperature": 0, "max_tokens": 20, "ignore_eos": True}]
 
 
-def start_worker(db, may_change_commit=True):
+def start_worker(db, revision=None):
     """Return the follower, the supervisor, and the commits that they have loaded."""
     loaded = []
 
@@ -28,16 +28,15 @@ def start_worker(db, may_change_commit=True):
         loaded.append(commit)
         return ScriptedBackend()
 
-    follower = WeightsFollower(db, ModelSource("m", load, Path(), MAIN, may_change_commit))
+    follower = WeightsFollower(db, ModelSource("m", load, Path(), MAIN, revision))
     return follower, Supervisor(lambda: follower.load_backend(None), None), loaded
 
 
-def test_a_late_worker_loads_the_runs_commit_and_then_its_own_for_the_next_run(fleet, monkeypatch):
+def test_a_late_worker_loads_the_runs_commit_and_afterwards_its_own(fleet, monkeypatch):
     monkeypatch.setattr(Supervisor, "_run_test_job", lambda *_: None)
     unfinished = new_run(fleet.db, "old", version=ModelVersion(OLD))
     follower, supervisor, loaded = start_worker(fleet.db)
     assert follower.weights == (OLD, MAIN)
-    new_run(fleet.db, "new", version=ModelVersion(MAIN))
     for state, expected in (("active", [OLD]), ("cancelled", [OLD, MAIN])):
         change_state(fleet.db, unfinished, state)
         follower.tick(supervisor, has_reloaded=False)
@@ -46,12 +45,13 @@ def test_a_late_worker_loads_the_runs_commit_and_then_its_own_for_the_next_run(f
     assert not supervisor.backend.failure
 
 
-@pytest.mark.parametrize(("commit", "may_change_commit"), [(OLD, False), (GONE, True), ("../other", True)])
-def test_a_worker_keeps_its_own_commit_if_the_runs_is_not_allowed_or_not_there(fleet, commit, may_change_commit):
+@pytest.mark.parametrize(("commit", "revision"), [(OLD, "v1"), (GONE, None), ("../other", None)])
+def test_a_worker_keeps_its_own_commit_if_the_runs_is_not_allowed_or_not_there(fleet, commit, revision):
     new_run(fleet.db, version=ModelVersion(commit))
-    follower, supervisor, loaded = start_worker(fleet.db, may_change_commit)
+    follower, supervisor, loaded = start_worker(fleet.db, revision)
     follower.tick(supervisor, has_reloaded=False)
     assert (loaded, supervisor.backend.failure) == ([MAIN], None)
+    assert follower.unloadable_commits == ([GONE] if commit == GONE else [])
 
 
 def overwrite(checkpoint, factor):

@@ -45,7 +45,7 @@ def engine_source(model: str, settings: dict[str, Any], cache: Path) -> ModelSou
         found = fetch_commit(model, settings.get("revision"))
     if found.warning:
         log.warning("%s", found.warning)
-    return ModelSource(model, load, cache, found.commit, may_change_commit=not settings.get("revision"))
+    return ModelSource(model, load, cache, found.commit, settings.get("revision"))
 
 
 def load_engine(model: str, settings: dict[str, Any]) -> Engine:

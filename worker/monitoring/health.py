@@ -88,6 +88,7 @@ class WorkerHealth:
             weights=weights.loaded if weights else None,
             own_weights=weights.own if weights else None,
             may_change_commit=parts.follower.may_change_commit,
+            unloadable_commits=list(parts.follower.unloadable_commits),
             setup=setup_of(info),
         )
 

@@ -25,8 +25,8 @@ def put(db, weights, setup=None, name=None):
     return store_run(db, new, [EncodedJobs(jobs, [[1]], [])], str)
 
 
-def note_results(site, run):
-    site.sql("INSERT INTO stints VALUES (%s, 'w', now(), %s, 1, true)", run.id, json.dumps(SETUP))
+def note_results(site, run, setup=SETUP, has_text=True):
+    site.sql("INSERT INTO stints VALUES (%s, 'w', now(), %s, 1, %s)", run.id, json.dumps(setup), has_text)
 
 
 def test_other_weights_make_a_new_run_and_the_old_weights_find_the_old_one(fleet, caplog):
@@ -48,9 +48,18 @@ def test_other_settings_make_a_new_run_and_pause_the_unfinished_one(fleet, idle,
     assert put(fleet.db, OLD, SETUP | change) == (old, False), "A run without results suits any settings."
     note_results(idle, old)
     assert put(fleet.db, OLD, SETUP) == put(fleet.db, OLD) == (old, False)
-    assert put(fleet.db, OLD, SETUP | change)[1]
-    assert cause in caplog.text
+    new, is_new = put(fleet.db, OLD, SETUP | change)
+    assert is_new and cause in caplog.text
     assert read_progress(fleet.db, old).state == "paused"
+    note_results(idle, new, SETUP | change)
+    assert put(fleet.db, OLD, SETUP) == (old, False)
+    assert read_progress(fleet.db, new).state == "paused"
+
+
+def test_another_template_makes_a_new_run_of_one_whose_jobs_all_failed(fleet, idle):
+    failed, _ = put(fleet.db, OLD, SETUP)
+    note_results(idle, failed, has_text=False)
+    assert put(fleet.db, OLD, SETUP | {"template": "u"})[1]
 
 
 def test_a_name_that_other_weights_have_is_refused_with_the_cause(fleet):

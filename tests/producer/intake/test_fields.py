@@ -93,6 +93,9 @@ def test_harmless_fields_and_ordinary_columns_get_no_warning(caplog):
         ({"prompt": "a", "body": {"top_k": 1}}, "body"),
         ({"prompt": "a", "sampling_params": "greedy"}, "sampling_params"),
         ({"prompt": "a", "json_schema": {"type": "null"}}, "json_schema"),
+        ({"prompt": "a", "sampling_params": {"top_k": 1, "model_name": "x"}}, "sampling_params.model_name"),
+        ({"body": {"prompt": "a", "parallel_tool_calls": False}}, "body.parallel_tool_calls"),
+        ({"prompt": "a", "extra_body": {"verbosity": "low"}}, "extra_body.verbosity"),
         ({"prompt": "a", "system": 3}, "system"),
         ({"prompt": [1], "system": "a"}, "system"),
         ({"messages": [KEEPER, QUESTION], "system": "a"}, "system"),
@@ -119,13 +122,13 @@ def test_the_column_system_is_the_system_message(row, caplog):
     assert (request.prompt, request.warnings, caplog.messages) == (Chat((KEEPER, QUESTION)), (), [])
 
 
-def test_the_column_system_wins_over_the_flag_unless_the_flag_uses_it(caplog):
+def test_the_flag_wins_over_the_column_system_with_a_warning_unless_it_uses_the_column(caplog):
     row = {"system": "Linux", "messages": [QUESTION]}
     for template in ("On {{ system }}", "On {{ row['system'] }}"):
         assert request_of(row, system=template).prompt.messages[0]["content"] == "On Linux"
     assert not caplog.messages
-    assert request_of(row, system="Be brief.").prompt.messages[0]["content"] == "Linux"
-    assert "used instead of --system" in caplog.text
+    assert request_of(row, system="Be brief.").prompt.messages[0]["content"] == "Be brief."
+    assert "--system gives the system message" in caplog.text
 
 
 def test_a_template_says_which_columns_it_leaves_as_data(caplog):
