@@ -2,17 +2,23 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: demo test install format
+.PHONY: demo check quick test install format
 
 demo: install
 	$(BIN)/producer run examples/prompts.jsonl -m $(MODEL) -o out.jsonl
 
-test: install .venv/oldest-triton
+check: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: check
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+# Many tests wait for leases and servers, so three processes keep two cores busy.
+test: check .venv/oldest-triton
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 format: install
 	$(BIN)/ruff format .

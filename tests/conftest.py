@@ -25,6 +25,32 @@ def pytest_ignore_collect(collection_path):
     return None
 
 
+SERVER_FIXTURES = {"site", "live", "_servers"}
+# These load models, compile kernels or start other programs, and each takes ten seconds or more.
+SLOW_PATHS = (
+    "tests/benchmarks/",
+    "tests/engine/executor/",
+    "tests/engine/kernels/",
+    "tests/engine/model/",
+    "tests/engine/test_api.py",
+    "tests/engine/test_hub.py",
+    "tests/engine/test_real_models.py",
+    "tests/engine/test_reload.py",
+    "tests/engine/text/test_multi_turn.py",
+    "tests/fleet/test_operations.py",
+    "tests/test_compose.py",
+    "tests/test_packaging.py",
+    "tests/worker/test_faults.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Mark what `make quick` leaves out."""
+    for item in items:
+        if item.nodeid.startswith(SLOW_PATHS) or SERVER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from tests.models import save_tiny

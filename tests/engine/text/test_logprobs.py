@@ -23,7 +23,7 @@ def entries_of(tokenizer, tokens):
 def check_bytes_join_to_the_text(tokenizer):
     for entries in entries_of(tokenizer, ids(tokenizer, TEXT)):
         assert b"".join(bytes(entry.bytes or entry.token.encode()) for entry in entries) == TEXT.encode()
-        assert all(entry.bytes != tuple(entry.token.encode()) for entry in entries)
+        assert all((entry.bytes is not None) == ("\ufffd" in entry.token) for entry in entries)
 
 
 def test_a_byte_level_vocabulary_gives_the_bytes_of_parts_of_characters(tmp_path):
