@@ -23,7 +23,6 @@ from worker.service import Timeouts, WorkerService
 _TEXT = "A null engine always gives this answer, which is as long as a short real one would be, more or less."
 _CHOICE = Choice(index=0, text=_TEXT, finish_reason="stop", token_ids=())
 _USAGE = Usage(prompt_tokens=20, completion_tokens=24, total_tokens=44, cached_tokens=0, time_to_first_token_s=0.01)
-_RESULT = Result(choices=(_CHOICE,), usage=_USAGE, seed=0, revision="null")
 _STEP_S = 0.01
 _ANY_FREE_PORT = 0
 
@@ -45,7 +44,7 @@ class NullBackend:
         self.load = SchedulerStats()
         self.failure: EngineError | None = None
         self.reloading = False
-        self._listeners: SimpleQueue[Callable[[Event], None]] = SimpleQueue()
+        self._listeners: SimpleQueue[tuple[Callable[[Event], None], str]] = SimpleQueue()
         threading.Thread(target=self._answer_forever, daemon=True).start()
 
     @property
@@ -61,7 +60,8 @@ class NullBackend:
         return self.backlog <= self.info.max_sequences // 8
 
     def start(self, prompt: Any, options: Any, listener: Callable[[Event], None], *_: Any, **__: Any) -> int:
-        self._listeners.put(listener)
+        question = prompt.messages[-1]["content"]
+        self._listeners.put((listener, f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"))
         return 0
 
     def cancel(self, job_id: int) -> None:
@@ -90,9 +90,9 @@ class NullBackend:
             time.sleep(_STEP_S)
             self.load.steps += 1
             listeners = [self._listeners.get() for _ in range(self.backlog)]
-            for listener in listeners:
+            for listener, rendered_prompt in listeners:
                 listener(Delta(0, 0, _TEXT))
-                listener(_RESULT)
+                listener(Result((_CHOICE,), _USAGE, revision="null", rendered_prompt=rendered_prompt))
 
 
 def main() -> None:

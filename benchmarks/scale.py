@@ -118,8 +118,9 @@ def _cpu_seconds(pid: int | None) -> float:
     """Return the CPU time of a process and its children, including children that have ended."""
     total = 0.0
     for process in _with_children(pid):
-        times = process.cpu_times()
-        total += times.user + times.system + times.children_user + times.children_system
+        with suppress(psutil.NoSuchProcess):  # A child of Postgres ends with its connection.
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
     return total
 
 

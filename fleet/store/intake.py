@@ -1,6 +1,6 @@
 """Storing a new run with its jobs and chunks. One transaction stores all of it, or none."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,6 @@ from fleet.store.model_version import ModelVersion
 from fleet.store.name_conflict import WorkSummary
 from fleet.store.results import NO_WORKER, JobResult, insert_results
 from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
-
-JobRow = tuple[int, int, str, int, str, str | None]
-"""A job's number, line, custom id, seed, input and request. The texts are JSON.
-
-It is a plain tuple because intake makes one for each of millions of rows.
-"""
 
 _DEADLINE = "now() + make_interval(secs => :deadline_s)"
 
@@ -75,7 +69,7 @@ class EncodedJobs:
     """A batch of consecutive jobs, ready to be copied into Postgres."""
 
     jobs: str
-    """The text that `encode_jobs` gives."""
+    """The text that `job_rows.encode_jobs` gives."""
     chunks: list[list[int]]
     """The numbers of the valid jobs, cut into chunks."""
     skipped: list[tuple[int, Result]]
@@ -115,25 +109,6 @@ def is_stored(db: Database, work: str, name: str | None, version: ModelVersion) 
     """Whether `store_run` would find a stored run in place of this one."""
     with db.transaction() as connection:
         return ExistingRuns(connection, work, name, version).same_run() is not None
-
-
-def encode_jobs(rows: Iterable[JobRow]) -> str:
-    """The jobs in the text format of Postgres's COPY: a line for each, with tabs between the columns."""
-    lines = []
-    for number, line, custom_id, seed, input_json, request in rows:
-        # The input is the user's own JSON. It has no newline, and a tab in it can only be white space.
-        without_tabs = input_json.replace("\t", " ")
-        lines.append(f"{number}\t{line}\t{custom_id}\t{seed}\t{without_tabs}\t{request or ''}\n")
-    return "".join(lines).replace("\\", "\\\\")
-
-
-def decode_jobs(encoded: str) -> Iterator[JobRow]:
-    """The inverse of `encode_jobs`."""
-    lines = encoded.replace("\\\\", "\\").split("\n")
-    lines.pop()  # Nothing follows the last newline.
-    for job in lines:
-        number, line, custom_id, seed, input_json, request = job.split("\t")
-        yield int(number), int(line), custom_id, int(seed), input_json, request or None
 
 
 def _store_batch(connection: Connection, run: StoredRun, batch: EncodedJobs) -> None:

@@ -2,10 +2,11 @@
 
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 from fleet.connection import Fleet
 from fleet.errors import InputError, UnavailableError
-from fleet.queue.celery_queue import Queue
 from fleet.settings import model_name
 from fleet.store.database import Database
 from fleet.store.intake import NewRun, store_run
@@ -45,7 +46,8 @@ def enqueue(
         version=versions.find(fleet.db, model, work, request.name) if versions else ModelVersion(),
     )
     worker_count = len(live_workers(fleet.db, model))
-    with ProgressReporter(on_progress, "storing", spool.total) as reporter:
+    with ProgressReporter(on_progress, "storing", spool.total) as reporter, ThreadPoolExecutor(1) as thread:
+        thread.submit(import_module, "celery.app")  # This is slow, and the process mostly waits for Postgres meanwhile.
         run, is_new = store_run(fleet.db, new_run, chunked_pages(spool, worker_count, reporter), spool.name_lines)
     publish_tickets(fleet, run)
     return run, is_new
@@ -70,6 +72,8 @@ def _work_digest(db: Database, spool: Spool, model: str) -> str:
 
 def publish_tickets(fleet: Fleet, run: StoredRun) -> None:
     """Send the first Celery tasks for work that has been stored. The workers send the later ones themselves."""
+    from fleet.queue.celery_queue import Queue
+
     try:
         Queue(fleet.db, fleet.redis_url, run.model).top_up()
     except UnavailableError as error:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.errors import RequestError
 from fleet.protocol.json_text import to_json
-from fleet.store.intake import JobRow, encode_jobs
+from fleet.store.job_rows import JobRow, encode_jobs
 from producer.intake.estimates import JobEstimate
 from producer.intake.notices import Notice
 from producer.intake.readers import ConvertedRow, Line, parse_line, text_of

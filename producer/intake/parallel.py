@@ -4,6 +4,7 @@ Storing the rows takes longer than that, so more processes would gain little. Th
 runs this module. Forking is unsafe in a program with threads, and `multiprocessing` would run the user's script again.
 """
 
+import gc
 import os
 import pickle
 import select
@@ -99,6 +100,8 @@ def _serve_parent() -> None:
         pickle.dump(message, sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
+    gc.freeze()
+    gc.set_threshold(20_000)  # Rows form no cycles, so frequent collections would only cost time.
     try:
         reply("started")
         check: Check = pickle.load(sys.stdin.buffer)

@@ -59,7 +59,7 @@ class RowParser:
                 raise RequestError(f"{column} must be text or a whole number; got {value!r:.60}")
             value = str(int(value))
         id_json = to_json(value)
-        if len(id_json.encode()) > _MOST_ID_BYTES:
+        if len(id_json) > _MOST_ID_BYTES // 4 and len(id_json.encode()) > _MOST_ID_BYTES:
             raise RequestError(f"{column} is longer than {_MOST_ID_BYTES:,} bytes")
         return id_json
 

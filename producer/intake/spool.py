@@ -13,7 +13,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from fleet.errors import InputError
-from fleet.store.intake import decode_jobs
+from fleet.store.job_rows import decode_jobs
 from fleet.wording import plural
 from producer.intake.integer_columns import find_integer_columns
 from producer.intake.pages import CheckedPage, InvalidRow, check_page, split_into_pages

@@ -11,7 +11,8 @@ from engine.errors import EngineError
 from engine.options import Options
 from engine.results import Choice, Delta, Result, Snapshot, Suspended, Usage
 from fleet.protocol.jobs import Request
-from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
+from fleet.store.intake import EncodedJobs, NewRun, store_run
+from fleet.store.job_rows import encode_jobs
 from fleet.store.tickets import issue_tickets
 from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher

@@ -6,7 +6,8 @@ from engine.options import Options
 from engine.results import Choice, Result, Usage
 from fleet.protocol.jobs import Request, dump_options, dump_request
 from fleet.store import recount
-from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
+from fleet.store.intake import EncodedJobs, NewRun, store_run
+from fleet.store.job_rows import encode_jobs
 from fleet.store.records import read_record
 from fleet.store.reports import read_details
 from fleet.store.results import JobResult, insert_results

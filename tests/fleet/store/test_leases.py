@@ -10,7 +10,8 @@ from fleet.protocol.results import failed_result
 from fleet.store.cancelling import cancel_job
 from fleet.store.closing import close_runs, halt_failing
 from fleet.store.control import change_state, delete_run
-from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
+from fleet.store.intake import EncodedJobs, NewRun, store_run
+from fleet.store.job_rows import encode_jobs
 from fleet.store.leases import LeaseUpdate, claim, write_updates
 from fleet.store.records import read_records
 from fleet.store.runs import read_progress

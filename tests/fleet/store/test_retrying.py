@@ -2,7 +2,8 @@
 
 from engine.results import Choice, Result, Usage
 from fleet.protocol.jobs import dump_request
-from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
+from fleet.store.intake import EncodedJobs, NewRun, store_run
+from fleet.store.job_rows import encode_jobs
 from fleet.store.results import JobResult, insert_results
 from fleet.store.retrying import RetryFilter, open_round
 

@@ -6,7 +6,8 @@ import pytest
 
 from fleet.errors import InputError
 from fleet.protocol.jobs import dump_request
-from fleet.store.intake import EncodedJobs, NewRun, encode_jobs, store_run
+from fleet.store.intake import EncodedJobs, NewRun, store_run
+from fleet.store.job_rows import encode_jobs
 from fleet.store.leases import claim
 from fleet.store.model_version import ModelVersion
 from fleet.store.run_weights import adopt_weights, turn_down_ticket, weights_of_run
