@@ -25,6 +25,8 @@ _CANDIDATES = text(f"""
 
 _PAUSE_RUN = text("UPDATE runs SET state = 'paused' WHERE id = :run AND state = 'active'")
 
+_SET_WEIGHTS = text("UPDATE runs SET weights = :weights WHERE id = :run")
+
 _IS_NAME_TAKEN = text("SELECT EXISTS (SELECT FROM runs WHERE name = :name)")
 
 
@@ -43,6 +45,17 @@ class ExistingRuns:
             if run.work == self._work and not self._difference(run):
                 return StoredRun.from_row(run)
         return None
+
+    def complete_weights(self, same_run: StoredRun) -> None:
+        """Give a run that has only a folder's sampled revision the digest of all its bytes, for later comparisons."""
+        stored = next(run.weights for run in self._candidates if run.id == same_run.id)
+        if stored and self._version.weights and stored != self._version.weights:
+            self._connection.execute(_SET_WEIGHTS, {"run": same_run.id, "weights": self._version.weights})
+            log.warning(
+                "An earlier version stored the run %s, and recorded only samples of its weights. Those are unchanged."
+                " If you have changed just a few of the model's tensors since, give a new --name.",
+                same_run.name,
+            )
 
     def refuse_taken_name(self, new: WorkSummary) -> None:
         """Raise InputError if the user's name belongs to another run."""

@@ -92,6 +92,7 @@ def store_run(
         same_run = existing.same_run()
         if same_run:
             connection.execute(_UPDATE_LIMITS_AND_PRIORITY, vars(new) | {"run": same_run.id})
+            existing.complete_weights(same_run)
             existing.set_other_versions_aside()
             return same_run, False
         existing.refuse_taken_name(WorkSummary(new.model, new.options, new.seed, new.total))

@@ -23,6 +23,7 @@ from producer.intake.system_message import add_system_column, add_system_flag
 from producer.intake.templates import list_columns, render, suggest_template
 
 _MOST_ID_BYTES = 2000  # Postgres cannot index more than about 2,700.
+_MOST_NESTING = 200  # This is the limit of pydantic's JSON parser.
 _MOST_TURNS = 1000
 _CONVERSATIONS = (Chat, Turns)
 
@@ -103,6 +104,8 @@ class RowParser:
         if options.n > 1 and options.temperature == 0 and options.beam_width == 1:
             notices.warn("greedy", "with a temperature of 0, all n choices are the same.")
         request_json = dump_request(prompt, dumped_options, bool(stream), notices.codes)
+        if request_json.count("[") + request_json.count("{") > _MOST_NESTING:
+            _check_nesting(request_json)
         return request_json, options.seed, estimate_job(prompt, options)
 
     def _restore_columns(self, row: dict[str, Any], shapes: Mapping[str, Shape]) -> None:
@@ -139,6 +142,14 @@ class RowParser:
         if warning := describe_unused_keys(own_options):
             self.notices.warn("unused keys", warning)
         return options, dump_options(options)
+
+
+def _check_nesting(request_json: str) -> None:
+    """JSON that the row held as text has been unpacked, so the request can be deeper than any worker could read."""
+    try:
+        from_json(request_json)
+    except ValueError:
+        raise RequestError(f"with the JSON that it holds as text, it is nested over {_MOST_NESTING} deep") from None
 
 
 def _read_prompt(fields: dict[str, Any], text_is_chat: bool) -> RowPrompt:

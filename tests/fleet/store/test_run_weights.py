@@ -90,3 +90,10 @@ def test_a_run_without_weights_gets_those_of_the_first_worker(fleet):
     for weights in (OLD, NEW):
         adopt_weights(fleet.db, "m", ticket.chunk, weights)
     assert weights_of_run(fleet.db, run) == OLD
+
+
+def test_a_run_that_has_only_a_sampled_revision_gets_the_whole_digest_when_it_is_found(fleet, caplog):
+    old, _ = put(fleet.db, "local-1")
+    assert put(fleet.db, "local-1+2") == put(fleet.db, "local-1+2") == (old, False)
+    assert caplog.text.count("only samples of its weights") == 1
+    assert put(fleet.db, "local-1+3")[1]

@@ -178,3 +178,17 @@ def test_drop_last_answer_removes_only_a_finished_answer_at_the_end(caplog):
         messages({"messages": [ANSWER]})
     with pytest.raises(InputError, match="Keep one"):
         request_of({"messages": earlier}, drop_last_answer=True, continue_final_message=True)
+
+
+@pytest.mark.parametrize("place", ["arguments", "tools"])
+def test_json_text_that_would_make_the_stored_request_unreadable_is_refused(place):
+    def row(depth):
+        nested = '{"a":' * depth + "1" + "}" * depth
+        if place == "tools":
+            return {"messages": [QUESTION], "tools": f"[{nested}]"}
+        call = {"type": "function", "function": {"name": "f", "arguments": nested}}
+        return {"messages": [QUESTION, {"role": "assistant", "tool_calls": [call]}]}
+
+    assert request_of(row(190)).prompt.messages[0] == QUESTION
+    with pytest.raises(InputError, match="nested over 200 deep"):
+        request_of(row(198))
