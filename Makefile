@@ -16,9 +16,8 @@ check: install
 quick: check
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-# Many tests wait for leases and servers, so three processes keep two cores busy.
 test: check .venv/oldest-triton
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 format: install
 	$(BIN)/ruff format .

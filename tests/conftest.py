@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -56,3 +57,15 @@ def tiny(tmp_path_factory):
     from tests.models import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def modules_cache(tmp_path, monkeypatch):
+    """A new folder for checkpoints' own code. transformers imports all such code as one package, so that is reset."""
+    from transformers import dynamic_module_utils
+
+    folder = tmp_path / "modules"
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(folder))
+    monkeypatch.syspath_prepend(folder)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers_modules"]:
+        del sys.modules[name]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
-from transformers import AutoModelForCausalLM, dynamic_module_utils
+from transformers import AutoModelForCausalLM
 
 from engine import Engine, ModelError, api
 from engine import hub as hub_module
@@ -181,8 +181,7 @@ def test_an_unknown_model_or_revision_is_named(hub, name, revision):
         Engine(name, revision=revision, **QUICK)
 
 
-def test_shards_code_and_named_templates_are_downloaded_but_no_other_weights(hub, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_shards_code_and_named_templates_are_downloaded_but_no_other_weights(hub, tiny, tmp_path, modules_cache):
     folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     AutoModelForCausalLM.from_pretrained(tiny).save_pretrained(folder, max_shard_size="100KB")
     (folder / "pytorch_model.bin").write_text("the same weights again")

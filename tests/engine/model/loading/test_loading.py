@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import dynamic_module_utils
 
 from engine import Engine, ModelError
 from engine.kernels.cpu import matmul
@@ -116,8 +115,7 @@ def test_an_mxfp4_checkpoint_is_dequantised(tmp_path):
         Oracle(plain).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
 
 
-def test_a_checkpoints_code_runs_only_if_the_operator_trusts_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_a_checkpoints_code_runs_only_if_the_operator_trusts_it(tmp_path, modules_cache):
     model, trace = save_tiny(tmp_path / "model"), tmp_path / "ran"
     Path(model, "own.py").write_text(
         f"from transformers import LlamaConfig, LlamaForCausalLM\nopen({str(trace)!r}, 'w').close()\n"
