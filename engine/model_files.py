@@ -44,7 +44,7 @@ def name_and_revision_of_weights(config: EngineConfig, weights: str) -> tuple[st
 
 def pin(config: EngineConfig) -> EngineConfig:
     """Replace each branch or tag on the Hub with its commit, so that all who use the settings read the same files."""
-    pinned = replace(config, revision=_resolve_commit(config.model, config.revision))
+    pinned = replace(config, revision=resolve_commit(config.model, config.revision))
     if config.weights and config.weights != config.model:
         return replace(pinned, weights=pin_weights(config, config.weights))
     return pinned
@@ -53,13 +53,14 @@ def pin(config: EngineConfig) -> EngineConfig:
 def pin_weights(config: EngineConfig, weights: str) -> str:
     """Return NAME@COMMIT for weights on the Hub. A folder stays as it is."""
     name, revision = name_and_revision_of_weights(config, weights)
-    commit = _resolve_commit(name, revision)
+    commit = resolve_commit(name, revision)
     if commit is None:
         return weights
     return f"{name}@{commit}"
 
 
-def _resolve_commit(name: str, revision: str | None) -> str | None:
+def resolve_commit(name: str, revision: str | None) -> str | None:
+    """Return the commit that a name on the Hub stands for, or None for a folder. Raises ModelError."""
     hub = locate(name, revision).hub
     if hub is None:
         return None

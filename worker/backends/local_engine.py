@@ -10,6 +10,7 @@ from typing import Any
 from engine.api import Engine
 from engine.config import ModelInfo
 from engine.errors import EngineError, ModelError
+from engine.model_files import resolve_commit
 from fleet.errors import InputError, UnavailableError
 from fleet.wording import plural
 from worker.run_weights import ModelSource
@@ -37,15 +38,9 @@ def engine_source(model: str, settings: dict[str, Any], cache: Path) -> ModelSou
         revision = commit or settings.get("revision")
         return load_engine(model, settings | {"weights": reloaded_weights, "revision": revision})
 
-    if Path(model).is_dir():
-        return ModelSource(model, load, cache)
-    from engine.hub import fetch_commit
-
     with translate_engine_errors():
-        found = fetch_commit(model, settings.get("revision"))
-    if found.warning:
-        log.warning("%s", found.warning)
-    return ModelSource(model, load, cache, found.commit, settings.get("revision"))
+        commit = resolve_commit(model, settings.get("revision"))
+    return ModelSource(model, load, cache, commit, settings.get("revision"))
 
 
 def load_engine(model: str, settings: dict[str, Any]) -> Engine:
