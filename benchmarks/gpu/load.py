@@ -6,22 +6,18 @@ within `gpu_memory_fraction`, and the KV cache must get what is left.
     python -m benchmarks.gpu.check load
 """
 
-import json
 import time
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
 from benchmarks.gpu.cases import cases
 from benchmarks.gpu.machine import Machine
-from benchmarks.synthetic import kv_items_per_token, save_without_weights
+from benchmarks.gpu.random_checkpoint import save_random_checkpoint
+from benchmarks.synthetic import kv_items_per_token
 from benchmarks.workloads import Case
-from engine.config import BLOCK_TOKENS, EngineConfig
-from engine.model.loading.checkpoint import Checkpoint
+from engine.config import BLOCK_TOKENS
 
 _GIB = 2**30
 # These are shares of the GPU's memory. The excess allows for what the driver allocates when kernels first run.
@@ -58,22 +54,10 @@ class MemoryUse:
 
 
 def write_checkpoint(machine: Machine) -> None:
-    """Write random weights for the largest model. Each layer has its own file, so that little memory is needed."""
+    """Write random weights for the largest model."""
     case = _largest_case(machine)
     folder = _checkpoint_folder(machine)
-    model = save_without_weights(folder, case.config)
-    empty_model = Checkpoint(EngineConfig(model)).outline()
-
-    weight_map: dict[str, str] = {}
-    layers = groupby(empty_model.named_parameters(), key=_layer_of)
-    for number, (_, parameters) in enumerate(layers):
-        tensors = {name: _random_weight(machine, parameter.shape) for name, parameter in parameters}
-        file_name = f"model-{number:05}.safetensors"
-        save_file(tensors, folder / file_name, metadata={"format": "pt"})
-        weight_map.update(dict.fromkeys(tensors, file_name))
-    index = {"metadata": {}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-
+    save_random_checkpoint(machine, case.config, folder)
     total_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     print(f"The shape of {case.name} takes {total_bytes / _GIB:.1f} GiB of safetensors.")
 
@@ -121,17 +105,3 @@ def _largest_case(machine: Machine) -> Case:
 
 def _checkpoint_folder(machine: Machine) -> Path:
     return machine.scratch / "checkpoint"
-
-
-def _layer_of(named_parameter: tuple[str, Tensor]) -> list[str]:
-    """Return the start of a parameter's name, such as ["model", "layers", "0"]."""
-    name, _ = named_parameter
-    return name.split(".")[:3]
-
-
-def _random_weight(machine: Machine, size: torch.Size) -> Tensor:
-    is_norm = len(size) == 1
-    if is_norm:
-        return torch.ones(size, dtype=machine.dtype)
-    weight = torch.empty(size, dtype=machine.dtype, device=machine.device)
-    return weight.normal_(std=0.02).cpu()
