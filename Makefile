@@ -16,7 +16,9 @@ check: install
 quick: check
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile the sources again.
 test: check .venv/oldest-triton
+	$(BIN)/python -m compileall -q benchmarks engine fleet migrations producer worker
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 format: install
