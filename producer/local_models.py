@@ -6,7 +6,6 @@ That needs transformers, which the producer never imports, so hidden `worker` co
 import json
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from fleet.local.daemon import own_command
 from fleet.local.workers import worker_environment
 from fleet.settings import Settings
 from fleet.weights import folder_weights
+from producer.temporary_file import temporary_file
 
 _MOST_ERROR_CHARACTERS = 1000
 _RESULT_SETTINGS = ("REVISION", "DTYPE", "QUANTIZE", "CHAT_TEMPLATE", "HF_OVERRIDES")
@@ -52,7 +52,7 @@ class LocalModels:
         """Give a `worker` command lines on stdin, yield the JSON lines that it prints, and raise its error if any."""
         command = own_command("worker", subcommand, f"--model={model}")
         environment = worker_environment(self._settings, self._engine_flags)
-        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as log:
+        with temporary_file() as stdin, temporary_file() as log:
             stdin.writelines(f"{line}\n".encode() for line in lines)
             stdin.seek(0)
             with subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=log, env=environment) as child:

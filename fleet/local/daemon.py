@@ -32,6 +32,7 @@ class Daemon:
         self.log = home.logs / f"{name}.log"
         self.child: subprocess.Popen[bytes] | None = None
         """The process, if this object has started it."""
+        self._home = home
         self._pid_file = home.pids / name
 
     @property
@@ -55,19 +56,26 @@ class Daemon:
                 start_new_session=True,  # Ctrl-C in the terminal must not reach it.
                 **options,
             )
-            pid_file.write(str(self.child.pid).encode())
+            try:
+                os.write(pid_file.fileno(), str(self.child.pid).encode())
+            except OSError:
+                # Without its pid on file, no command could ever stop the process.
+                self.child.kill()
+                self.child.wait()
+                raise
 
     def wait_until(self, ready: Callable[[], object]) -> None:
         """Wait until `ready` returns something true. If the process exits first, raise the end of its log."""
         while not ready():
             if not self.pid:
-                raise UnavailableError(self.describe_exit(), code="server_exited")
+                raise self.exit_error("server_exited")
             time.sleep(_POLL_S)
 
-    def describe_exit(self) -> str:
+    def exit_error(self, code: str) -> UnavailableError:
+        """The error that says that the process has exited, with the end of its log."""
         lines = [f"{self.name} has stopped. Its log, {self.log}, ends with:"]
         lines += [f"  {line}" for line in self.last_log_lines(_LOG_LINES_SHOWN)]
-        return "\n".join(lines)
+        return self._home.name_full_disk(UnavailableError("\n".join(lines), code=code))
 
     def last_log_lines(self, count: int) -> list[str]:
         with self.log.open(errors="replace") as file:

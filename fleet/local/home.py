@@ -2,13 +2,17 @@
 
 import os
 import stat
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 from pathlib import Path
-from typing import IO
 
 from fleet.errors import UnavailableError
+from fleet.local.disks import describe_full_disk, is_full, is_no_room
 from fleet.local.locks import locked
+
+_LEAST_ROOM_MB = 64
+"""Postgres extends its write-ahead log by 16 MB at a time, and a new database takes 40 MB."""
 
 
 class Home:
@@ -30,9 +34,43 @@ class Home:
                 code="home_unusable",
             ) from error
 
-    def control(self) -> AbstractContextManager[IO[bytes]]:
+    @contextmanager
+    def control(self) -> Iterator[None]:
         """The lock under which processes are started and servers are stopped, so that one thread at a time does so."""
-        return locked(self.path / "control.lock")
+        with self.naming_full_disk(), locked(self.path / "control.lock"):
+            yield
+
+    @contextmanager
+    def naming_full_disk(self) -> Iterator[None]:
+        """If the block fails while the disk is full, raise an error that says so."""
+        try:
+            yield
+        except UnavailableError as error:
+            self.name_full_disk(error)
+            raise
+        except OSError as error:
+            if not is_no_room(error):
+                raise
+            message = f"Cannot write {error.filename or self.path}: {error.strerror}."
+            raise self.name_full_disk(UnavailableError(message, code="home_unusable")) from error
+
+    def name_full_disk(self, error: UnavailableError) -> UnavailableError:
+        """If the disk is full, begin the error's message with that. The logs cannot tell, since they are on it too."""
+        full_disk = self.describe_full_disk()
+        if full_disk and full_disk not in str(error):
+            error.args = (f"{full_disk} {error}",)
+        return error
+
+    def describe_full_disk(self) -> str | None:
+        """Say which disk is full and what to do, or return None if the servers have room."""
+        if is_full(self.path, _LEAST_ROOM_MB * 1_000_000):
+            return (
+                f"{describe_full_disk(self.path)} The local Postgres needs {_LEAST_ROOM_MB} MB free there."
+                " Once it has that, running workers go on by themselves."
+            )
+        if is_full(self.sockets.parent, needed_bytes=1):
+            return f"{describe_full_disk(self.sockets.parent)} The local servers keep their sockets there."
+        return None
 
     def make_sockets_folder(self) -> None:
         """Create the folder for the servers' sockets. Anyone can write to /tmp, so check that it is this user's own."""

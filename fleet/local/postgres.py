@@ -33,10 +33,16 @@ class LocalPostgres:
         self._home = home
         self._data = home.path / "postgres"
         self._sockets = home.sockets / "postgres"
+        self._started_marker = home.pids / "postgres.started"
 
     @property
     def url(self) -> str:
         return f"postgresql://{_USER}@/postgres?host={self._sockets}&port={self._port}"
+
+    @property
+    def has_died(self) -> bool:
+        """Whether the server was started, and has exited although `stop` was not called."""
+        return self._started_marker.exists() and not self.daemon.pid
 
     @property
     def _port(self) -> int:
@@ -61,6 +67,7 @@ class LocalPostgres:
         command += _SERVER_FLAGS
         command += [f"--listen_addresses={address}", f"--hba_file={rules_file}"]
         self.daemon.start(command, **launch.popen_options)
+        self._started_marker.touch()
 
     def is_ready(self) -> bool:
         try:
@@ -72,6 +79,7 @@ class LocalPostgres:
         return lines[_PID_LINE] == str(self.daemon.pid) and lines[_STATE_LINE].strip() == "ready"
 
     def stop(self) -> None:
+        self._started_marker.unlink(missing_ok=True)
         # SIGINT asks for Postgres's fast shutdown, which does not wait for clients to leave.
         stop_all([self.daemon], signal.SIGINT, _STOP_TIMEOUT_S)
 

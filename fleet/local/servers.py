@@ -5,11 +5,13 @@ They run while any command or `Client` uses them, and from `fleet up` to `fleet 
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from fleet.errors import InputError
 from fleet.local.binaries import server_bin
 from fleet.local.home import Home
+from fleet.local.keeper import PostgresKeeper
 from fleet.local.locks import locked, release, try_hold
 from fleet.local.network import (
     NetworkAccess,
@@ -47,9 +49,12 @@ class LocalServers:
     def in_use(self, with_redis: bool) -> Iterator[None]:
         """Start Postgres, and Redis if it is wanted, and keep them running at least until the block ends."""
         try:
-            with locked(self._users_lock, shared=True):
+            with ExitStack() as stack:
+                with self.home.naming_full_disk():
+                    stack.enter_context(locked(self._users_lock, shared=True))
                 with self.home.control():
                     self._start(with_redis)
+                stack.enter_context(PostgresKeeper(self.home, self.postgres, partial(self._start, with_redis=False)))
                 yield
         finally:
             self.stop_if_unused()
@@ -74,7 +79,8 @@ class LocalServers:
     def keep_up(self, wanted: bool) -> None:
         """Say whether the servers go on running when nothing uses them."""
         if wanted:
-            self._keep_up_marker.touch()
+            with self.home.naming_full_disk():
+                self._keep_up_marker.touch()
         else:
             self._keep_up_marker.unlink(missing_ok=True)
 

@@ -120,7 +120,7 @@ def exit_error(daemon: Daemon) -> InputError | UnavailableError:
     errors = [line for line in daemon.last_log_lines(_LOG_LINES_SEARCHED) if line.startswith(_ERROR_PREFIX)]
     if errors and daemon.child and daemon.child.wait() == InputError.exit_status:
         return InputError(errors[-1].removeprefix(_ERROR_PREFIX), code="worker_refused")
-    return UnavailableError(daemon.describe_exit(), code="worker_exited")
+    return daemon.exit_error("worker_exited")
 
 
 def _was_replaced(daemon: Daemon) -> bool:

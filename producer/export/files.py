@@ -3,7 +3,6 @@
 import glob
 import logging
 import os
-import secrets
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO, Protocol, Self
 
 from producer.export.jsonl import JsonlWriter
 from producer.export.load_check import LoadCheck
+from producer.export.pending_files import PendingFiles
 from producer.export.plan import COMPRESSIONS, STDOUT, ExportPlan
 from producer.export.rows import Row
 
@@ -24,13 +24,13 @@ class RowWriter(Protocol):
 
 
 class OutputFiles:
-    """Writes rows to temporary files, which `finish` renames. So an export that fails leaves no partial file."""
+    """Writes rows to pending files, which `finish` names. So an export that fails leaves no partial file."""
 
     def __init__(self, plan: ExportPlan) -> None:
         self._plan = plan
         self._target = Path(plan.target)
         self._compression = COMPRESSIONS.get(self._target.suffix.lower())
-        self._temporary_paths: list[Path] = []
+        self._pending_files = PendingFiles(plan.folder)
         self._current_file = ExitStack()  # Closing it completes the file that is being written.
         self._writer: RowWriter | None = None
         self.rows_written = 0
@@ -44,8 +44,7 @@ class OutputFiles:
         try:
             self._current_file.close()
         finally:
-            for path in self._temporary_paths:
-                path.unlink(missing_ok=True)
+            self._pending_files.close()
 
     def write(self, rows: list[Row]) -> None:
         """Write rows, and start a new shard whenever one is full."""
@@ -64,11 +63,10 @@ class OutputFiles:
         if self._writer is None:
             self._start_file()
         self._current_file.close()
-        if not self._temporary_paths:
-            return []  # The rows went to a stream.
+        if self._plan.is_stream:
+            return []
         paths = self._shard_paths() if self._plan.shard_rows else [self._target]
-        for temporary_path, path in zip(self._temporary_paths, paths, strict=True):
-            temporary_path.replace(path.resolve())
+        self._pending_files.publish(paths)
         return paths
 
     def _start_file(self) -> RowWriter:
@@ -76,7 +74,7 @@ class OutputFiles:
         self._current_file.close()
         if self._writer:
             self.load_check.end_file()
-        file = self._open_stream() if self._plan.is_stream else self._open_temporary_file()
+        file = self._open_stream() if self._plan.is_stream else self._open_pending_file()
         self._current_file.callback(file.flush)
         if self._plan.format == "parquet":
             from producer.export.parquet import ParquetWriter
@@ -94,12 +92,8 @@ class OutputFiles:
             return sys.stdout.buffer
         return self._current_file.enter_context(self._target.open("ab"))
 
-    def _open_temporary_file(self) -> IO[bytes]:
-        # A rename works only within one file system. So if the target is a link, the file goes where that points.
-        folder = self._target.parent if self._plan.shard_rows else self._target.resolve().parent
-        path = folder / f".tokenmill-{secrets.token_hex(6)}.part"
-        self._temporary_paths.append(path)
-        file = self._current_file.enter_context(path.open("wb"))
+    def _open_pending_file(self) -> IO[bytes]:
+        file = self._current_file.enter_context(self._pending_files.open_next())
         self._current_file.callback(os.fsync, file.fileno())
         return file
 
@@ -108,7 +102,7 @@ class OutputFiles:
         suffix_count = 2 if self._compression else 1
         extension = "".join(self._target.suffixes[-suffix_count:])
         stem = self._target.name.removesuffix(extension)
-        count = len(self._temporary_paths)
+        count = self._pending_files.count
         paths = [self._target.with_name(f"{stem}-{shard:05}-of-{count:05}{extension}") for shard in range(count)]
         existing = self._target.parent.glob(f"{glob.escape(stem)}-?????-of-?????{extension}")
         stale = set(existing) - set(paths)

@@ -99,6 +99,12 @@ class ExportPlan:
         path = Path(self.target)
         return path.absolute().is_relative_to("/dev/fd") or path.is_char_device() or path.is_fifo()
 
+    @property
+    def folder(self) -> Path:
+        """The folder that gets the files. If the target is a link, the file goes where that points."""
+        target = Path(self.target)
+        return target.parent if self.shard_rows else target.resolve().parent
+
     def check_not_an_input(self, inputs: list[Path]) -> None:
         """Raise an error if the export would overwrite one of the run's input files."""
         if self.is_stream:

@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import partial
 
 from fleet.errors import InputError
+from fleet.local.disks import describe_full_disk, is_no_room
 from fleet.protocol.results import JobRecord, StoredResult, parse_result
 from fleet.store.database import Database
 from fleet.store.records import read_pages
@@ -14,7 +15,7 @@ from producer.export.files import OutputFiles
 from producer.export.gaps import Gaps, warn_of_gaps
 from producer.export.head import Head, warn_of_misfits
 from producer.export.openai_batch import batch_row
-from producer.export.plan import Exported, ExportPlan
+from producer.export.plan import STDOUT, Exported, ExportPlan
 from producer.export.rows import Row, choice_rows, job_row
 from producer.export.sft import sft_rows
 
@@ -34,12 +35,19 @@ def write_export(db: Database, run: StoredRun, plan: ExportPlan, on_progress: On
     except BrokenPipeError:
         raise  # The reader has stopped, as `head` does. That is no fault of the output.
     except OSError as error:
-        cause = error.strerror or error
         raise InputError(
-            f"Cannot write {plan.target}: {cause}. The results are still stored in the run {run.name},"
+            f"{_describe_failure(plan, error)} The results are still stored in the run {run.name},"
             " so you can export them again.",
             code="output_not_writable",
         ) from error
+
+
+def _describe_failure(plan: ExportPlan, error: OSError) -> str:
+    target = "to stdout" if plan.target == STDOUT else plan.target
+    failure = f"Cannot write {target}: {error.strerror or error}."
+    if is_no_room(error) and not plan.is_stream:
+        return f"{failure} {describe_full_disk(plan.folder)}"
+    return failure
 
 
 def _write_files(db: Database, run: StoredRun, plan: ExportPlan, on_progress: OnProgress | None) -> Exported:
