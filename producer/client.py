@@ -17,12 +17,13 @@ from fleet.errors import InputError
 from fleet.settings import Settings, model_name
 from fleet.store import runs
 from fleet.store.reports import Grouping, UsageRow, read_usage
-from fleet.store.runs import Priority
+from fleet.store.runs import Priority, Progress
 from producer.connection import ClientConnection
 from producer.export.plan import check_names
 from producer.progress import ProgressCallback
 from producer.run import Run
 from producer.session import Session, SessionState
+from producer.statuses import read_statuses
 
 if TYPE_CHECKING:
     from fleet.protocol.jobs import Request
@@ -202,6 +203,11 @@ class Client:
     def runs(self) -> list[Run]:
         """List the runs, oldest first."""
         return [Run(self, self._connection, stored) for stored in runs.list_runs(self._connection.db)]
+
+    def statuses(self) -> list[Progress]:
+        """Return what `Run.status` would for every run, oldest first. With many runs, this is far quicker."""
+        db = self._connection.db
+        return read_statuses(db, runs.list_runs(db))
 
     def usage(self, run: str | None = None, by: Grouping = "run") -> list[UsageRow]:
         """Sum the tokens and the workers' time, of one run or of all."""

@@ -11,7 +11,7 @@ from engine.results import Choice
 from fleet.errors import InputError
 from fleet.protocol.counters import is_empty_answer
 from fleet.protocol.jobs import Request
-from fleet.store.retrying import Candidate, RetryFilter
+from fleet.store.retry_candidates import Candidate, RetryFilter
 from producer.intake.pages import job_seed
 
 _FIXED_OPTIONS = ("n", "seed")

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -19,10 +18,8 @@ from fleet.streams.frames import Event
 from producer.connection import ClientConnection
 from producer.export.plan import Exported, ExportPlan, Format, check_names
 from producer.result import Result
+from producer.statuses import read_statuses
 from producer.waiting import records_as_finished, wait_for_run
-
-_STOPPED_STATES = ("cancelled", "expired")
-_POLL_S = 0.1
 
 
 class Run:
@@ -46,14 +43,10 @@ class Run:
 
         A run may be cancelled or expire while no worker is alive. Its saved partial texts then become results here.
         """
-        db = self._connection.db
-        progress = runs.read_progress(db, self._stored)
-        if progress.run_state not in _STOPPED_STATES or not runs.has_saved_text(db, self._stored):
-            return progress
-        from fleet.store.closing import close_runs
-
-        close_runs(db, self.model)
-        return runs.read_progress(db, self._stored)
+        found = read_statuses(self._connection.db, [self._stored])
+        if not found:
+            raise runs.run_deleted_error(self._stored)
+        return found[0]
 
     def details(self) -> RunDetails:
         """Return the run's options, finish reasons, errors and warnings, and counts of what was cut or is empty."""
@@ -181,19 +174,10 @@ class Run:
         retry = Retry(changed_options, reasons, id_set(ids), reseed, empty, truncated)
 
         fleet = self._connection.fleet
-        self._wait_for_partial_texts()
         options_json = to_json(changed_options.given())
         count = open_round(fleet.db, self._stored, retry.candidates, retry.redo, options_json, parse_duration(deadline))
         publish_tickets(fleet, self._stored)
         return count
-
-    def _wait_for_partial_texts(self) -> None:
-        """After a cancel or a deadline, the workers need a moment to store what their jobs have generated."""
-        while True:
-            progress = self.status()
-            if progress.ended or progress.run_state not in _STOPPED_STATES:
-                return
-            time.sleep(_POLL_S)
 
     def _job_number(self, custom_id: str) -> int:
         return records.find_job(self._connection.db, self._stored, str(custom_id))

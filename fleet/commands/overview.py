@@ -1,6 +1,7 @@
 """What `fleet status` shows of the workers and the open runs: their tables, and the problems that they have."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +15,8 @@ Table = list[tuple[object, ...]]
 
 _STARVED_AFTER_S = 3
 _FULL_KV_CACHE = 0.9
+_MAX_RUNS_SHOWN = 30
+_MAX_RUNS_NAMED = 5
 
 _STATE_DESCRIPTIONS = {
     "loading": "is loading its model.",
@@ -42,9 +45,9 @@ class Overview:
         return cls(live_workers(db), open_runs(db), models_kept_waiting(db, _STARVED_AFTER_S))
 
     def problems(self) -> Iterator[str]:
-        """A message for each run that cannot go on, and for each worker that is not working at its best."""
-        for progress in self.runs:
-            yield from self._problems_of_run(progress)
+        """A message for each reason why runs cannot go on, and for each worker that is not working at its best."""
+        yield from self._halted_runs()
+        yield from self._unserved_runs()
         for worker in self.workers:
             yield from self._problems_of_worker(worker)
 
@@ -63,17 +66,35 @@ class Overview:
         if not self.runs:
             return [("No run has jobs to do.",)]
         table: Table = [_RUN_HEADINGS]
-        table += [_run_row(progress) for progress in self.runs]
+        shown = self.runs
+        if len(self.runs) > _MAX_RUNS_SHOWN:
+            running_first = sorted(self.runs, key=lambda progress: not progress.counts["running"])
+            shown = running_first[:_MAX_RUNS_SHOWN]
+        table += [_run_row(progress) for progress in shown]
+        if len(shown) < len(self.runs):
+            rest = dict.fromkeys(_RUN_HEADINGS, "") | {"Run": f"({len(self.runs) - len(shown):,} more)"}
+            table.append(tuple(rest.values()))
         return table
 
-    def _problems_of_run(self, progress: Progress) -> Iterator[str]:
-        name = progress.run.name
-        model = progress.run.model
-        is_served = any(worker.model == model for worker in self.workers)
-        if progress.halted:
+    def _halted_runs(self) -> Iterator[str]:
+        names = [progress.run.name for progress in self.runs if progress.halted]
+        for name in names[:_MAX_RUNS_NAMED]:
             yield f"{name} paused itself, because nearly all its first jobs failed. `producer status {name}` says why."
-        elif progress.run_state == "active" and not is_served:
-            yield f"No worker serves {model}, so {name} waits. Start one with: fleet up -m {shlex.quote(model)}"
+        if len(names) > _MAX_RUNS_NAMED:
+            yield f"In all, {len(names):,} runs have paused themselves. `producer status` lists the runs."
+
+    def _unserved_runs(self) -> Iterator[str]:
+        served_models = {worker.model for worker in self.workers}
+        names_by_model = defaultdict(list)
+        for progress in self.runs:
+            if progress.run_state == "active" and progress.run.model not in served_models:
+                names_by_model[progress.run.model].append(progress.run.name)
+        for model, names in names_by_model.items():
+            cure = f"Start one with: fleet up -m {shlex.quote(model)}"
+            if len(names) > _MAX_RUNS_NAMED:
+                yield f"No worker serves {model}, so {len(names):,} runs wait. {cure}"
+            else:
+                yield from (f"No worker serves {model}, so {name} waits. {cure}" for name in names)
 
     def _problems_of_worker(self, worker: Worker) -> Iterator[str]:
         batch = f"{worker.running:,} of {plural(worker.max_sequences, 'sequence')}"

@@ -9,7 +9,8 @@ from fleet.protocol.results import load_result
 from fleet.store.closing import close_runs
 from fleet.store.database import Database
 from fleet.store.results import NO_WORKER, JobResult, insert_results
-from fleet.store.runs import LIVE_LEASE, StoredRun
+from fleet.store.run_lock import lock_run
+from fleet.store.runs import LIVE_LEASE, STOPPED_STATES, StoredRun, run_deleted_error
 
 # The lock keeps a worker from claiming the chunk, or from storing the job's result, until the cancellation commits.
 _LOCK_CHUNK_OF_JOB = text(f"""
@@ -33,17 +34,22 @@ _PARTIAL_RESULT = text("SELECT partial FROM snapshots WHERE run_id = :run AND nu
 def cancel_job(db: Database, run: StoredRun, number: int) -> bool:
     """Cancel the job at once, or ask the worker that runs it to. Return False if the job has ended already."""
     with db.transaction() as connection:
+        run_state = lock_run(connection, run)
+        if run_state == "deleted":
+            raise run_deleted_error(run)
         chunk = _lock_chunk_of_job(connection, run, number)
         if chunk is None:
             return False
         if chunk.is_leased:
             connection.execute(_ASK_LEASE_HOLDER_TO_CANCEL, {"chunk": chunk.id, "number": number})
+        elif run_state in STOPPED_STATES:
+            return False  # The job has ended with its run.
         else:
             result = _cancelled_result(connection, run, number)
             insert_results(connection, NO_WORKER, [JobResult(run.id, number, chunk.round, result)])
             connection.execute(_REMOVE_JOB_FROM_CHUNK, {"chunk": chunk.id, "number": number})
             connection.execute(_DELETE_CHUNK_IF_EMPTY, {"chunk": chunk.id})
-    close_runs(db, run.model)
+    close_runs(db, run.model, [run.id])
     return True
 
 

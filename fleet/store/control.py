@@ -1,6 +1,7 @@
 """Pausing, resuming, cancelling and deleting a run.
 
 Each takes effect by changing the run's one row. Workers read that row whenever they renew their leases.
+A retry of the run that is in progress has the row locked, so it finishes first: see `run_lock.py`.
 """
 
 from fleet.store.database import Database
@@ -32,10 +33,14 @@ _DELETE_CHUNKS = """
     DELETE FROM chunks WHERE id IN (SELECT id FROM chunks WHERE run_id = %(run)s ORDER BY id FOR UPDATE)
 """
 
-_JOB_RANGE = "run_id = %(run)s AND number >= %(first)s AND number < %(end)s"
-_DELETE_RESULTS = f"DELETE FROM results WHERE {_JOB_RANGE}"
-_DELETE_SNAPSHOTS = f"DELETE FROM snapshots WHERE {_JOB_RANGE}"
-_DELETE_JOBS = f"DELETE FROM jobs WHERE {_JOB_RANGE}"
+# Any delete also clears away the runs of other deletes, so two may work on one run. They take turns at its row.
+_JOB_RANGE = "run_id = (SELECT id FROM run) AND number >= %(first)s AND number < %(end)s"
+_DELETE_JOBS = f"""
+    WITH run AS (SELECT id FROM runs WHERE id = %(run)s FOR NO KEY UPDATE),
+        results AS (DELETE FROM results WHERE {_JOB_RANGE}),
+        snapshots AS (DELETE FROM snapshots WHERE {_JOB_RANGE})
+    DELETE FROM jobs WHERE {_JOB_RANGE}
+"""
 
 # The run's usage and its other sums go with it, by their foreign keys.
 _DELETE_RUN = "DELETE FROM runs WHERE id = %(run)s"
@@ -60,6 +65,5 @@ def _delete_rows(db: Database, run_id: int, total: int) -> None:
     # The chunks go first. A worker can write only under a chunk's lease, so after this nothing adds rows.
     db.rows(_DELETE_CHUNKS, run=run_id)
     for first in range(1, total + 1, _JOBS_PER_DELETE):
-        for statement in (_DELETE_RESULTS, _DELETE_SNAPSHOTS, _DELETE_JOBS):
-            db.rows(statement, run=run_id, first=first, end=first + _JOBS_PER_DELETE)
+        db.rows(_DELETE_JOBS, run=run_id, first=first, end=first + _JOBS_PER_DELETE)
     db.rows(_DELETE_RUN, run=run_id)

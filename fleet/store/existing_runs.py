@@ -8,16 +8,17 @@ from typing import Any
 from sqlalchemy import Connection, text
 
 from fleet.errors import InputError
+from fleet.store.database import lock
 from fleet.store.model_version import ModelVersion
 from fleet.store.name_conflict import WorkSummary, name_taken_error
-from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
+from fleet.store.runs import ACTIVE_RUN, RUN_COLUMNS, StoredRun
 
 log = logging.getLogger(__name__)
 
 # This gives the run with the name or, if the user chose no name, the runs of the same work, with the newest first.
 # A run's setups are those that generated its text or, if it has none, those under which its jobs failed.
 _CANDIDATES = text(f"""
-    SELECT {RUN_COLUMNS}, work, options, seed, weights, finished_at IS NULL AND {RUN_STATE} = 'active' AS is_active,
+    SELECT {RUN_COLUMNS}, work, options, seed, weights, {ACTIVE_RUN} AS is_active,
            ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id
                  AND has_results = (SELECT bool_or(has_results) FROM stints WHERE run_id = runs.id)) AS setups
     FROM runs WHERE name = :name OR (work = :work AND CAST(:name AS text) IS NULL) ORDER BY id DESC
@@ -71,9 +72,10 @@ class ExistingRuns:
         )
 
     def free_name(self, name: str) -> str:
-        """Return `name`, with a number after it if another run has it."""
+        """Return `name`, with a number after it if another run has it. Nobody else can take the name from now on."""
         for number in count(1):
             candidate = name if number == 1 else f"{name}-{number}"
+            lock(self._connection, f"name:{candidate}")
             if not self._connection.scalar(_IS_NAME_TAKEN, {"name": candidate}):
                 break
         return candidate

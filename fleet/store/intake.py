@@ -25,10 +25,12 @@ _INSERT_RUN = text(f"""
 """)
 
 # Only what was given changes. A run that has finished or expired stays as it is, so a new deadline cannot revive it.
+# If nothing was given, the statement matches no row, and so does not wait for a retry of the run.
 _UPDATE_LIMITS_AND_PRIORITY = text(f"""
     UPDATE runs SET timeout_s = coalesce(:timeout_s, timeout_s), priority = coalesce(:priority, priority),
                     deadline_at = coalesce({_DEADLINE}, deadline_at)
     WHERE id = :run AND finished_at IS NULL AND {RUN_STATE} <> 'expired'
+        AND num_nonnulls(CAST(:timeout_s AS float), CAST(:priority AS int), CAST(:deadline_s AS float)) > 0
 """)
 
 _COPY_JOBS = "COPY jobs (number, line, custom_id, seed, input, request, run_id) FROM STDIN (NULL '')"

@@ -8,7 +8,7 @@ its workers name no weights, and take any run.
 from typing import NamedTuple
 
 from fleet.store.database import Database
-from fleet.store.runs import RUN_STATE, StoredRun
+from fleet.store.runs import ACTIVE_RUN, StoredRun
 from fleet.store.sessions import NOT_A_SESSION
 from fleet.store.workers import LIVE_WORKER
 
@@ -25,18 +25,18 @@ class WorkerWeights(NamedTuple):
 MAY_TAKE_RUN = f"(CAST(:weights AS text) IS NULL OR starts_with(:weights, runs.weights) OR NOT ({NOT_A_SESSION}))"
 """SQL for whether a worker that has loaded `:weights` may take a run's chunks."""
 
-_READY_WORKERS = f"SELECT FROM workers WHERE model = runs.model AND ready AND {LIVE_WORKER}"
+_READY_WORKERS = f"SELECT FROM workers WHERE model = :model AND ready AND {LIVE_WORKER}"
 
 WORTH_A_TICKET = f"""(
     runs.weights IS NULL OR NOT EXISTS ({_READY_WORKERS})
     OR EXISTS ({_READY_WORKERS} AND coalesce(starts_with(workers.weights, runs.weights), true)))"""
-"""SQL for whether to issue a run's tickets. That is pointless only if every ready worker would turn them down."""
+"""SQL for whether to issue tickets for a run of `:model`. It is pointless if every ready worker would refuse them."""
 
-# Only the first worker's weights count.
+# Only the first worker's weights count. A run that is not active gives it nothing to generate, so it is left alone.
 _ADOPT_WEIGHTS = f"""
     UPDATE runs SET weights = %(weights)s
     WHERE id = (SELECT run_id FROM chunks WHERE id = %(chunk)s) AND model = %(model)s AND weights IS NULL
-        AND {NOT_A_SESSION}
+        AND {ACTIVE_RUN} AND {NOT_A_SESSION}
 """
 
 # queued -> pending. The chunk gets a new ticket at once, instead of when this one lapses.
@@ -47,10 +47,16 @@ _TURN_DOWN_TICKET = """
     RETURNING chunks.id
 """
 
+# This skips through the index, from the most urgent run of one set of weights to that of the next.
+_FIRST_RUN_AFTER = f"""
+    SELECT weights, priority, id FROM runs WHERE model = %(model)s AND {ACTIVE_RUN} AND weights > {{weights}}
+    ORDER BY weights, priority, id LIMIT 1
+"""
 _WEIGHTS_OF_ACTIVE_RUNS = f"""
-    SELECT weights FROM runs
-    WHERE model = %(model)s AND finished_at IS NULL AND {RUN_STATE} = 'active' AND weights IS NOT NULL
-    GROUP BY weights ORDER BY min(priority), min(id)
+    WITH RECURSIVE found AS (
+        ({_FIRST_RUN_AFTER.format(weights="''")})
+        UNION ALL SELECT next.* FROM found, LATERAL ({_FIRST_RUN_AFTER.format(weights="found.weights")}) AS next)
+    SELECT weights FROM found ORDER BY priority, id
 """
 
 _WEIGHTS_OF_RUN = "SELECT weights FROM runs WHERE id = %(run)s"

@@ -1,7 +1,8 @@
 """Runs: their states, finding them, and reading their progress."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from engine.results import Status
@@ -12,15 +13,22 @@ from fleet.store.database import Database
 RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
 """A halted run has paused itself, because nearly all its first jobs failed."""
 
+STOPPED_STATES: tuple[RunState, ...] = ("cancelled", "expired")
+"""A run in one of these states generates nothing more, unless it is retried."""
+
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 RUN_COLUMNS = "id, name, model, total"
 """SQL for the fields of a `StoredRun`."""
 
-RUN_STATE = """(CASE WHEN runs.state IN ('active', 'paused', 'halted') AND runs.deadline_at < now() THEN 'expired'
-                     ELSE runs.state END)"""
+RUN_STATE = """(CASE WHEN runs.state IN ('active', 'paused', 'halted') AND runs.deadline_at < statement_timestamp()
+                     THEN 'expired' ELSE runs.state END)"""
 """SQL for a run's `RunState`. Expiry is read off the clock, so a run expires even when no process is alive."""
+
+ACTIVE_RUN = """(runs.finished_at IS NULL AND runs.state = 'active'
+                 AND (runs.deadline_at < statement_timestamp()) IS NOT TRUE)"""
+"""SQL for whether workers should generate for a run. Unlike a test of `RUN_STATE`, it can use the indexes."""
 
 LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
 """SQL for whether a worker holds a chunk."""
@@ -40,7 +48,7 @@ class StoredRun:
 
     @classmethod
     def from_row(cls, row: Any) -> Self:
-        """From a SQLAlchemy row that has `RUN_COLUMNS`."""
+        """From a row that has `RUN_COLUMNS`."""
         return cls(row.id, row.name, row.model, row.total)
 
 
@@ -77,33 +85,48 @@ def list_runs(db: Database) -> list[StoredRun]:
     return db.rows_as(StoredRun, statement)
 
 
-# This gives a row for each status that some result has, and always one for the running jobs.
+# For each run, this gives a row for each status that some result has, and always one for the running jobs.
 _SUMS_BY_STATUS = f"""
-    SELECT {RUN_STATE} AS run_state, sums.* FROM runs, (
+    SELECT {RUN_COLUMNS}, {RUN_STATE} AS run_state, sums.* FROM runs, LATERAL (
         SELECT status, sum(jobs - replaced)::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
                sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens
-        FROM usage WHERE run_id = %(run)s GROUP BY status
+        FROM usage WHERE run_id = runs.id GROUP BY status
         UNION ALL
         SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0
-        FROM chunks WHERE run_id = %(run)s AND {LIVE_LEASE}
-    ) AS sums WHERE id = %(run)s AND state <> 'deleted'
+        FROM chunks WHERE run_id = runs.id AND {LIVE_LEASE}
+    ) AS sums WHERE state <> 'deleted' AND {{which_runs}} ORDER BY id
 """
+_SUMS_OF_LISTED_RUNS = _SUMS_BY_STATUS.format(which_runs="id = ANY(%(runs)s::bigint[])")
+_SUMS_OF_OPEN_RUNS = _SUMS_BY_STATUS.format(
+    which_runs=f"finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted')"
+)
 
-_OPEN_RUNS = f"""
-    SELECT {RUN_COLUMNS} FROM runs WHERE finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted')
-        AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id) ORDER BY id
+_QUEUED_JOBS = f"""
+    WITH active AS (SELECT id, total FROM runs WHERE model = %(model)s AND {ACTIVE_RUN})
+    SELECT coalesce(sum(jobs), 0)::bigint FROM (
+        SELECT total AS jobs FROM active
+        UNION ALL SELECT replaced - jobs FROM usage WHERE run_id IN (SELECT id FROM active)
+        UNION ALL SELECT -cardinality(numbers) FROM chunks WHERE {LIVE_LEASE} AND run_id IN (SELECT id FROM active)
+    ) AS terms
 """
 
 _MODELS_KEPT_WAITING = f"""
-    SELECT DISTINCT model FROM runs WHERE finished_at IS NULL AND {RUN_STATE} = 'active' AND EXISTS (
+    SELECT DISTINCT model FROM runs WHERE {ACTIVE_RUN} AND EXISTS (
         SELECT FROM chunks WHERE run_id = runs.id AND state IN ('pending', 'queued')
             AND created_at < now() - make_interval(secs => %(seconds)s))
 """
 
-_ANY_SNAPSHOT = "SELECT 1 FROM snapshots WHERE run_id = %(run)s LIMIT 1"
+_RUNS_WITH_SNAPSHOTS = f"""
+    SELECT {RUN_COLUMNS} FROM runs WHERE id = ANY(%(runs)s::bigint[]) AND finished_at IS NULL
+        AND EXISTS (SELECT FROM snapshots WHERE run_id = runs.id)
+"""
 
 
 class _StatusSums(NamedTuple):
+    id: int
+    name: str
+    model: str
+    total: int
     run_state: RunState
     status: Status
     jobs: int
@@ -180,9 +203,49 @@ class Progress:
 
 def read_progress(db: Database, run: StoredRun) -> Progress:
     """It reads stored sums and never the jobs, so it is as quick for any size of run."""
-    rows = db.rows_as(_StatusSums, _SUMS_BY_STATUS, run=run.id)
-    if not rows:
+    found = progress_of_runs(db, [run])
+    if not found:
         raise run_deleted_error(run)
+    return found[0]
+
+
+def progress_of_runs(db: Database, runs: Sequence[StoredRun]) -> list[Progress]:
+    """The progress of those of these runs that have not been deleted, oldest first."""
+    if not runs:
+        return []
+    return _progress_by_run(db.rows_as(_StatusSums, _SUMS_OF_LISTED_RUNS, runs=[run.id for run in runs]))
+
+
+def open_runs(db: Database) -> list[Progress]:
+    """The progress of every run that has jobs to do, whether it is paused or not."""
+    unfinished = _progress_by_run(db.rows_as(_StatusSums, _SUMS_OF_OPEN_RUNS))
+    return [progress for progress in unfinished if not progress.ended]
+
+
+def queued_jobs(db: Database, model: str) -> int:
+    """The number of jobs that wait for a worker in the model's active runs."""
+    counts: list[int] = db.column(_QUEUED_JOBS, model=model)
+    return counts[0]
+
+
+def models_kept_waiting(db: Database, seconds: float) -> set[str]:
+    """The models with jobs that are older than this, and that no worker holds."""
+    return set(db.column(_MODELS_KEPT_WAITING, seconds=seconds))
+
+
+def runs_with_saved_text(db: Database, runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Those of these runs that are unfinished, and have a job that was handed back with its partial text."""
+    if not runs:
+        return []
+    return db.rows_as(StoredRun, _RUNS_WITH_SNAPSHOTS, runs=[run.id for run in runs])
+
+
+def _progress_by_run(rows: list[_StatusSums]) -> list[Progress]:
+    return [_to_progress(list(rows_of_run)) for _, rows_of_run in groupby(rows, key=lambda row: row.id)]
+
+
+def _to_progress(rows: list[_StatusSums]) -> Progress:
+    run = StoredRun.from_row(rows[0])
     run_state = rows[0].run_state
     counts = dict.fromkeys(STATUSES, 0)
     for row in rows:
@@ -199,22 +262,3 @@ def read_progress(db: Database, run: StoredRun) -> Progress:
         cached_tokens=sum(row.cached_tokens for row in ended),
         open_tokens=sum(row.completion_tokens for row in rows if row.status == "running"),
     )
-
-
-def open_runs(db: Database) -> list[Progress]:
-    """The progress of every run that has jobs to do, whether it is paused or not."""
-    progress = []
-    for run in db.rows_as(StoredRun, _OPEN_RUNS):
-        with suppress(InputError):  # The run has just been deleted.
-            progress.append(read_progress(db, run))
-    return progress
-
-
-def models_kept_waiting(db: Database, seconds: float) -> set[str]:
-    """The models with jobs that are older than this, and that no worker holds."""
-    return set(db.column(_MODELS_KEPT_WAITING, seconds=seconds))
-
-
-def has_saved_text(db: Database, run: StoredRun) -> bool:
-    """Whether some job of the run was handed back with its partial text, and has no result yet."""
-    return bool(db.rows(_ANY_SNAPSHOT, run=run.id))

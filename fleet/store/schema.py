@@ -47,6 +47,16 @@ Table(
     Column("retry_options", Text),  # the options of the last retry
     Column("session", Text),  # see `sessions.py`
     Column("weights", Text),  # see `run_weights.py`
+    Index("ix_runs_open", "model", "state", "priority", "id", postgresql_where=text("finished_at IS NULL")),
+    Index(
+        "ix_runs_weights",
+        "model",
+        "state",
+        "weights",
+        "priority",
+        "id",
+        postgresql_where=text("finished_at IS NULL AND weights IS NOT NULL"),
+    ),
 )
 
 # A job is one row of the input. The tables with a row for each job have no foreign key to `runs`,
@@ -152,8 +162,10 @@ Table(
     Column("round", Integer, nullable=False, server_default="0"),
     Column("prefers", Text),  # see `sessions.py`
     Column("created_at", DateTime(timezone=True), nullable=False, server_default=func.now()),
+    Column("losses", Integer, nullable=False, server_default="0"),  # leases that ended without a word from a worker
     Index("ix_chunks_recovered", "run_id", postgresql_where=text("recovered")),
     Index("ix_chunks_state", "run_id", "state", "id"),
+    Index("ix_chunks_under_way", "run_id", postgresql_where=text("state <> 'pending'")),
 )
 
 # Each worker writes its heartbeat here.

@@ -5,7 +5,7 @@ import threading
 from fleet.errors import UnavailableError
 from fleet.store.database import Database, lock
 
-SCHEMA_VERSION = "0004"
+SCHEMA_VERSION = "0005"
 """The newest migration. It is stated here because importing Alembic would slow every command."""
 
 _VERSION_TABLE = "SELECT to_regclass('tokenmill_version')"

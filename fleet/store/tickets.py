@@ -1,18 +1,20 @@
 """Choosing the chunks that go into the queue next, and taking back those whose ticket or lease has lapsed.
 
 A ticket is the Celery task that offers one chunk to the workers. Only a small window of tickets is in Redis at a time.
-The other chunks wait in Postgres, so a new run need not wait behind all the jobs of a large one.
+The other chunks wait in Postgres, so a new run need not wait behind all the jobs of a large one. The
+statements here read only the runs and the chunks in that window, so they are as quick with thousands of runs waiting.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, Row, text
 
 from fleet.store.database import Database
 from fleet.store.run_weights import WORTH_A_TICKET
-from fleet.store.runs import PRIORITIES, RUN_STATE
+from fleet.store.runs import ACTIVE_RUN, PRIORITIES
 from fleet.store.sessions import PREFERRED_WORKER
 from fleet.store.workers import LEASE_EXPIRY, LEASE_S, LIVE_WORKER, STALL_S
 
@@ -28,9 +30,9 @@ two more lanes: one for the first tickets of a run that has nothing under way, a
 
 _TICKETS_PER_WORKER = 16
 _MIN_TICKETS_PER_RUN = 2
-_MAX_RUNS_AT_ONCE = 64
+_MIN_RUNS_AT_ONCE = 64
 
-_ACTIVE_RUN_OF_MODEL = f"model = :model AND finished_at IS NULL AND {RUN_STATE} = 'active'"
+_ACTIVE_RUN_OF_MODEL = f"model = :model AND {ACTIVE_RUN}"
 
 # One process at a time issues a model's tickets. The others do not wait, since it does their work too.
 _TRY_LOCK_MODEL = text("SELECT pg_try_advisory_xact_lock(hashtext('tokenmill:feed:' || :model))")
@@ -47,33 +49,47 @@ _RENEW_WAITING_TICKETS = text(f"""
 # An outage of Postgres lets every lease lapse, so after a restart the workers get the time of one lease to renew.
 _RECLAIM_LAPSED_CHUNKS = text(f"""
     UPDATE chunks SET state = 'pending', recovered = recovered OR state = 'leased', worker = NULL, open_tokens = 0
-    WHERE id IN (
-        SELECT id FROM chunks
-        WHERE run_id IN (SELECT id FROM runs WHERE {_ACTIVE_RUN_OF_MODEL})
-            AND state IN ('queued', 'leased') AND expires_at < now()
-            AND (state = 'queued' OR pg_postmaster_start_time() < now() - interval '{LEASE_S}s')
-        FOR UPDATE SKIP LOCKED)
+    WHERE id = ANY(ARRAY(
+        SELECT id FROM chunks WHERE state <> 'pending' AND expires_at < now() AND CASE state
+            WHEN 'queued' THEN (SELECT model = :model FROM runs WHERE id = run_id)
+            ELSE (SELECT {_ACTIVE_RUN_OF_MODEL} FROM runs WHERE id = run_id)
+                AND pg_postmaster_start_time() < now() - interval '{LEASE_S}s' END
+        FOR UPDATE SKIP LOCKED))
 """)
 
-_RUNS_WITH_PENDING_CHUNKS = text(f"""
-    SELECT id, name, priority, busy.queued, busy.queued + busy.leased AS under_way,
-           (SELECT count(*) FROM workers WHERE model = :model AND {LIVE_WORKER}) AS workers
-    FROM runs, LATERAL (
-        SELECT count(*) FILTER (WHERE state = 'queued') AS queued, count(*) FILTER (WHERE state = 'leased') AS leased
-        FROM chunks WHERE run_id = runs.id AND state IN ('queued', 'leased')) AS busy
-    WHERE {_ACTIVE_RUN_OF_MODEL} AND EXISTS (SELECT FROM chunks WHERE run_id = runs.id AND state = 'pending')
-        AND {WORTH_A_TICKET}
-    ORDER BY priority, id LIMIT {_MAX_RUNS_AT_ONCE}
+_COUNT_WORKERS = text(f"SELECT count(*) FROM workers WHERE model = :model AND {LIVE_WORKER}")
+
+# This is SQL for a run's pending chunks, oldest first. With `state = 'pending'`, Postgres might read the chunks in the
+# order of their ids instead of using `ix_chunks_state`, and so pass over all those of other runs.
+_PENDING_CHUNKS = "run_id = served.id AND state BETWEEN 'pending' AND 'pending' ORDER BY state, id"
+
+# These are the most urgent runs with chunks that no worker holds. 'leased' sorts before the other states of a chunk.
+_SERVED_RUNS = text(f"""
+    SELECT id, priority, busy.queued, busy.under_way,
+           (SELECT true FROM chunks WHERE {_PENDING_CHUNKS} LIMIT 1) IS TRUE AS has_pending_chunks
+    FROM (
+        SELECT id, priority FROM runs WHERE {_ACTIVE_RUN_OF_MODEL} AND {WORTH_A_TICKET}
+            AND (SELECT state FROM chunks WHERE run_id = runs.id ORDER BY state DESC LIMIT 1) <> 'leased'
+        ORDER BY priority, id LIMIT :limit
+    ) AS served, LATERAL (
+        SELECT count(*) FILTER (WHERE state = 'queued') AS queued, count(*) AS under_way
+        FROM chunks WHERE run_id = served.id AND state <> 'pending'
+    ) AS busy ORDER BY priority, id
 """)
 
-# pending -> queued, for the run's oldest chunks that fit into the window, and for all its urgent ones.
+# pending -> queued, for each served run's oldest chunks that fit into the window, and for the urgent chunks of any run.
 # The new epoch makes every earlier ticket and lease of the chunk worthless.
 _ISSUE_TICKETS = text(f"""
     UPDATE chunks SET state = 'queued', epoch = epoch + 1, expires_at = {LEASE_EXPIRY}
-    WHERE state = 'pending' AND id = ANY(ARRAY(
-        (SELECT id FROM chunks WHERE run_id = :run AND state = 'pending' ORDER BY id LIMIT :room)
-        UNION SELECT id FROM chunks WHERE run_id = :run AND recovered))
-    RETURNING id, epoch, numbers, recovered, {PREFERRED_WORKER} AS preferred_worker
+    WHERE id = ANY(ARRAY(
+        SELECT oldest.id FROM unnest(CAST(:runs AS bigint[]), CAST(:rooms AS int[])) AS served (id, room),
+            LATERAL (SELECT id FROM chunks WHERE {_PENDING_CHUNKS} LIMIT room FOR UPDATE SKIP LOCKED) AS oldest
+    ) || ARRAY(
+        SELECT id FROM chunks WHERE recovered AND state = 'pending'
+            AND (SELECT {_ACTIVE_RUN_OF_MODEL} AND {WORTH_A_TICKET} FROM runs WHERE id = run_id)
+        FOR UPDATE SKIP LOCKED))
+    RETURNING id, epoch, numbers, recovered, {PREFERRED_WORKER} AS preferred_worker,
+        run_id, (SELECT name FROM runs WHERE id = run_id) AS run_name
 """)
 
 
@@ -91,18 +107,16 @@ class Ticket:
     """The worker into whose own queue the ticket goes, or None for the model's queue."""
 
 
-class _RunWithPendingChunks(NamedTuple):
-    """A run that has pending chunks."""
+class _ServedRun(NamedTuple):
+    """A run that has a share of the window."""
 
     id: int
-    name: str
     priority: int
     queued: int
     """The number of its chunks that have a ticket."""
     under_way: int
     """The number of its chunks that have a ticket or a lease."""
-    workers: int
-    """The number of live workers for its model."""
+    has_pending_chunks: bool
 
 
 class _IssuedTicket(NamedTuple):
@@ -111,32 +125,57 @@ class _IssuedTicket(NamedTuple):
     """Its position among the new tickets of its run."""
 
 
+class _Window:
+    """The runs that a model's workers serve at one moment, and how those share the tickets."""
+
+    def __init__(self, connection: Connection, model: str) -> None:
+        self._workers: int = max(1, connection.scalar(_COUNT_WORKERS, {"model": model}))
+        self._size = _TICKETS_PER_WORKER * self._workers
+        limit = max(_MIN_RUNS_AT_ONCE, self._size)
+        runs = [_ServedRun._make(row) for row in connection.execute(_SERVED_RUNS, {"model": model, "limit": limit})]
+        self._runs = {run.id: run for run in runs}
+        self._crowded_priority = runs[-1].priority if len(runs) == limit else None
+
+    def room_by_run(self) -> dict[int, int]:
+        """How many more tickets each run may have."""
+        waiting = [run for run in self._runs.values() if run.has_pending_chunks]
+        runs_by_priority = Counter(run.priority for run in waiting)
+        rooms = {}
+        for run in waiting:
+            share = max(_MIN_TICKETS_PER_RUN, self._size // runs_by_priority[run.priority])
+            if share > run.queued:
+                rooms[run.id] = share - run.queued
+        return rooms
+
+    def lane(self, run_id: int, turn: int) -> int:
+        """The lane of a ticket that is not urgent. `turn` is its position among the new tickets of its run."""
+        run = self._runs[run_id]
+        front_lane = URGENT_LANE + 1 + _LANES_PER_PRIORITY * run.priority
+        # While more runs wait than are served, the front lane would never empty, and the larger runs would starve.
+        if run.priority == self._crowded_priority:
+            return front_lane + 1
+        # A small run is cut into one chunk for each worker, so this lets all of it go ahead of a large one.
+        if not run.under_way and turn < self._workers:
+            return front_lane
+        return front_lane + 1
+
+
 def issue_tickets(db: Database, model: str, tickets_in_redis: list[tuple[int, int]] | None = None) -> list[Ticket]:
     """Fill the model's window of tickets, unless another process is doing so. The caller publishes them, in this order.
 
     Runs of one priority get equal shares of the window, and so of the fleet. `tickets_in_redis` has the chunk and
     the epoch of each ticket that is there. If it is given, chunks whose ticket or lease has lapsed are taken back.
     """
-    issued: list[_IssuedTicket] = []
     with db.transaction(stall_s=STALL_S) as connection:
         if not connection.scalar(_TRY_LOCK_MODEL, {"model": model}):
             return []
         if tickets_in_redis is not None:
             _reclaim_lapsed_chunks(connection, model, tickets_in_redis)
-        runs = [
-            _RunWithPendingChunks._make(row) for row in connection.execute(_RUNS_WITH_PENDING_CHUNKS, {"model": model})
-        ]
-        runs_by_priority = Counter(run.priority for run in runs)
-        for run in runs:
-            window = _TICKETS_PER_WORKER * max(1, run.workers)
-            share = max(_MIN_TICKETS_PER_RUN, window // runs_by_priority[run.priority])
-            room = max(0, share - run.queued)
-            # Chunks that were just taken back may be urgent, and those get a ticket even if there is no room.
-            if room or tickets_in_redis is not None:
-                issued += _issue_for_run(connection, model, run, room)
-    # Within a lane, the runs take turns.
-    issued.sort(key=lambda each: (each.ticket.lane, each.turn))
-    return [each.ticket for each in issued]
+        window = _Window(connection, model)
+        rooms = window.room_by_run()
+        parameters = {"model": model, "runs": list(rooms), "rooms": list(rooms.values())}
+        chunks = connection.execute(_ISSUE_TICKETS, parameters).all()
+    return _in_publishing_order(chunks, window)
 
 
 def _reclaim_lapsed_chunks(connection: Connection, model: str, tickets_in_redis: list[tuple[int, int]]) -> None:
@@ -146,19 +185,15 @@ def _reclaim_lapsed_chunks(connection: Connection, model: str, tickets_in_redis:
     connection.execute(_RECLAIM_LAPSED_CHUNKS, {"model": model})
 
 
-def _issue_for_run(connection: Connection, model: str, run: _RunWithPendingChunks, room: int) -> list[_IssuedTicket]:
-    chunks = connection.execute(_ISSUE_TICKETS, {"run": run.id, "model": model, "room": room}).all()
+def _in_publishing_order(chunks: Sequence[Row[Any]], window: _Window) -> list[Ticket]:
     issued = []
-    for turn, chunk in enumerate(sorted(chunks, key=lambda chunk: chunk.id)):
-        lane = URGENT_LANE if chunk.recovered else _lane(run, turn)
-        ticket = Ticket(chunk.id, chunk.epoch, run.name, tuple(chunk.numbers), lane, chunk.preferred_worker)
+    tickets_by_run: Counter[int] = Counter()
+    for chunk in sorted(chunks, key=lambda chunk: (chunk.run_id, chunk.id)):
+        turn = tickets_by_run[chunk.run_id]
+        tickets_by_run[chunk.run_id] += 1
+        lane = URGENT_LANE if chunk.recovered else window.lane(chunk.run_id, turn)
+        ticket = Ticket(chunk.id, chunk.epoch, chunk.run_name, tuple(chunk.numbers), lane, chunk.preferred_worker)
         issued.append(_IssuedTicket(ticket, turn))
-    return issued
-
-
-def _lane(run: _RunWithPendingChunks, turn: int) -> int:
-    front_lane = URGENT_LANE + 1 + _LANES_PER_PRIORITY * run.priority
-    # A small run is cut into one chunk for each worker, so this lets all of it go ahead of a large one.
-    if not run.under_way and turn < max(1, run.workers):
-        return front_lane
-    return front_lane + 1
+    # Within a lane, the runs take turns.
+    issued.sort(key=lambda each: (each.ticket.lane, each.turn))
+    return [each.ticket for each in issued]

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,10 +11,12 @@ import typer
 
 from fleet.command_line.flag_groups import with_flags
 from fleet.command_line.terminal import examples, say
+from fleet.errors import InputError
 from fleet.protocol.json_text import json_line
 from fleet.store.reports import Grouping
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
+from producer.client import Client
 from producer.commands import job_display, tables
 from producer.commands.export_flags import read_export_flags, require_output
 from producer.commands.flags import AsJson, JobId, RunName
@@ -28,6 +31,7 @@ app = typer.Typer()
 _PANEL = "Follow and read a run"
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _WATCH_EVERY_S = 2
+_HALTED_RUNS_EXPLAINED = 10
 
 AnyRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name. The default is all runs.")]
 
@@ -41,24 +45,19 @@ def status(
     """Show how far a run is and how its jobs ended, or list all runs."""
     with command_client() as client:
         while True:
-            runs = client.runs() if name is None else [client.run(name)]
-            statuses = {run: run.status() for run in runs}
+            run = None if name is None else client.run(name)
+            statuses = [run.status()] if run else client.statuses()
             if watch and not as_json and sys.stdout.isatty():
                 print(_CLEAR_SCREEN, end="")
-            if name is None:
-                _print_all_runs(list(statuses.values()), as_json)
+            if run:
+                _print_one_run(run, statuses[0], as_json)
             else:
-                _print_one_run(runs[0], statuses[runs[0]], as_json)
+                _print_all_runs(statuses, as_json)
 
-            active_run_of_model = {}
-            for run, progress in statuses.items():
-                if progress.halted:
-                    explain_failures(run, progress)
-                if not progress.ended and progress.state != "paused":
-                    active_run_of_model[run.model] = run
-            for run in active_run_of_model.values():
-                run.warn_if_unserved()
-            if not watch or not active_run_of_model:
+            active = [progress for progress in statuses if not progress.ended and progress.state != "paused"]
+            _explain_halted_runs(client, [progress for progress in statuses if progress.halted])
+            _warn_of_unserved_models(client, active)
+            if not watch or not active:
                 return
             time.sleep(_WATCH_EVERY_S)
 
@@ -133,6 +132,21 @@ def usage(
         print(json_line(tables.usage_report(rows, by)))
     else:
         tables.print_usage(rows, by)
+
+
+def _explain_halted_runs(client: Client, halted: list[Progress]) -> None:
+    for progress in halted[:_HALTED_RUNS_EXPLAINED]:
+        with suppress(InputError):  # The run has just been deleted.
+            explain_failures(client.run(progress.run.name), progress)
+    if len(halted) > _HALTED_RUNS_EXPLAINED:
+        say(f"In all, {len(halted):,} runs have paused themselves. `producer status RUN` says why one did.")
+
+
+def _warn_of_unserved_models(client: Client, active: list[Progress]) -> None:
+    newest_run_of_model = {progress.run.model: progress.run.name for progress in active}
+    for name in newest_run_of_model.values():
+        with suppress(InputError):  # The run has just been deleted.
+            client.run(name).warn_if_unserved()
 
 
 def _print_all_runs(statuses: list[Progress], as_json: bool) -> None:

@@ -5,7 +5,8 @@ from fleet.protocol.jobs import dump_request
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
 from fleet.store.results import JobResult, insert_results
-from fleet.store.retrying import RetryFilter, open_round
+from fleet.store.retry_candidates import RetryFilter
+from fleet.store.retrying import open_round
 
 
 def test_a_finish_reason_is_found_in_any_choice_and_never_in_the_text(fleet):

@@ -12,7 +12,8 @@ from fleet.protocol.results import failed_result
 from fleet.store.cancelling import cancel_job
 from fleet.store.leases import Lease, LeaseUpdate, claim, write_updates
 from fleet.store.records import read_records
-from fleet.store.retrying import RetryFilter, open_round
+from fleet.store.retry_candidates import RetryFilter
+from fleet.store.retrying import open_round
 from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets
 from tests.fleet.store.test_leases import lapse, new_run
