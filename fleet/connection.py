@@ -32,16 +32,16 @@ def connect(settings: Settings, *, with_redis: bool = True, migrate: bool = Fals
     with ExitStack() as stack:
         external_urls = settings.external_urls()
         if external_urls:
-            database_url = external_urls.database
             redis_url = external_urls.redis
             home = None
+            db = Database(external_urls.database)
         else:
             servers = LocalServers(settings)
             stack.enter_context(servers.in_use(with_redis))
-            database_url = servers.postgres.url
             redis_url = servers.redis.url
             home = servers.home
-        db = stack.enter_context(closing(Database(database_url)))
+            db = Database(servers.postgres.url, explain=home.name_full_disk)
+        stack.enter_context(closing(db))
         if external_urls and not migrate:
             require_current_schema(db)
         elif read_schema_version(db) != SCHEMA_VERSION:

@@ -1,4 +1,4 @@
-"""Runs the migrations in the transaction that `Database.migrate` opened."""
+"""Runs the migrations in the transaction that `migrate_schema` opened."""
 
 from alembic import context
 

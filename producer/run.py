@@ -98,10 +98,8 @@ class Run:
         fleet = self._connection.fleet
         key = None if job is None else JobKey(self._job_number(job), job)
         self.status()
-        with fleet.db.patiently():
-            yield from RunFollower(
-                fleet, self._stored, self._connection.watch_workers(self.model, self._stored), key
-            ).events()
+        workers = self._connection.watch_workers(self.model, self._stored)
+        yield from RunFollower(fleet, self._stored, workers, key).events()
 
     def export(
         self,

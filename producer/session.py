@@ -135,10 +135,10 @@ class Session:
         workers = self._connection.watch_workers(run.model)
         follower = RunFollower(fleet, run, workers, JobKey(step_number, str(step_number)))
         try:
+            for event in follower.events(on_subscribed=enqueue_step):
+                if event["type"] == "delta" and event["text"]:
+                    yield Delta(0, event["offset"], event["text"])
             with fleet.db.patiently():
-                for event in follower.events(on_subscribed=enqueue_step):
-                    if event["type"] == "delta" and event["text"]:
-                        yield Delta(0, event["offset"], event["text"])
                 result = Result.of(read_record(fleet.db, run, step_number), run.model)
         except BaseException:
             with suppress(TokenmillError):

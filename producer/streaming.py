@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -37,7 +37,13 @@ class RunFollower:
         self._decoder = Decoder(run.name, run.total)
 
     def events(self, on_subscribed: Callable[[], None] | None = None) -> Iterator[Event]:
-        """The last event is the job's `done`, or the run's `run_done`. A run that pauses itself has no such event."""
+        """The last event is the job's `done`, or the run's `run_done`. A run that pauses itself has no such event.
+
+        If Postgres goes away, this waits for it.
+        """
+        return self._db.iterate_patiently(self._events(on_subscribed))
+
+    def _events(self, on_subscribed: Callable[[], None] | None) -> Generator[Event, None, None]:
         custom_id = self._job.custom_id if self._job else None
         with closing(connect_redis(self._redis_url)) as redis, redis.pubsub() as subscription:
             with redis_errors(self._redis_url):

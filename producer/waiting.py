@@ -3,7 +3,7 @@
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 from fleet.errors import InputError
@@ -78,26 +78,31 @@ def wait_for_run(db: Database, run: StoredRun, workers: WorkerWatch, reporter: P
 def records_as_finished(
     db: Database, run: StoredRun, read_status: Callable[[], Progress], workers: WorkerWatch
 ) -> Iterator[JobRecord]:
-    """Yield each job once, when it has ended."""
+    """Yield each job once, when it has ended. If Postgres goes away, this waits for it."""
+    return db.iterate_patiently(_records_as_finished(db, run, read_status, workers))
+
+
+def _records_as_finished(
+    db: Database, run: StoredRun, read_status: Callable[[], Progress], workers: WorkerWatch
+) -> Generator[JobRecord, None, None]:
     was_yielded = bytearray(run.total + 1)
     was_yielded[0] = True  # Jobs are numbered from 1.
-    with db.patiently():
-        while remaining := _ranges_of_zeros(was_yielded):
-            progress = read_status()
-            if progress.ended:
-                for numbers in remaining:
-                    yield from read_records(db, run, numbers)
-                return
-            ended = ended_in(db, run, remaining)
-            if ended:
-                for record in read_records(db, run, ended):
-                    was_yielded[record.number] = True
-                    yield record
-                continue
-            if progress.halted:
-                _raise_first_failure(db, run)
-            workers.check()
-            time.sleep(_POLL_S / 2)
+    while remaining := _ranges_of_zeros(was_yielded):
+        progress = read_status()
+        if progress.ended:
+            for numbers in remaining:
+                yield from read_records(db, run, numbers)
+            return
+        ended = ended_in(db, run, remaining)
+        if ended:
+            for record in read_records(db, run, ended):
+                was_yielded[record.number] = True
+                yield record
+            continue
+        if progress.halted:
+            _raise_first_failure(db, run)
+        workers.check()
+        time.sleep(_POLL_S / 2)
 
 
 def _ranges_of_zeros(flags: bytearray) -> list[range]:

@@ -13,6 +13,8 @@ from fleet.local.flower import serve_flower
 from fleet.local.home import Home
 from fleet.local.network import network_access
 from fleet.settings import ServerUrls, Settings
+from fleet.store.placement import OWN_SCHEMA
+from fleet.store.schema_version import require_current_schema
 
 LogName = Annotated[
     str, typer.Argument(help="Which logs to print: postgres, redis, flower or worker. The default is all of them.")
@@ -55,8 +57,11 @@ def migrate() -> None:
 
     Only your own Postgres needs this. The local one is upgraded whenever it is used.
     """
-    with connect(Settings.from_environment(), with_redis=False, migrate=True):
+    with connect(Settings.from_environment(), with_redis=False, migrate=True) as fleet:
+        require_current_schema(fleet.db)
         say("The database is up to date.")
+        if fleet.db.has_own_schema:
+            say(f"Tokenmill's tables are in the schema {OWN_SCHEMA}.")
 
 
 def flower(address: Address = "127.0.0.1", port: Port = None) -> None:
