@@ -4,7 +4,8 @@ import re
 from urllib.parse import quote
 
 _HOST = r"(?:\[[^\]@/]*\]|[^@/?#:,\[\]]*)(?::\d*)?"
-_HOSTS_PATH_AND_QUERY = re.compile(rf"{_HOST}(?:,{_HOST})*(?:/[^?]*)?(?:\?\w+=.*|\?)?")
+_QUERY = r"\?(?:\w+=[^&]*(?:&|$))*"
+_HOSTS_PATH_AND_QUERY = re.compile(rf"{_HOST}(?:,{_HOST})*(?:/[^?#]*)?(?:{_QUERY})?")
 _DELIMITER = re.compile(r"[@/?#\[\]]")
 
 

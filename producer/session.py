@@ -13,7 +13,7 @@ from typing import Any, Self
 from engine.errors import RequestError
 from engine.prompts import Continuation, parse_prompt
 from engine.results import Delta
-from fleet.errors import InputError, TokenmillError
+from fleet.errors import InputError, TokenmillError, UnavailableError
 from fleet.protocol.json_text import to_json
 from fleet.store import sessions
 from fleet.store.records import read_record
@@ -140,6 +140,9 @@ class Session:
                     yield Delta(0, event["offset"], event["text"])
             with fleet.db.patiently():
                 result = Result.of(read_record(fleet.db, run, step_number), run.model)
+            if result.status in ("queued", "running"):
+                message = "Postgres has lost the step's result in a failover. The history is unchanged, so try again."
+                raise UnavailableError(message, code="database_unavailable")
         except BaseException:
             with suppress(TokenmillError):
                 cancel_job(fleet.db, run, step_number)

@@ -1,20 +1,14 @@
 """Follows a run's stream events. They come from Redis, and whatever Redis lost is filled in from Postgres."""
 
-import json
-import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from typing import NamedTuple
 
-from redis import RedisError
-from redis.client import PubSub
-
 from fleet.connection import Fleet
-from fleet.queue.broker import SOCKET_TIMEOUT_S, connect_redis, redis_errors
 from fleet.store.records import PAGE_JOBS, read_record, read_records
 from fleet.store.runs import StoredRun, read_progress
 from fleet.streams.decoder import Decoder
 from fleet.streams.frames import Event, channel, run_done
+from fleet.streams.subscription import Subscription
 from producer.worker_watch import WorkerWatch
 
 _CHECK_EVERY_S = 1.0
@@ -45,11 +39,8 @@ class RunFollower:
 
     def _events(self, on_subscribed: Callable[[], None] | None) -> Generator[Event, None, None]:
         custom_id = self._job.custom_id if self._job else None
-        with closing(connect_redis(self._redis_url)) as redis, redis.pubsub() as subscription:
-            with redis_errors(self._redis_url):
-                subscription.subscribe(channel(self._run.name, custom_id))
-                # Once Redis has confirmed, every job is either in Postgres already or will be published to us.
-                subscription.get_message(timeout=SOCKET_TIMEOUT_S)
+        with Subscription(self._redis_url, channel(self._run.name, custom_id)) as subscription:
+            # From here on, every job is either in Postgres already or will be published to us.
             if on_subscribed:
                 on_subscribed()
             yield from self._stored_events()
@@ -80,8 +71,8 @@ class RunFollower:
             for record in read_records(self._db, self._run, page, requests=False):
                 yield from self._decoder.complete(record)
 
-    def _live_events(self, subscription: PubSub) -> Iterator[Event]:
-        for event in _listen(subscription):
+    def _live_events(self, subscription: Subscription) -> Iterator[Event]:
+        for event in subscription.listen(_CHECK_EVERY_S):
             if event["type"] == "run_done":
                 return
             if event["type"] == "delta":
@@ -94,16 +85,3 @@ class RunFollower:
                 yield from self._decoder.complete(read_record(self._db, self._run, event["row"]))
             if self._job_is_done():
                 return
-
-
-def _listen(subscription: PubSub) -> Iterator[Event]:
-    """Yield the events of the next second. If Redis goes away, redis-py subscribes again when it is back."""
-    deadline = time.monotonic() + _CHECK_EVERY_S
-    while (seconds_left := deadline - time.monotonic()) > 0:
-        try:
-            message = subscription.get_message(ignore_subscribe_messages=True, timeout=seconds_left)
-        except RedisError:
-            time.sleep(seconds_left)
-            return
-        if message:
-            yield from json.loads(message["data"])["events"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 from fleet.errors import InputError
-from fleet.protocol.results import JobRecord
+from fleet.protocol.results import JobRecord, dump_status
 from fleet.store.database import Database
 from fleet.store.records import ended_in, first_failure, read_records
 from fleet.store.runs import Progress, StoredRun, read_progress
@@ -16,6 +16,7 @@ from producer.worker_watch import WorkerWatch
 
 _POLL_S = 0.25
 _SPEED_WINDOW_S = 60
+_RESULTS_OF_OPEN_JOBS = (dump_status("queued"), dump_status("running"))
 
 
 class _Sample(NamedTuple):
@@ -89,15 +90,16 @@ def _records_as_finished(
     was_yielded[0] = True  # Jobs are numbered from 1.
     while remaining := _ranges_of_zeros(was_yielded):
         progress = read_status()
-        if progress.ended:
-            for numbers in remaining:
-                yield from read_records(db, run, numbers)
-            return
-        ended = ended_in(db, run, remaining)
-        if ended:
-            for record in read_records(db, run, ended):
-                was_yielded[record.number] = True
-                yield record
+        batches = remaining if progress.ended else [ended_in(db, run, remaining)]
+        has_yielded = False
+        for numbers in batches:
+            for record in read_records(db, run, numbers):
+                # A retry, or a failover that lost the last commits, may have reopened the job since it was seen to end.
+                if record.outcome_json not in _RESULTS_OF_OPEN_JOBS:
+                    was_yielded[record.number] = True
+                    has_yielded = True
+                    yield record
+        if has_yielded:
             continue
         if progress.halted:
             _raise_first_failure(db, run)

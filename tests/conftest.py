@@ -26,7 +26,7 @@ def pytest_ignore_collect(collection_path):
     return None
 
 
-SERVER_FIXTURES = {"site", "live", "_servers"}
+SERVER_FIXTURES = {"site", "live", "_servers", "postgres_pair", "redis_pair", "lone_redis"}
 # These load models, compile kernels or start other programs, and each takes ten seconds or more.
 SLOW_PATHS = (
     "tests/benchmarks/",

@@ -4,6 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks.servers.pgbouncer import PgBouncer, find_pgbouncer
+from benchmarks.servers.postgres import PostgresPair
+from benchmarks.servers.redis import RedisPair
 from engine.kernels.disk_cache import use_kernel_cache
 from fleet.connection import connect
 from fleet.settings import Settings
@@ -61,3 +64,25 @@ def fleet(idle, _servers):
     """The connection to the idle home's servers."""
     _, fleet = _servers
     return fleet
+
+
+@pytest.fixture(scope="module")
+def postgres_pair():
+    """A primary with an asynchronous replica. A test must leave both running, and the address at the primary."""
+    with PostgresPair() as pair:
+        yield pair
+
+
+@pytest.fixture
+def pgbouncer(postgres_pair):
+    """A pooler in transaction mode, in front of the pair's address."""
+    if not find_pgbouncer():
+        pytest.skip("PgBouncer is not installed.")
+    with PgBouncer(postgres_pair.address.port) as pooler:
+        yield pooler
+
+
+@pytest.fixture
+def redis_pair():
+    with RedisPair() as pair:
+        yield pair

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from fleet.connection import Fleet
 from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS
-from fleet.queue.broker import connect_redis
+from fleet.queue.broker import connect_redis, require_channels
 from fleet.queue.celery_queue import Queue
 from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
@@ -60,6 +60,7 @@ class WorkerService:
 
     def run(self, source: ModelSource, metrics_address: str, metrics_port: int) -> None:
         """Serve jobs until the worker is asked to stop. Raise UnavailableError if its backend keeps failing."""
+        require_channels(self._fleet.redis_url)
         registry = self._job_metrics.registry
         registry.register(StateCollector(self._fleet.db, self._health))
         follower = WeightsFollower(self._fleet.db, source)

@@ -1,13 +1,15 @@
 """The Celery app's settings, the names of its queues, and publishing tickets as tasks."""
 
-import ssl
+import threading
+import weakref
 from hashlib import blake2b
 
 from celery import Celery
 from kombu.exceptions import OperationalError
-from kombu.utils.url import parse_url
+from redis import RedisError
 
-from fleet.queue.broker import SOCKET_TIMEOUT_S, redis_errors
+from fleet.queue.broker import redis_errors
+from fleet.queue.redis_url import RedisAddress
 from fleet.store.database import Database
 from fleet.store.tickets import LANES, Ticket, issue_tickets
 from fleet.wording import plural
@@ -27,6 +29,8 @@ class Queue:
         self._db = db
         self._redis_url = redis_url
         self._model = model
+        self._connection_lock = threading.Lock()
+        self._renew_connection()
 
     def top_up(self, tickets_in_redis: list[tuple[int, int]] | None = None) -> None:
         """Issue as many tickets as the queue has room for, and publish them. `issue_tickets` explains the argument.
@@ -37,20 +41,38 @@ class Queue:
             self._publish(ticket)
 
     def _publish(self, ticket: Ticket) -> None:
+        """After a failure, this tries once more on a new connection, which after a failover leads to the new primary.
+
+        A ticket that arrives twice can still be claimed only once.
+        """
+        with self._connection_lock, redis_errors(self._redis_url, OperationalError):
+            try:
+                self._send(ticket)
+            except (RedisError, OperationalError):
+                self._release_connection()
+                self._renew_connection()
+                self._send(ticket)
+
+    def _send(self, ticket: Ticket) -> None:
         queue = own_queue(ticket.worker) if ticket.worker else self.name
         # Celery's workers ignore a task id that was once revoked, so each epoch gets another id.
         task_id = f"chunk-{ticket.chunk}-{ticket.epoch}"
-        with redis_errors(self._redis_url, OperationalError):
-            # This names no exchange. After Redis has been flushed, a task with an explicit exchange is dropped.
-            self.app.send_task(
-                TASK_NAME,
-                args=(ticket.chunk, ticket.epoch),
-                queue=queue,
-                priority=ticket.lane,
-                task_id=task_id,
-                argsrepr=describe_ticket(ticket),
-                ignore_result=True,
-            )
+        # This names no exchange. After Redis has been flushed, a task with an explicit exchange is dropped.
+        self.app.send_task(
+            TASK_NAME,
+            args=(ticket.chunk, ticket.epoch),
+            queue=queue,
+            priority=ticket.lane,
+            task_id=task_id,
+            argsrepr=describe_ticket(ticket),
+            ignore_result=True,
+            connection=self._connection,
+        )
+
+    def _renew_connection(self) -> None:
+        """The connection opens when it is first used. One of Celery's own pool would stay on a demoted primary."""
+        self._connection = self.app.connection_for_write(transport_options={"max_retries": 0})
+        self._release_connection = weakref.finalize(self, self._connection.release)
 
 
 def queue_name(model: str) -> str:
@@ -70,14 +92,15 @@ def own_queue(worker: str) -> str:
 
 def celery_app(redis_url: str) -> Celery:
     """The Celery app, as producers, workers and Flower all configure it."""
-    broker_url = _kombu_url(redis_url)
+    address = RedisAddress.parse(redis_url)
+    broker_url = address.kombu_url
     app = Celery("tokenmill", set_as_current=False, fixups=[])
     app.conf.update(
         broker_url=broker_url,
         # Unlike `broker_url`, these two are not overridden by another application's CELERY_BROKER_URL.
         broker_read_url=broker_url,
         broker_write_url=broker_url,
-        broker_use_ssl=_tls_options(broker_url),
+        broker_use_ssl=address.kombu_tls_options,
         accept_content=["json"],
         task_ignore_result=True,
         broker_transport_options={
@@ -85,11 +108,11 @@ def celery_app(redis_url: str) -> Celery:
             # and with it a restart of Redis crashes a busy worker.
             "ack_emulation": False,
             "priority_steps": list(range(LANES)),
-            "socket_timeout": SOCKET_TIMEOUT_S,
-            "socket_connect_timeout": SOCKET_TIMEOUT_S,
+            **address.kombu_transport_options,
         },
         task_acks_late=True,
         task_publish_retry=False,
+        broker_channel_error_retry=True,  # To kombu, the READONLY of a demoted primary is a channel error.
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         worker_prefetch_multiplier=1,
@@ -122,17 +145,3 @@ def _consecutive_ranges(numbers: tuple[int, ...]) -> list[range]:
         else:
             ranges.append(range(number, number + 1))
     return ranges
-
-
-def _kombu_url(redis_url: str) -> str:
-    """kombu has its own spelling for a Unix socket, and for the database behind one."""
-    if not redis_url.startswith("unix://"):
-        return redis_url
-    return redis_url.replace("unix", "redis+socket", 1).replace("?db=", "?virtual_host=")
-
-
-def _tls_options(broker_url: str) -> dict[str, object] | bool:
-    """Without these options, kombu checks no certificate, and Flower reads none of the URL's own options."""
-    if not broker_url.startswith("rediss://"):
-        return False
-    return {"ssl_cert_reqs": ssl.CERT_REQUIRED, **parse_url(broker_url).get("ssl", {})}

@@ -8,6 +8,7 @@ from redis import Redis, RedisError
 
 from engine.results import Delta, Result, TokenDelta
 from fleet.protocol.json_text import json_line
+from fleet.queue.broker import probe_for_replica
 from fleet.store.runs import Progress
 from fleet.streams.frames import JOB_CHANNELS, Event, JobStream, channel, run_done
 
@@ -93,6 +94,7 @@ class Publisher:
             if stream.force_job_channel or job_channel.encode() in subscribed:
                 frames[run, job_channel].append(event)
         with self._redis.pipeline(transaction=False) as pipeline:
+            probe_for_replica(pipeline)
             for (run, channel_name), events in frames.items():
                 pipeline.publish(channel_name, json_line({"run": run, "events": events}))
             pipeline.execute()

@@ -17,10 +17,12 @@ from celery.concurrency.thread import TaskPool
 from celery.exceptions import Ignore
 from celery.platforms import EX_OK
 from celery.worker import WorkController, state
+from celery.worker.consumer import Consumer
 from kombu.transport import virtual
 from kombu.transport.redis import Channel
 from redis import Redis
 
+from fleet.errors import UnavailableError
 from fleet.queue.celery_queue import TASK_NAME
 from fleet.settings import masked
 from fleet.store.tickets import LANES, URGENT_LANE
@@ -109,12 +111,16 @@ def consume(
         app,
         hostname=worker_name,
         pool_cls=_pool_class(runner, flower_stats),
+        consumer_cls=_Consumer,
         concurrency=thread_count,
         queues=queues,
         without_gossip=True,
         without_mingle=True,
     )
     controller.start()
+    if controller.exitcode:  # Celery logs an error that it cannot recover from, and then returns as after a stop.
+        message = "The worker has stopped, because its Celery consumer failed. The log above gives the cause."
+        raise UnavailableError(message, code="consumer_failed")
 
 
 class _ChunkTasks:
@@ -197,6 +203,14 @@ def _pool_class(runner: ChunkRunner, flower_stats: Callable[[], dict[str, Any]])
             return {**flower_stats(), **super()._get_info()}  # type: ignore[misc]
 
     return Pool
+
+
+class _Consumer(Consumer):
+    """A consumer that tries to reach Redis at least every 4 s. Celery's own pauses grow to half a minute."""
+
+    def ensure_connected(self, conn: Any) -> Any:
+        conn.ensure_connection = partial(conn.ensure_connection, interval_start=1, interval_step=1, interval_max=3)
+        return super().ensure_connected(conn)
 
 
 class _Controller(WorkController):
