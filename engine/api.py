@@ -20,6 +20,7 @@ from engine.core.messages import (
     Submit,
 )
 from engine.errors import EngineError, ModelError
+from engine.job_faults import JobFaults
 from engine.job_handle import Handle
 from engine.model_files import pin, pin_weights
 from engine.options import Options, parse_options
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _SLOTS_PER_WAITING_SEQUENCE = 8
 """The engine wants more jobs while its backlog is at most `max_sequences` divided by this."""
+_STEPS_BETWEEN_SIZE_CHECKS = 256
 
 
 class Engine:
@@ -64,6 +66,8 @@ class Engine:
         self._reload_answer: ModelInfo | ReloadRefused | None = None
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
+        self._faults = JobFaults()
+        self._reports = 0
         self._condition = threading.Condition()
         self._reader = threading.Thread(target=self._read_until_failure, name="engine-reader", daemon=True)
         self._reader.start()
@@ -114,7 +118,8 @@ class Engine:
 
         `resume` continues a suspended job, and is ignored if other weights made it. An `urgent` job goes ahead of
         those that wait. With `choices`, only the choices with those indexes are generated, exactly as they would be
-        among all `n`.
+        among all `n`. If the listener raises an exception, only this job ends. Its next and last event is then a failed
+        result.
         """
         while True:
             info = self.info
@@ -125,6 +130,7 @@ class Engine:
                 self._wait_for(lambda: not self.reloading)
                 if self.info is not info:
                     continue  # Other weights were loaded meanwhile, so the job must be checked against those.
+                self._faults.watch(job_id, listener)
                 self._jobs[job_id] = job
                 spec = replace(job.spec, urgent=True) if urgent else job.spec
                 self._send_job(spec)
@@ -244,13 +250,13 @@ class Engine:
                 self._handle_message(self._step_loop.receive())
         except EngineError as error:
             failure = self._record_failure(error)
-        except Exception as error:
+        except BaseException as error:
             log.exception("The engine could not handle a report from its step loop.")
             message = f"The engine failed with {type(error).__name__}. Its log has the traceback."
             failure = self._record_failure(EngineError(message))
         while self._jobs:
-            _, job = self._jobs.popitem()
-            job.listener(failure)
+            job_id, _ = self._jobs.popitem()
+            self._faults.send_last_event(job_id, failure)
 
     def _handle_message(self, message: Report | ModelInfo | ReloadRefused) -> None:
         if isinstance(message, Report):
@@ -264,22 +270,50 @@ class Engine:
                 self._condition.notify_all()
 
     def _handle_report(self, report: Report) -> None:
+        """Pass each part of a report to its job. Whatever that raises, even a Rust panic, fails only that job."""
         self.load = report.load
+        failed = self._faults.errors
         for note in report.notes:
-            has_failed = self._jobs[note.job_id].add_note(note)
-            if has_failed:
-                self._step_loop.send(Abort(note.job_id))
+            try:
+                if note.job_id not in failed and self._jobs[note.job_id].add_note(note):
+                    self._step_loop.send(Abort(note.job_id))
+            except BaseException as error:
+                self._fail_job(note.job_id, error)
         for job_id, index, token in report.tokens:
-            reached_stop_string = self._jobs[job_id].add(index, token)
-            if reached_stop_string:
-                self._step_loop.send(Abort(job_id, index))
+            try:
+                reached_stop_string = job_id not in failed and self._jobs[job_id].add(index, token)
+                if reached_stop_string:
+                    self._step_loop.send(Abort(job_id, index))
+            except BaseException as error:
+                self._fail_job(job_id, error)
         for ended in report.ended:
             self._handle_end(ended)
+        self._reports += 1
+        if self._reports % _STEPS_BETWEEN_SIZE_CHECKS == 0:
+            self._abort_oversized_jobs()
+
+    def _fail_job(self, job_id: int, error: BaseException) -> None:
+        self._faults.record(job_id, error)
+        self._step_loop.send(Abort(job_id))
+
+    def _abort_oversized_jobs(self) -> None:
+        for job_id, job in self._jobs.copy().items():
+            try:
+                if job_id not in self._faults.errors and job.may_outgrow_limit and job.fail_if_too_large():
+                    self._step_loop.send(Abort(job_id))
+            except BaseException as error:
+                self._fail_job(job_id, error)
 
     def _handle_end(self, ended: Ended) -> None:
         job = self._jobs[ended.job_id]
-        next_turn = job.end(ended, self.info.revision)
+        next_turn = None
+        try:
+            if ended.job_id not in self._faults.errors:
+                next_turn = job.end(ended, self.info.revision)
+        except BaseException as error:
+            self._faults.record(ended.job_id, error)
         if next_turn is None:
+            self._faults.end(ended.job_id, job, self.info.revision)
             del self._jobs[ended.job_id]
             return
         with self._condition:

@@ -12,6 +12,9 @@ Status = Literal["queued", "running", "succeeded", "failed", "timed_out", "cance
 SavedScore = tuple[float, tuple[int, ...], tuple[float, ...]]
 """A token's log-probability, and the ids and log-probabilities of the likeliest tokens at its position."""
 
+MAX_RESULT_TOKENS = 20_000_000
+"""The most tokens that a job may generate, in all its choices together."""
+
 
 class Delta(NamedTuple):
     """New text of one choice. `offset` is how many code points of the choice's text came before it."""

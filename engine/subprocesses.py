@@ -1,6 +1,7 @@
 """Starts the subprocesses that hold a model, with environment variables that tune their memory allocators."""
 
 import os
+import signal
 import subprocess
 import sys
 from typing import Any
@@ -14,6 +15,9 @@ _ENVIRONMENT_DEFAULTS = {
     "MALLOC_TRIM_THRESHOLD_": str(256 * _MIB),
 }
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+"""The signals that ask a program to stop. The subprocesses never get them."""
 
 
 def allocator_defaults() -> dict[str, str]:
@@ -31,9 +35,16 @@ def start_module(name: str, *arguments: object, **options: Any) -> subprocess.Po
     """Run `python -m name`. `options` go to `subprocess.Popen`.
 
     The child finds its modules where this process does, and not in the working folder.
+
+    It is born with `STOP_SIGNALS` blocked. systemd and Slurm signal a whole process tree at once, and this process
+    needs the child to save its jobs. So the child must end by itself when this process, or the pipeline, ends.
     """
     environment = {**_ENVIRONMENT_DEFAULTS, **allocator_defaults(), **os.environ}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, "-P", "-m", name]
     command += [str(argument) for argument in arguments]
-    return subprocess.Popen(command, env=environment, **options)
+    own_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return subprocess.Popen(command, env=environment, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, own_mask)

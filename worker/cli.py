@@ -51,6 +51,14 @@ StallTimeout = Annotated[
         " The default is 60s, or more for a slow model.",
     ),
 ]
+ReloadTimeout = Annotated[
+    str | None,
+    _timeout_flag(
+        "RELOAD_TIMEOUT",
+        "Give up on downloading and loading new weights, or on restarting a failed engine, after this long."
+        " The default is 30m, or more for a model that was slow to load.",
+    ),
+]
 MetricsAddress = Annotated[
     str, _monitoring_flag("METRICS_ADDRESS", "The address on which to serve /metrics and /health.", metavar="ADDRESS")
 ]
@@ -76,6 +84,7 @@ def start(
     grace: Grace = "25s",
     exit_when_idle: ExitWhenIdle = None,
     stall_timeout: StallTimeout = None,
+    reload_timeout: ReloadTimeout = None,
     metrics_address: MetricsAddress = "127.0.0.1",
     metrics_port: MetricsPort = 0,
     log_json: LogJson = False,
@@ -90,13 +99,17 @@ def start(
     engine_settings = flags.engine_settings()
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+    grace_s = parse_duration(grace) or 0
     with translate_engine_errors():
-        under_torchrun = join_torchrun(flags.stages)
+        under_torchrun = join_torchrun(flags.stages, grace_s)
     settings = Settings.from_environment()
     from worker.service import Timeouts, WorkerService  # It is slow to import, and the other commands do not need it.
 
     timeouts = Timeouts(
-        grace_s=parse_duration(grace) or 0, idle_s=parse_duration(exit_when_idle), stall_s=parse_duration(stall_timeout)
+        grace_s=grace_s,
+        idle_s=parse_duration(exit_when_idle),
+        stall_s=parse_duration(stall_timeout),
+        reload_s=parse_duration(reload_timeout),
     )
     model = model_name(model)
     with connect(settings) as fleet, ExitStack() as reservations:

@@ -11,6 +11,7 @@ import signal
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
+from engine.subprocesses import STOP_SIGNALS
 from fleet.connection import Fleet
 from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS
@@ -41,11 +42,12 @@ _FEEDER_INTERVAL_S = 2 * FRAME_S
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
-    """The values of --grace, --exit-when-idle and --stall-timeout."""
+    """The values of --grace, --exit-when-idle, --stall-timeout and --reload-timeout."""
 
     grace_s: float = 25
     idle_s: float | None = None
     stall_s: float | None = None
+    reload_s: float | None = None
 
 
 class WorkerService:
@@ -69,7 +71,7 @@ class WorkerService:
             with serve_metrics(metrics_address, metrics_port, registry, self._health.describe) as metrics_url:
                 self._health.worker = replace(self._worker, metrics_url=metrics_url)
                 with PeriodicThread("heartbeat", _HEARTBEAT_INTERVAL_S, self._health.send_heartbeat):
-                    supervisor = Supervisor(reloader.start_backend, self._timeouts.stall_s)
+                    supervisor = Supervisor(reloader.start_backend, self._timeouts.stall_s, self._timeouts.reload_s)
                     try:
                         self._serve(supervisor, reloader, follower)
                     finally:
@@ -137,7 +139,7 @@ class WorkerService:
 
 def _stop_on_signals() -> None:
     """Make Ctrl-C, SIGTERM and SIGHUP begin a warm shutdown. A signal that is ignored, as under nohup, stays so."""
-    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for signal_number in STOP_SIGNALS:
         if signal.getsignal(signal_number) != signal.SIG_IGN:
             signal.signal(signal_number, lambda *_: request_stop())
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from engine.core.messages import Ended, Note, PositionLogprobs, Submit
 from engine.errors import EngineError, RequestError
-from engine.results import Choice, Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
+from engine.results import MAX_RESULT_TOKENS, Choice, Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
 from engine.text.choice_output import ChoiceOutput, ChoiceOutputWithTokens
 from engine.text.logprobs import LogprobsCollector
 from engine.text.request import ResolvedRequest
@@ -51,6 +51,20 @@ class Generation:
         if delta:
             self.listener(delta)
         return output.stop_filter.stopped
+
+    @property
+    def may_outgrow_limit(self) -> bool:
+        """Whether the job's options allow more tokens than a result may have."""
+        return len(self._outputs) * self.spec.max_tokens > MAX_RESULT_TOKENS
+
+    def fail_if_too_large(self) -> bool:
+        """Returns whether the job has more tokens than a result may have. It has then failed, and must be aborted."""
+        if self.completion_tokens <= MAX_RESULT_TOKENS:
+            return False
+        message = f"the job generated more than {MAX_RESULT_TOKENS:,} tokens, which is the limit; lower n or max_tokens"
+        self._error = RequestError(message, "result_too_large")
+        self._finish_outputs("error")
+        return True
 
     def add_note(self, note: Note) -> bool:
         """Take log-probabilities or a fault. Returns whether the job has failed, and must be aborted."""

@@ -6,6 +6,7 @@ from typing import Any, NotRequired, Self, TypedDict
 from orjson import Fragment
 from pydantic_core import from_json
 
+from engine.errors import RequestError
 from engine.options import Options
 from engine.prompts import Chat, Continuation, Prompt, Turns
 from engine.results import Snapshot, Turn, Usage
@@ -54,12 +55,13 @@ class Request:
     def loads(cls, text: str) -> Self:
         """Read what `dumps` or `dump_request` wrote."""
         stored = parse_request(text)
+        idle_s = stored.get("idle_s")
         return cls(
             prompt=load_prompt(stored),
             options=Options.model_validate(stored["options"]),
             stream=stored["stream"],
             choices=_lists_to_tuples(stored.get("choices")),
-            idle_s=stored.get("idle_s"),
+            idle_s=None if idle_s is None else float(idle_s),
             kept_from=stored.get("kept_from"),
             warnings=tuple(stored.get("warnings", ())),
         )
@@ -84,6 +86,15 @@ class Job:
     request: Request
     snapshot: Snapshot | None
     """The progress that an earlier worker saved when it handed the job back."""
+
+
+@dataclass(frozen=True, slots=True)
+class UnrunnableJob:
+    """A job that a worker must fail without starting it, such as one whose request cannot be read."""
+
+    number: int
+    custom_id: str
+    error: RequestError
 
 
 def dump_options(options: Options) -> str:

@@ -24,6 +24,10 @@ T = TypeVar("T")
 STATUSES: tuple[Status, ...] = get_args(Status)
 OPTIONAL_FIELDS: Final = ("prompt_token_ids", "prompt_logprobs", "truncated_tokens", "messages")
 """The fields of a result that are stored and exported only if it has them."""
+MAX_RESULT_BYTES = 256 * 2**20
+"""The most JSON that a worker stores for one job."""
+
+_LOGPROBS_PER_SLICE = 64
 
 
 class StoredAlternative(TypedDict):
@@ -312,10 +316,15 @@ def _dump_logprobs(logprobs: tuple[TokenLogprob | None, ...] | None) -> Fragment
     """Write log-probabilities, with `bytes` only where a token has them.
 
     There may be millions, so the field is removed from the JSON. No token can match, as a string's quotes are escaped.
+    They are written a slice at a time, because no other thread can run during one call of `to_json`.
     """
     if logprobs is None:
         return None
-    return Fragment(to_json(logprobs).replace(',"bytes":null', ""))
+    slices = []
+    for start in range(0, len(logprobs), _LOGPROBS_PER_SLICE):
+        json_list = to_json(logprobs[start : start + _LOGPROBS_PER_SLICE])
+        slices.append(json_list[1:-1].replace(',"bytes":null', ""))
+    return Fragment(f"[{','.join(slices)}]")
 
 
 def _load_choice(stored: StoredChoice) -> Choice:

@@ -1,14 +1,19 @@
 """Keeps a backend running: it replaces one that crashes or hangs, and gives up when replacements do not work."""
 
 import logging
+import time
 from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 from engine.job_handle import Handle
 from engine.options import Options
+from engine.prompts import Prompt
 from fleet.errors import TokenmillError
 from worker.backends.base import Backend
+from worker.background import in_background
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +25,37 @@ _MIN_STALL_TIMEOUT_S = 60
 _SLOWEST_STEP_MULTIPLE = 10
 _WARM_UP_MULTIPLE = 5
 
+# Without --reload-timeout, the timeout is the longer of a minimum and this multiple of the time of the first load.
+_MIN_RELOAD_TIMEOUT_S = 30 * 60
+_FIRST_LOAD_MULTIPLE = 10
+
 _MAX_CRASHES_IN_A_ROW = 16
 """This is well above the six crashes that it can take to isolate a poison job."""
 
 _TEST_PROMPT = (0,)
 _TEST_OPTIONS = Options(max_tokens=2, ignore_eos=True)
+# This job is long enough to fill more than a block of the KV cache, both with its prompt and with its output.
+_ORDINARY_PROMPT = "A worker gives this prompt to each new engine, to see whether it can do what most jobs ask of it."
+_ORDINARY_OPTIONS = Options(max_tokens=40, ignore_eos=True, temperature=1)
 
 
 class Supervisor:
     """Holds the worker's current backend. Read `backend` each time that it is needed, since it may be replaced."""
 
-    def __init__(self, start_backend: Callable[[], Backend], stall_timeout_s: float | None) -> None:
+    def __init__(
+        self, start_backend: Callable[[], Backend], stall_timeout_s: float | None, reload_timeout_s: float | None = None
+    ) -> None:
         self._start_backend = start_backend
         self._given_stall_timeout_s = stall_timeout_s
+        started_at = time.monotonic()
         self.backend = start_backend()
+        first_load_s = time.monotonic() - started_at
+        self._reload_timeout_s = reload_timeout_s or max(_MIN_RELOAD_TIMEOUT_S, _FIRST_LOAD_MULTIPLE * first_load_s)
+        self._reloading_s = 0.0
+        self.has_finished_a_job = False
+        """Whether a user's job has ever succeeded on this worker."""
+        self.is_backend_tested = False
+        """Whether the backend has passed the test jobs, as every backend but the first has."""
         self.fatal_error: str | None = None
         """Why the supervisor has given up. Once this is set, the worker must exit."""
         self.stalled_s = 0.0
@@ -47,6 +69,7 @@ class Supervisor:
     def note_success(self) -> None:
         """Record that a job has succeeded, which shows that the backend can work."""
         self._crashes_in_a_row = 0
+        self.has_finished_a_job = True
 
     def stop_restarting(self) -> None:
         """Start no more backends, because the worker is stopping."""
@@ -61,6 +84,7 @@ class Supervisor:
         """Replace the backend if it has failed, or close it if it hangs, so that the next tick replaces it."""
         if not self.backend.failure:
             self._check_for_stall()
+            self._check_for_hung_reload()
         elif self._may_restart and not self.fatal_error:
             self._replace_backend()
 
@@ -80,6 +104,22 @@ class Supervisor:
         self.backend.close(
             f"The engine made no step for {stalled_s:.0f} s, so the worker stopped it."
             " If its steps really take that long, raise --stall-timeout."
+        )
+
+    def _check_for_hung_reload(self) -> None:
+        """Only the loading is timed, and not the wait for the running jobs that comes before it."""
+        if not self.backend.reloading or not self.backend.idle:
+            self._reloading_s = 0
+            return
+        self._reloading_s += TICK_S
+        if self._reloading_s >= self._reload_timeout_s:
+            self._reloading_s = 0
+            self.backend.close(self._describe_hung_load())
+
+    def _describe_hung_load(self) -> str:
+        return (
+            f"The weights did not load within {self._reload_timeout_s:.0f} s, so the worker stopped waiting for them."
+            " If they really take that long, raise --reload-timeout."
         )
 
     def _stall_timeout_s(self) -> float:
@@ -103,19 +143,40 @@ class Supervisor:
             return
         replacement = None
         try:
-            replacement = self._start_backend()
-            self._run_test_job(replacement)
+            replacement = self._start_replacement()
+            self._run_test_jobs(replacement)
         except (TokenmillError, EngineError, TimeoutError) as error:
-            self._give_up("its engine stopped, and a new one could not run even a two-token test job", error)
+            self._give_up("its engine stopped, and a new one could not run even a short test job", error)
             if replacement:
                 replacement.close()
         else:
             self.backend = replacement
+            self.is_backend_tested = True
 
-    def _run_test_job(self, backend: Backend) -> None:
+    def _start_replacement(self) -> Backend:
+        starting = in_background("backend starter", self._start_backend)
+        done, _ = wait([starting], self._reload_timeout_s)
+        if not done:
+            raise TimeoutError(self._describe_hung_load())
+        return starting.result()
+
+    def _run_test_jobs(self, backend: Backend) -> None:
         """Check a new backend before it gets real jobs, so that they are not taken for the cause of its crashes."""
-        start_job = partial(backend.start, _TEST_PROMPT, _TEST_OPTIONS)
-        Handle(start_job, backend.cancel).result(self._stall_timeout_s())
+        self._run_test_job(backend, _TEST_PROMPT, _TEST_OPTIONS)
+        with suppress(RequestError):  # The model's context may be too short for this one.
+            self._run_test_job(backend, _ORDINARY_PROMPT, _ORDINARY_OPTIONS)
+
+    def _run_test_job(self, backend: Backend, prompt: Prompt, options: Options) -> None:
+        """Wait for the job as long as the backend makes steps."""
+        handle = Handle(partial(backend.start, prompt, options), backend.cancel)
+        while True:
+            step_count = backend.load.steps
+            try:
+                handle.result(self._stall_timeout_s())
+                return
+            except TimeoutError:
+                if backend.load.steps == step_count:
+                    raise
 
     def _give_up(self, cause: str, error: Exception | None) -> None:
         # A TimeoutError has no message.

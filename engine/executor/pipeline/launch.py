@@ -1,12 +1,14 @@
 """Starts the processes of the later stages, and tells them where to find the first. This does not import torch."""
 
 import os
+import signal
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from engine.errors import EngineError, ModelError
-from engine.subprocesses import start_module
+from engine.subprocesses import STOP_SIGNALS, start_module
 
 EXIT_NO_FIRST_STAGE = 3
 """The exit status of a stage that found no first stage to join."""
@@ -46,12 +48,25 @@ def start_stage(rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
     return start_module(module, rendezvous.rank, rendezvous.stages, rendezvous.host, rendezvous.port)
 
 
-def keep_stage_running(rendezvous: Rendezvous) -> None:
-    """Run a later stage, and start it again whenever it ends. Raises EngineError once the first stage is gone."""
+def keep_stage_running(rendezvous: Rendezvous, grace_s: float) -> None:
+    """Run a later stage, and start it again whenever it ends. Raises EngineError once the first stage is gone.
+
+    After a signal to stop, it returns when the first stage has saved its jobs and ended, or after `grace_s`.
+    """
+    for signal_number in STOP_SIGNALS:
+        if signal.getsignal(signal_number) != signal.SIG_IGN:
+            signal.signal(signal_number, signal.default_int_handler)
     while True:
         with start_stage(rendezvous) as process:
             try:
                 exit_status = process.wait()
+            except KeyboardInterrupt:
+                # torchrun repeats the signal that a whole process tree gets, and that must not end the wait.
+                for signal_number in STOP_SIGNALS:
+                    signal.signal(signal_number, signal.SIG_IGN)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(grace_s)
+                return
             finally:
                 process.kill()
         if exit_status == EXIT_NO_FIRST_STAGE:

@@ -9,11 +9,11 @@ from worker.backends.supervisor import TICK_S, Supervisor
 
 
 class WorkingBackend(ScriptedBackend):
-    """It finishes the supervisor's test job at once. That is the only job whose prompt is token ids."""
+    """It finishes the supervisor's test jobs at once. Only those ignore the EOS token."""
 
     def start(self, prompt, options, listener):
         job_id = super().start(prompt, options, listener)
-        if isinstance(prompt, tuple):
+        if options.ignore_eos:
             self.finish(job_id)
         return job_id
 
