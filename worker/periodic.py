@@ -45,10 +45,10 @@ class PeriodicThread:
     def _call(self) -> None:
         try:
             self._function()
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no Exception.
             self._log_failure(error)
 
-    def _log_failure(self, error: Exception) -> None:
+    def _log_failure(self, error: BaseException) -> None:
         now = time.monotonic()
         if now < self._next_log_at:
             return

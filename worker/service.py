@@ -17,6 +17,8 @@ from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.queue.broker import connect_redis, require_channels
 from fleet.queue.celery_queue import Queue
+from fleet.store.database import Database
+from fleet.store.leases import renew_leases
 from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
 from worker.backends.supervisor import TICK_S, Supervisor
@@ -35,6 +37,7 @@ from worker.sessions import Sessions
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_INTERVAL_S = 1
+_LEASE_RENEWAL_INTERVAL_S = 1
 _RELOAD_CHECK_INTERVAL_S = 1
 _SESSION_CHECK_INTERVAL_S = 1
 _FEEDER_INTERVAL_S = 2 * FRAME_S
@@ -95,7 +98,8 @@ class WorkerService:
         # Each chunk holds a thread. At worst a chunk is down to one sequence, which is either running or waiting.
         thread_count = 2 * supervisor.backend.info.max_sequences + CHUNK_JOBS
 
-        with closing(connect_redis(fleet.redis_url, check=False)) as redis:
+        # The leases are renewed through a connection that nothing else uses.
+        with closing(connect_redis(fleet.redis_url, check=False)) as redis, closing(Database(fleet.db.url)) as lease_db:
             publisher = Publisher(redis)
             lease_manager = LeaseManager(
                 fleet.db,
@@ -119,12 +123,16 @@ class WorkerService:
                 reloader.tick(supervisor.backend, lease_manager)
                 follower.tick(supervisor, reloader.has_reloaded)
 
+            def renew() -> None:
+                renew_leases(lease_db, worker.name, lease_manager.leases_to_renew)
+
             # The threads stop in reverse order, so the publisher still sends what the lease manager stores last.
             with (
                 PeriodicThread("supervisor", TICK_S, supervise, join_timeout_s=1),
                 PeriodicThread("reloader", _RELOAD_CHECK_INTERVAL_S, check_weights, join_timeout_s=0.1),
                 PeriodicThread("session cleaner", _SESSION_CHECK_INTERVAL_S, sessions.free_unused, join_timeout_s=1),
                 PeriodicThread("publisher", FRAME_S, publisher.flush),
+                PeriodicThread("lease renewer", _LEASE_RENEWAL_INTERVAL_S, renew, join_timeout_s=1),
                 PeriodicThread("lease manager", FRAME_S, lease_manager.tick),
                 PeriodicThread("feeder", _FEEDER_INTERVAL_S, feeder.tick),
             ):

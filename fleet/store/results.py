@@ -1,8 +1,9 @@
 """Storing each job's result exactly once, together with the sums that reports read."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import Connection, text
 
@@ -13,6 +14,12 @@ from fleet.protocol.results import dump_result, load_result, merge_retry
 
 NO_WORKER = ""
 """The worker that is stored with a result that no worker made, such as that of a job cancelled in the queue."""
+
+WRITE_BYTES = 16 * 2**20
+"""A write takes no further result once it has this much JSON."""
+
+_SMALL_RESULT_BYTES = 2**16
+_MOST_TEXT_BYTES = 2**30  # Postgres stores no larger value.
 
 CounterKey = tuple[int, CounterName]
 """A run's id, and one of its counters."""
@@ -46,25 +53,20 @@ _INSERT_RESULTS = text("""
     SELECT run_id, number FROM inserted
 """)
 
-_LATEST_RESULTS = text("""
-    SELECT DISTINCT ON (run_id, number) run_id, number, outcome
-    FROM results JOIN unnest(CAST(:runs AS bigint[]), CAST(:numbers AS int[])) AS job (run_id, number)
+# A result that is larger than `most_bytes` is listed without its JSON.
+_EARLIER_RESULTS = """
+    SELECT DISTINCT ON (run_id, number) run_id, number,
+        CASE WHEN octet_length(outcome) <= %(most_bytes)s THEN outcome END
+    FROM results JOIN unnest(%(runs)s::bigint[], %(numbers)s::int[], %(rounds)s::int[]) AS job (run_id, number, retry)
         USING (run_id, number)
-    ORDER BY run_id, number, round DESC
-""")
+    WHERE round < retry ORDER BY run_id, number, round DESC
+"""
 
 # A counter of an error code keeps the first message as its example.
 _ADD_TO_COUNTER = text("""
     INSERT INTO tallies (run_id, worker, kind, label, count, example)
     VALUES (:run, :worker, :kind, :label, :count, :example)
     ON CONFLICT (run_id, worker, kind, label) DO UPDATE SET count = tallies.count + excluded.count
-""")
-
-# Progress subtracts `replaced` from `jobs`. The tokens stay in the usage, since they were spent.
-_COUNT_AS_REPLACED = text("""
-    INSERT INTO usage (run_id, worker, day, status, replaced, jobs, prompt_tokens, completion_tokens, cached_tokens)
-    VALUES (:run, '', (now() AT TIME ZONE 'UTC')::date, :status, :count, 0, 0, 0, 0)
-    ON CONFLICT (run_id, worker, day, status) DO UPDATE SET replaced = usage.replaced + excluded.replaced
 """)
 
 
@@ -77,35 +79,92 @@ class JobResult(NamedTuple):
     result: Result
 
 
-def insert_results(connection: Connection, worker: str, jobs: list[JobResult]) -> None:
-    """Store the results of those jobs that have none in their round yet.
+class EncodedResult(NamedTuple):
+    """A result that is ready to be inserted.
 
     A retried job's stored result also holds the earlier choices that it keeps, but its usage counts only the new ones.
     """
-    if not jobs:
+
+    job: JobResult
+    stored: Result
+    json: str
+
+
+class Rows(Protocol):
+    """Runs a statement, as `Database.rows` does."""
+
+    def __call__(self, statement: str, **parameters: object) -> Sequence[Any]: ...
+
+
+class EarlierResults:
+    """The results that retried jobs had before. The small ones are read together, and each large one when needed."""
+
+    def __init__(self, rows: Rows, jobs: Iterable[JobResult]) -> None:
+        self._rows = rows
+        self._json_by_job = self._read([job for job in jobs if job.round > 0], _SMALL_RESULT_BYTES)
+
+    def json_of(self, job: JobResult) -> str | None:
+        key = (job.run_id, job.number)
+        if key not in self._json_by_job:
+            return None
+        return self._json_by_job[key] or self._read([job], _MOST_TEXT_BYTES).get(key)
+
+    def _read(self, jobs: list[JobResult], most_bytes: int) -> dict[tuple[int, int], str | None]:
+        if not jobs:
+            return {}
+        runs, numbers, rounds, _ = map(list, zip(*jobs, strict=True))
+        found = self._rows(_EARLIER_RESULTS, runs=runs, numbers=numbers, rounds=rounds, most_bytes=most_bytes)
+        return {(run_id, number): json for run_id, number, json in found}
+
+
+def encode_result(job: JobResult, earlier_json: str | None) -> EncodedResult:
+    """Merge a result with the job's earlier one, if it has one that can be read, and write its JSON."""
+    stored = job.result
+    if earlier_json:
+        with suppress(ValueError, KeyError, TypeError):
+            stored = merge_retry(job.result, load_result(earlier_json))
+    return EncodedResult(job, stored, dump_result(stored))
+
+
+def insert_results(connection: Connection, worker: str, jobs: list[JobResult]) -> None:
+    """Encode and store results within the caller's transaction, in statements of about `WRITE_BYTES`."""
+
+    def rows(statement: str, **parameters: object) -> Sequence[Any]:
+        return connection.exec_driver_sql(statement, parameters).all()
+
+    earlier = EarlierResults(rows, jobs)
+    batch: list[EncodedResult] = []
+    batch_size = 0
+    for job in jobs:
+        encoded = encode_result(job, earlier.json_of(job))
+        batch.append(encoded)
+        batch_size += len(encoded.json)
+        if batch_size >= WRITE_BYTES:
+            insert_encoded_results(connection, worker, batch)
+            batch = []
+            batch_size = 0
+    insert_encoded_results(connection, worker, batch)
+
+
+def insert_encoded_results(connection: Connection, worker: str, results: list[EncodedResult]) -> None:
+    """Store the results of those jobs that have none in their round yet."""
+    if not results:
         return
-    merged = _merge_with_earlier_rounds(connection, jobs)
+    jobs = [result.job for result in results]
     parameters = {
         "worker": worker,
         "runs": [job.run_id for job in jobs],
         "numbers": [job.number for job in jobs],
         "rounds": [job.round for job in jobs],
         "statuses": [job.result.status for job in jobs],
-        "json_lines": "\n".join([dump_result(result) for result in merged.values()]),
+        "json_lines": "\n".join([result.json for result in results]),
         "prompt": [job.result.usage.prompt_tokens for job in jobs],
         "completion": [job.result.usage.completion_tokens for job in jobs],
         "cached": [job.result.usage.cached_tokens for job in jobs],
     }
     inserted = connection.execute(_INSERT_RESULTS, parameters).all()
-    new_results = [(run_id, merged[run_id, number]) for run_id, number in inserted]
-    _update_counters(connection, worker, new_results, change=1)
-
-
-def mark_replaced(connection: Connection, run_id: int, results: list[Result]) -> None:
-    """Take results that a retry replaces out of the run's counts. Their tokens stay in its usage."""
-    for status, count in Counter(result.status for result in results).items():
-        connection.execute(_COUNT_AS_REPLACED, {"run": run_id, "status": status, "count": count})
-    _update_counters(connection, NO_WORKER, [(run_id, result) for result in results], change=-1)
+    stored = {(job.run_id, job.number): result for job, result, _ in results}
+    _update_counters(connection, worker, [(run_id, stored[run_id, number]) for run_id, number in inserted])
 
 
 def add_to_counters(
@@ -121,24 +180,13 @@ def add_to_counters(
         connection.execute(_ADD_TO_COUNTER, rows)
 
 
-def _merge_with_earlier_rounds(connection: Connection, jobs: list[JobResult]) -> dict[tuple[int, int], Result]:
-    """The results to store, by run id and job number, in the order of `jobs`."""
-    merged = {(job.run_id, job.number): job.result for job in jobs}
-    retried = [job for job in jobs if job.round > 0]
-    if retried:
-        parameters = {"runs": [job.run_id for job in retried], "numbers": [job.number for job in retried]}
-        for run_id, number, earlier_json in connection.execute(_LATEST_RESULTS, parameters):
-            merged[run_id, number] = merge_retry(merged[run_id, number], load_result(earlier_json))
-    return merged
-
-
-def _update_counters(connection: Connection, worker: str, results: Iterable[tuple[int, Result]], change: int) -> None:
-    """Add `change` to each counter that a result counts towards. Each result comes with its run's id."""
+def _update_counters(connection: Connection, worker: str, results: Iterable[tuple[int, Result]]) -> None:
+    """Add one to each counter that a result counts towards. Each result comes with its run's id."""
     changes: Counter[CounterKey] = Counter()
     examples: dict[CounterKey, str] = {}
     for run_id, result in results:
         for name in outcome_counters(result) + review_counters(result):
-            changes[run_id, name] += change
+            changes[run_id, name] += 1
         if result.error:
             examples.setdefault((run_id, (ERROR, result.error.code)), to_json(result.error.message))
     add_to_counters(connection, worker, changes, examples)

@@ -13,7 +13,7 @@ LEASE_S = 8
 STALL_S = 5
 """How long a worker may sit idle in a transaction, holding locks, before Postgres ends it."""
 
-LEASE_EXPIRY = f"now() + interval '{LEASE_S}s'"
+LEASE_EXPIRY = f"statement_timestamp() + interval '{LEASE_S}s'"
 """SQL for when a lease or a ticket lapses if it is renewed at this moment."""
 
 LIVE_WORKER = f"seen_at > now() - interval '{LEASE_S}s'"

@@ -7,28 +7,25 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from engine.config import ModelInfo
 from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot, Suspended
-from fleet.protocol.jobs import Job
-from fleet.protocol.json_text import to_json
+from fleet.protocol.jobs import Job, UnrunnableJob
 from fleet.protocol.results import failed_result, for_storage, stopped_result
 from fleet.store.leases import ControlMessage, Lease, LeaseUpdate
-from fleet.store.model_version import setup_of
 from fleet.streams.frames import JobStream
 from fleet.streams.publisher import Publisher
 from fleet.wording import plural
 from worker.backends.base import Backend, Event
 from worker.leases import poison_jobs
+from worker.leases.setup_record import describe_setup
 from worker.monitoring.job_metrics import JobMetrics, JobTimes
 
 log = logging.getLogger(__name__)
-
-_MOST_SETUP_BYTES = 2000  # A setup is part of a key, and Postgres cannot index more than about 2,700 bytes.
 
 StopReason = Literal["suspended", "cancelled", "expired"]
 """A suspended job goes back to the queue with its tokens. A cancelled or an expired one ends with its text so far."""
@@ -37,25 +34,33 @@ StopReason = Literal["suspended", "cancelled", "expired"]
 class HeldChunk:
     """The state of each job in a chunk, which three threads share.
 
-    The Celery task's thread submits the jobs, the backend's thread reports their events, and the lease manager's
+    A thread of the chunk's own submits the jobs, the backend's thread reports their events, and the lease manager's
     thread stores what has ended. Until it is stored, a job is in exactly one of `_unfinished`, `_results` and
-    `_to_hand_back`.
+    `_to_hand_back`. `may_fail_poison` says whether a crash of the backend can be trusted to be a job's fault.
     """
 
     def __init__(
-        self, lease: Lease, jobs: list[Job], backend: Backend, publisher: Publisher, job_metrics: JobMetrics
+        self,
+        lease: Lease,
+        jobs: Sequence[Job | UnrunnableJob],
+        backend: Backend,
+        publisher: Publisher,
+        job_metrics: JobMetrics,
+        may_fail_poison: bool = True,
     ) -> None:
         self.lease = lease
         self.backend = backend
         self.released = threading.Event()
         """It is set once this worker has given up the lease, or has lost it."""
-        self._jobs = {job.number: job for job in jobs}
+        self._jobs = {job.number: job for job in jobs if isinstance(job, Job)}
+        self._job_count = len(jobs)
+        self._may_fail_poison = may_fail_poison
         self._publisher = publisher
         self._job_metrics = job_metrics
-        self._setup = _describe_setup(backend.info)
+        self._setup = describe_setup(backend.info)
         self._times = {job.number: JobTimes(lease.waited_s) for job in jobs}
         self._streams = {
-            job.number: JobStream(lease.run, job.custom_id, job.number, lease.attempt, job.request.stream)
+            job.number: JobStream(lease.run, job.custom_id, job.number, lease.attempt, _forces_job_channel(job))
             for job in jobs
         }
 
@@ -65,25 +70,44 @@ class HeldChunk:
         self._results: dict[int, Result] = {}
         # The value is the job's snapshot and its partial result, or None if there are no tokens to save.
         self._to_hand_back: dict[int, tuple[Snapshot, Result] | None] = {}
+        # These are the snapshots and partial results of unfinished jobs, until they are stored.
+        self._checkpoints: dict[int, tuple[Snapshot, Result]] = {}
+        self._is_checkpointing = False
+        self._preparing: int | None = None
+        self._abandoned: set[int] = set()
         self._stop_reasons: dict[int, StopReason] = {}
         self._was_in_crash = False
         self._unstored_worker_s = 0.0
         self._stored_statuses: Counter[str] = Counter()
         self._stored_tokens = 0
+        self._has_postponed_results = False
+        for job in jobs:
+            if isinstance(job, UnrunnableJob):
+                self._fail(job.number, job.error)
+
+    @property
+    def jobs(self) -> list[Job]:
+        """The jobs that could be read."""
+        return list(self._jobs.values())
 
     @property
     def needs_write_now(self) -> bool:
-        """Whether there are jobs to hand back, or the last job has ended.
+        """Whether there are jobs to hand back, tokens to save or results that did not fit, or the last job has ended.
 
         Other results wait for the lease's next renewal, which stores them at no extra cost.
         """
         has_just_finished = bool(self._results) and not self._unfinished
-        return has_just_finished or bool(self._to_hand_back)
+        return has_just_finished or self._has_postponed_results or bool(self._to_hand_back or self._checkpoints)
 
     @property
     def is_stopping(self) -> bool:
         """Whether every unfinished job has been told to stop."""
         return self._unfinished.keys() <= self._stop_reasons.keys()
+
+    @property
+    def has_unsubmitted_jobs(self) -> bool:
+        with self._lock:
+            return None in self._unfinished.values()
 
     @property
     def unstored_job_count(self) -> int:
@@ -94,23 +118,53 @@ class HeldChunk:
         self._unstored_worker_s += seconds
 
     def submit(self) -> None:
-        """Start every job in the backend. A job that the backend refuses fails alone."""
-        for job in self._jobs.values():
+        """Start each job that is not in the backend. A job that the backend refuses fails alone."""
+        for number, job in list(self._jobs.items()):
+            with self._lock:
+                if number not in self._unfinished or self._unfinished[number] is not None:
+                    continue
+                self._preparing = number
             try:
-                job_id = self._start(job)
+                self._note_start(number, self._start(job))
             except EngineError:
                 self.handle_backend_failure()
                 return
             except RequestError as error:
-                self._fail(job.number, RequestError(error.message, error.code))
-            except Exception as error:  # Whatever a row does to the tokenizer, the other rows must go on.
-                log.exception("A job could not be started, and has failed.", extra=self._log_fields(job.number))
-                self._fail(job.number, RequestError(f"{error!r:.500}", "internal_error"))
+                self._fail(number, RequestError(error.message, error.code))
+            except BaseException as error:  # A panic in a Rust library, such as the tokenizer, is no Exception.
+                self._fail_unexpectedly(number, error)
+
+    def hand_back_unprepared(self) -> None:
+        """Give up the jobs that `submit` has not come to yet."""
+        with self._lock:
+            for number, job_id in list(self._unfinished.items()):
+                if job_id is None and number != self._preparing:
+                    self._withdraw(number)
+
+    def abandon_preparation(self, error: RequestError | None = None) -> None:
+        """Stop waiting for the job that `submit` is busy with. With `error`, that job fails."""
+        with self._lock:
+            number = self._preparing
+            if number is None or number not in self._unfinished or self._unfinished[number] is not None:
+                return
+            self._abandoned.add(number)
+            if error:
+                self._fail(number, error)
             else:
-                with self._lock:
-                    if job.number in self._unfinished:  # A quick job may have ended already.
-                        self._unfinished[job.number] = job_id
-                        self._stop_in_backend_if_asked(job.number)
+                self._withdraw(number)
+
+    def request_checkpoint(self) -> bool:
+        """Suspend the job of a chunk of one, to save its tokens. `submit` then resumes it.
+
+        It returns False if the job has no new tokens.
+        """
+        with self._lock:
+            begun = [job_id for job_id in self._submitted_job_ids() if self.backend.has_begun(job_id)]
+            if not begun or self._is_checkpointing or self._stop_reasons:
+                return False
+            self._is_checkpointing = True
+            self.backend.suspend(begun[0])
+            return True
 
     def apply_control(self, control: ControlMessage) -> None:
         """Stop the jobs that the user has cancelled, or all of them if the run is not active any more."""
@@ -147,24 +201,25 @@ class HeldChunk:
         with self._lock:
             if self._submitted_job_ids():
                 self._was_in_crash = True
-            if self._was_in_crash and poison_jobs.is_poison(self.lease.crashes, len(self._jobs)):
+            is_poison = poison_jobs.is_poison(self.lease.crashes, self._job_count)
+            if self._was_in_crash and is_poison and self._may_fail_poison:
                 message = f"it crashed or hung the engine while running alone: {self.backend.failure}"
                 for number in list(self._unfinished):
                     self._fail(number, RequestError(message, "engine_crash"))
-            for number in self._unfinished:
-                self._to_hand_back[number] = None
-            self._unfinished.clear()
+            for number in list(self._unfinished):
+                self._hand_back(number)
 
     def pending_update(self) -> LeaseUpdate:
         """All that is not stored yet. The chunk keeps it until `mark_stored`, so a failed write can be repeated."""
         with self._lock:
             requeue = self._plan_requeue()
+            snapshots = {number: saved for number, saved in self._to_hand_back.items() if saved}
             return LeaseUpdate(
                 self.lease,
                 results=dict(self._results),
                 kept=list(self._unfinished),
                 returned=requeue.chunks if self._to_hand_back else [],
-                snapshots={number: saved for number, saved in self._to_hand_back.items() if saved},
+                snapshots=self._checkpoints | snapshots,
                 crashes=requeue.crashes,
                 open_tokens=sum(self.backend.completion_tokens(job_id) for job_id in self._submitted_job_ids()),
                 seconds=self._unstored_worker_s,
@@ -188,11 +243,32 @@ class HeldChunk:
             for numbers in update.returned:
                 for number in numbers:
                     del self._to_hand_back[number]
+            for number, saved in update.snapshots.items():
+                if self._checkpoints.get(number) is saved:
+                    del self._checkpoints[number]
+            self._has_postponed_results = not self._results.keys().isdisjoint(update.kept)
+
+    def replace_result(self, number: int, error: RequestError) -> None:
+        """Fail a job whose result cannot be stored."""
+        with self._lock:
+            self._results[number] = self.failure(error)
+
+    def drop_snapshot(self, number: int, error: RequestError) -> None:
+        """A job whose snapshot cannot be stored only loses those tokens."""
+        with self._lock:
+            self._checkpoints.pop(number, None)
+            if number in self._to_hand_back:
+                self._to_hand_back[number] = None
+        log.warning("A job's tokens so far could not be saved (%s).", error.code, extra=self._log_fields(number))
+
+    def failure(self, error: RequestError) -> Result:
+        """The result of a job of this chunk that fails without output."""
+        return failed_result(error, self.backend.info.revision, self.lease.attempt)
 
     def summary(self) -> str:
         """What became of the jobs, such as "60 succeeded, 4 handed back; 900 tokens"."""
         counts = [f"{count} {status}" for status, count in self._stored_statuses.items()]
-        handed_back = len(self._jobs) - self._stored_statuses.total()
+        handed_back = self._job_count - self._stored_statuses.total()
         if handed_back:
             counts.append(f"{handed_back} handed back")
         return f"{', '.join(counts)}; {plural(self._stored_tokens, 'token')}"
@@ -213,19 +289,30 @@ class HeldChunk:
         times.submitted_at = time.monotonic()
         return job_id
 
+    def _note_start(self, number: int, job_id: int) -> None:
+        with self._lock:
+            if number in self._unfinished:  # A quick job may have ended already.
+                self._unfinished[number] = job_id
+                self._stop_in_backend_if_asked(number)
+            elif number in self._abandoned:
+                self.backend.cancel(job_id)
+
     def _on_event(self, number: int, event: Event) -> None:
         """The listener of every job. It runs on the backend's thread for each token, so it must be quick."""
         if isinstance(event, Delta):
             times = self._times[number]
             if not times.first_text_at:
                 times.first_text_at = time.monotonic()
-            if not self.released.is_set():
+            if number in self._unfinished and not self.released.is_set():
                 self._publisher.add(self._streams[number], event)
         elif isinstance(event, EngineError):
             self._was_in_crash = True
             self.handle_backend_failure()
         else:
-            self._on_job_end(number, event)
+            try:
+                self._on_job_end(number, event)
+            except Exception as error:
+                self._fail_unexpectedly(number, error)
 
     def _on_job_end(self, number: int, event: Result | Suspended) -> None:
         self._times[number].ended_at = time.monotonic()
@@ -235,7 +322,11 @@ class HeldChunk:
         with self._lock:
             if number not in self._unfinished:
                 return
+            if isinstance(event, Suspended) and self._is_checkpointing and number not in self._stop_reasons:
+                self._keep_checkpoint(number, event.snapshot, result)
+                return
             del self._unfinished[number]
+            self._checkpoints.pop(number, None)
             # The lease manager suspends unstarted jobs directly in the backend, so those have no reason here.
             reason = self._stop_reasons.get(number, "suspended")
             if isinstance(event, Suspended) and reason == "suspended":
@@ -246,11 +337,39 @@ class HeldChunk:
             else:
                 self._results[number] = result
 
+    def _keep_checkpoint(self, number: int, snapshot: Snapshot, partial_result: Result) -> None:
+        self._is_checkpointing = False
+        self._unfinished[number] = None
+        job = self._jobs[number]
+        if _saved_tokens(snapshot) > _saved_tokens(job.snapshot):  # A beam search starts over, and may have fewer.
+            self._checkpoints[number] = (snapshot, partial_result)
+            self._jobs[number] = replace(job, snapshot=snapshot)
+
+    def _hand_back(self, number: int) -> None:
+        del self._unfinished[number]
+        self._to_hand_back[number] = self._checkpoints.pop(number, None)
+
+    def _withdraw(self, number: int) -> None:
+        """Hand back a job that is not in the backend, or end it if it has been cancelled or has expired."""
+        reason = self._stop_reasons.get(number, "suspended")
+        if reason == "suspended":
+            self._hand_back(number)
+        else:
+            self._end(number, stopped_result(Result(status="cancelled", attempt=self.lease.attempt), reason))
+
+    def _end(self, number: int, result: Result) -> None:
+        del self._unfinished[number]
+        self._checkpoints.pop(number, None)
+        self._results[number] = result
+
+    def _fail_unexpectedly(self, number: int, error: BaseException) -> None:
+        log.error("A job has failed with an unexpected error.", exc_info=error, extra=self._log_fields(number))
+        self._fail(number, RequestError(f"{error!r:.500}", "internal_error"))
+
     def _fail(self, number: int, error: RequestError) -> None:
         with self._lock:
             if number in self._unfinished:
-                del self._unfinished[number]
-                self._results[number] = failed_result(error, self.backend.info.revision, self.lease.attempt)
+                self._end(number, self.failure(error))
 
     def _stop_in_backend_if_asked(self, number: int) -> None:
         job_id = self._unfinished[number]
@@ -275,11 +394,13 @@ class HeldChunk:
         return {"run": self.lease.run, "job": self._streams[number].custom_id}
 
 
-def _describe_setup(info: ModelInfo) -> str:
-    """The JSON that records with which weights and settings this worker generated a run's results."""
-    setup: dict[str, object] = {**setup_of(info), "defaults": info.defaults.given(), "warnings": info.warnings}
-    if len(to_json(setup).encode()) > _MOST_SETUP_BYTES:
-        setup["warnings"] = ["The worker's log has a warning about the model."] if info.warnings else []
-    if len(to_json(setup).encode()) > _MOST_SETUP_BYTES:
-        setup["defaults"] = {name: value for name, value in info.defaults.given().items() if name != "stop"}
-    return to_json(setup)
+def _forces_job_channel(job: Job | UnrunnableJob) -> bool:
+    """A request that cannot be read may have asked for it, as a session's step does."""
+    return isinstance(job, UnrunnableJob) or job.request.stream
+
+
+def _saved_tokens(snapshot: Snapshot | None) -> int:
+    if snapshot is None:
+        return 0
+    earlier_turns = sum(turn.usage.completion_tokens for turn in snapshot.turns)
+    return earlier_turns + sum(map(len, snapshot.token_ids))

@@ -4,19 +4,25 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS, Job
 from fleet.store import closing, leases, run_weights
+from fleet.store.chunk_jobs import read_jobs
 from fleet.store.database import Database
-from fleet.store.runs import read_progress
+from fleet.store.runs import progress_of_runs
 from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher
+from worker.backends.base import Backend
 from worker.backends.supervisor import Supervisor
 from worker.leases import poison_jobs
 from worker.leases.chunk import HeldChunk
+from worker.leases.isolation import Checkpointer, Isolation
+from worker.leases.preparation import Preparations
+from worker.leases.writer import ChunkWriter
 from worker.monitoring.job_metrics import JobMetrics
 
 log = logging.getLogger(__name__)
@@ -26,13 +32,20 @@ _RENEWAL_INTERVAL_S = 0.4
 _BACKOFF_AFTER_SHARING_S = 2.0
 """For this long after it has handed jobs to other workers, a worker takes no ticket, or it would get them again."""
 _RUN_ALONE_POLL_S = 0.05
+_PATIENCE_BEFORE_EVICTING_S = 5.0
+"""A chunk that must run alone waits this long for the others to end. They are then handed back with their tokens."""
+_POSTPONEMENT_S = 1.0
+_GRACE_POLL_S = 1.0
+_LONGEST_SILENCE_S = 300
+"""A lease under which nothing could be written for this long is left to lapse, so that another worker can try."""
 
 
 class LeaseManager:
     """Holds this worker's chunks, and decides when the worker takes another.
 
     Each Celery task calls `run_chunk` on a thread of its own. One periodic thread calls `tick`, which writes for all
-    the chunks in one transaction. `on_chunk_end` gets a run's name and the jobs of each chunk that is released.
+    the chunks in one transaction. Another renews `leases_to_renew`, however long that write takes.
+    `on_chunk_end` gets a run's name and the jobs of each chunk that is released.
     `current_weights` says which runs the worker may take.
     """
 
@@ -62,6 +75,13 @@ class LeaseManager:
         """The feeder sets this when a ticket waits for which even a full worker makes room, such as a dead worker's."""
         self._lock = threading.Lock()
         self._chunks: list[HeldChunk] = []  # The oldest is first.
+        # This has every lease, even before its jobs are read. The value is the time of the last write under it.
+        self._leases: dict[leases.Lease, float] = {}
+        self._suspects: set[leases.Lease] = set()
+        self._isolation = Isolation(db, worker, supervisor)
+        self._preparations = Preparations()
+        self._writer = ChunkWriter(db, worker.name, self._after_write)
+        self._released_runs: set[int] = set()
         self._runs_with_early_failures: set[int] = set()
         self._next_renewal_at = 0.0
         self._backoff_until = 0.0
@@ -94,13 +114,18 @@ class LeaseManager:
     def is_full(self) -> bool:
         return not self._supervisor.backend.wants_more
 
+    @property
+    def leases_to_renew(self) -> list[leases.Lease]:
+        """Reading this takes no lock."""
+        silent_since = time.monotonic() - _LONGEST_SILENCE_S
+        return [lease for lease, written_at in self._leases.copy().items() if written_at > silent_since]
+
     def wants_more(self) -> bool:
         """Whether Celery should take another ticket from Redis."""
         backend = self._supervisor.backend
         if self.draining or self.is_paused or backend.failure or time.monotonic() < self._backoff_until:
             return False
-        newest = self._chunks[-1:]  # A slice cannot fail if another thread empties the list.
-        if any(poison_jobs.must_run_alone(chunk.lease.crashes) for chunk in newest):
+        if self._suspects or self._preparations.are_many_slow:
             return False
         if backend.wants_more:
             return True
@@ -112,31 +137,15 @@ class LeaseManager:
         # The backend is read before the claim, so the jobs cannot reach a later one that has other weights.
         backend = self._supervisor.backend
         try:
-            claimed = self._claim(chunk_id, epoch)
+            grant = self._claim(chunk_id, epoch)
+            self.tickets_taken += 1
+            if grant is None:
+                return "The ticket was outdated or was for other weights, so nothing was run."
+            with self._holding(grant.lease):
+                return self._run_lease(grant, backend, on_submitted)
         except UnavailableError:
             self._backoff_until = time.monotonic() + _RENEWAL_INTERVAL_S
-            return "The chunk was not claimed, because Postgres cannot be reached. It will be queued again."
-        self.tickets_taken += 1
-        if claimed is None:
-            return "The ticket was outdated or was for other weights, so nothing was run."
-
-        lease, jobs, control = claimed
-        chunk = HeldChunk(lease, jobs, backend, self._publisher, self._job_metrics)
-        chunk.apply_control(control)
-        with self._lock:
-            self._chunks.append(chunk)
-            if self.draining or self.is_paused:
-                chunk.stop("suspended")
-        if poison_jobs.must_run_alone(lease.crashes):
-            self._wait_until_alone(chunk)
-        chunk.submit()
-        on_submitted()
-        chunk.released.wait()
-
-        self._on_chunk_end(lease.run, jobs)
-        summary = chunk.summary()
-        log.debug("Chunk %d has ended: %s.", chunk_id, summary, extra={"run": lease.run})
-        return summary
+            return "The chunk was not run, because Postgres cannot be reached. It will be queued again."
 
     def cancel_chunk(self, chunk_id: int) -> None:
         """Cancel a chunk's jobs, because its Celery task was terminated."""
@@ -183,35 +192,32 @@ class LeaseManager:
         now = time.monotonic()
         chunks = list(self._chunks)
         self._account_for_time(chunks, now)
-        if now >= self._drain_deadline:
-            # The grace period is over. What is not stored goes to another worker when its lease expires.
-            for chunk in chunks:
-                self._release(chunk)
-            return
         for chunk in chunks:
             if chunk.backend.failure:
                 chunk.handle_backend_failure()
 
         is_renewal_due = now >= self._next_renewal_at
         to_write = [chunk for chunk in chunks if is_renewal_due or chunk.needs_write_now]
-        self._write(to_write)
+        self._writer.write(to_write)
+        if is_renewal_due:
+            self._next_renewal_at = now + _RENEWAL_INTERVAL_S
         if self._runs_with_early_failures:
             closing.halt_failing(self._db, list(self._runs_with_early_failures))
             self._runs_with_early_failures.clear()
-        if any(chunk.released.is_set() for chunk in to_write):
-            self.close_finished_runs()
-        if is_renewal_due:
-            self._next_renewal_at = now + _RENEWAL_INTERVAL_S
+        if self._released_runs:
+            self.close_finished_runs(self._released_runs)
+            self._released_runs.clear()
 
-    def close_finished_runs(self) -> None:
-        """Mark the model's runs that have no work left as finished, and announce that on their streams."""
-        for run in closing.close_runs(self._db, self._worker.model):
-            self._publisher.add_run_end(read_progress(self._db, run))
+    def close_finished_runs(self, run_ids: Collection[int] | None = None) -> None:
+        """Mark these runs, or all the model's, as finished if they have no work left. Announce it on their streams."""
+        finished = closing.close_runs(self._db, self._worker.model, run_ids)
+        for progress in progress_of_runs(self._db, finished):
+            self._publisher.add_run_end(progress)
 
-    def _claim(self, chunk_id: int, epoch: int) -> leases.Claim | None:
+    def _claim(self, chunk_id: int, epoch: int) -> leases.Grant | None:
         weights = self._current_weights()
         loaded = weights.loaded if weights else None
-        claim = partial(leases.claim, self._db, self._worker.name, self._worker.model, chunk_id, epoch, loaded)
+        claim = partial(leases.take_lease, self._db, self._worker.name, self._worker.model, chunk_id, epoch, loaded)
         claimed = claim()
         if claimed or weights is None:
             return claimed
@@ -221,15 +227,97 @@ class LeaseManager:
             return None
         return claim()
 
-    def _wait_until_alone(self, chunk: HeldChunk) -> None:
-        """Wait for the other chunks to end, so that the next crash can only be this one's doing."""
-        while len(self._chunks) > 1 and not chunk.is_stopping:
+    @contextmanager
+    def _holding(self, lease: leases.Lease) -> Iterator[None]:
+        """Have the lease renewed within the block. If an error ends the block, the lease lapses."""
+        self._release_chunk_with_id(lease.chunk)  # The claim shows that any earlier lease on the chunk is lost.
+        self._leases[lease] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._leases[lease]
+            self._suspects.discard(lease)
+
+    def _run_lease(self, grant: leases.Grant, backend: Backend, on_submitted: Callable[[], None]) -> str:
+        if poison_jobs.must_run_alone(grant.lease.crashes, grant.lease.losses):
+            return self._run_suspect(grant, backend, on_submitted)
+        jobs = read_jobs(self._db, grant.lease.run_id, grant.numbers)
+        chunk = HeldChunk(grant.lease, jobs, backend, self._publisher, self._job_metrics)
+        return self._run_held(chunk, grant.control, on_submitted)
+
+    def _run_suspect(self, grant: leases.Grant, backend: Backend, on_submitted: Callable[[], None]) -> str:
+        """Run a chunk that may have a poison job. Even its requests are read only once it is alone."""
+        lease = grant.lease
+        if self._isolation.split_if_deadly(grant):
+            return "A worker died while it ran only this chunk, so the chunk was split."
+        killers = self._isolation.jobs_to_fail(grant)
+        if killers:
+            chunk = HeldChunk(lease, killers, backend, self._publisher, self._job_metrics)
+            return self._run_held(chunk, grant.control, on_submitted)
+
+        weights = self._current_weights()
+        standing = self._isolation.standing_of_backend(grant, weights.loaded if weights else None)
+        if standing == "try_others_first":
+            on_submitted()
+            time.sleep(_POSTPONEMENT_S)
+            self._isolation.hand_back(grant)
+            return "The chunk was handed back, so that other jobs can first show whether the engine works."
+        self._suspects.add(lease)
+        if not self._wait_until_alone():
+            self._isolation.hand_back(grant)
+            return "The chunk was handed back, because the worker is stopping or changing its weights."
+        self._isolation.record_trial(grant)
+        jobs = read_jobs(self._db, lease.run_id, grant.numbers)
+        chunk = HeldChunk(lease, jobs, backend, self._publisher, self._job_metrics, standing == "trusted")
+        needs_checkpoints = poison_jobs.may_kill_workers(lease.losses) and len(jobs) == 1
+        return self._run_held(chunk, grant.control, on_submitted, needs_checkpoints)
+
+    def _run_held(
+        self,
+        chunk: HeldChunk,
+        control: leases.ControlMessage,
+        on_submitted: Callable[[], None],
+        needs_checkpoints: bool = False,
+    ) -> str:
+        chunk.apply_control(control)
+        with self._lock:
+            self._chunks.append(chunk)
+            if self.draining or self.is_paused:
+                chunk.stop("suspended")
+        try:
+            self._preparations.submit(chunk, on_submitted)
+            checkpointer = Checkpointer(chunk, self._preparations) if needs_checkpoints else None
+            poll_s = Checkpointer.POLL_S if checkpointer else _GRACE_POLL_S
+            # What is not stored when the grace period ends goes to another worker when its lease expires.
+            while not chunk.released.wait(poll_s) and time.monotonic() < self._drain_deadline:
+                if checkpointer:
+                    checkpointer.tick()
+        finally:
+            self._release(chunk)
+        self._on_chunk_end(chunk.lease.run, chunk.jobs)
+        summary = chunk.summary()
+        log.debug("Chunk %d has ended: %s.", chunk.lease.chunk, summary, extra={"run": chunk.lease.run})
+        return summary
+
+    def _wait_until_alone(self) -> bool:
+        """Wait for the other chunks to leave, so that the next crash can only be this one's doing.
+
+        It returns False if the worker stops taking jobs meanwhile.
+        """
+        evict_at = time.monotonic() + _PATIENCE_BEFORE_EVICTING_S
+        while not self.draining and not self.is_paused:
+            if not self._chunks:
+                return True
+            if time.monotonic() >= evict_at:
+                for chunk in list(self._chunks):
+                    chunk.stop("suspended")
             time.sleep(_RUN_ALONE_POLL_S)
+        return False
 
     def _account_for_time(self, chunks: list[HeldChunk], now: float) -> None:
         """Note whether the worker is busy, and divide the time since the last tick among the chunks by their jobs."""
         backend = self._supervisor.backend
-        if chunks or backend.failure or backend.reloading:
+        if self._leases or backend.failure or backend.reloading:
             self._last_busy_at = now
         elapsed_s = now - self._last_tick_at
         self._last_tick_at = now
@@ -237,23 +325,20 @@ class LeaseManager:
         for chunk in chunks:
             chunk.add_worker_time(elapsed_s * chunk.unstored_job_count / job_count)
 
-    def _write(self, chunks: list[HeldChunk]) -> None:
-        """Store the chunks' updates, which renews their leases. Release those that are done, or whose lease is lost."""
-        if not chunks:
-            return
-        updates = [chunk.pending_update() for chunk in chunks]
-        control_by_lease = leases.write_updates(self._db, self._worker.name, updates)
-        for chunk, update in zip(chunks, updates, strict=True):
-            control = control_by_lease.get(chunk.lease)
-            if control is None:
-                _log_lost_lease(chunk.lease)
-                self._release(chunk)
-                continue
+    def _after_write(self, chunk: HeldChunk, update: leases.LeaseUpdate, control: leases.ControlMessage | None) -> None:
+        """Release a chunk that is done, or whose lease is lost, in which case there is no `control`."""
+        if control is None:
+            _log_lost_lease(chunk.lease)
+        else:
             chunk.mark_stored(update)
             chunk.apply_control(control)
             self._note_results(update)
-            if not update.kept:
-                self._release(chunk)
+            with self._lock:
+                if not chunk.released.is_set():
+                    self._leases[chunk.lease] = time.monotonic()
+        if control is None or not update.kept:
+            self._release(chunk)
+            self._released_runs.add(chunk.lease.run_id)
 
     def _note_results(self, update: leases.LeaseUpdate) -> None:
         """Tell the supervisor of successes. Note failures among a run's first jobs, too many of which halt the run."""
@@ -263,11 +348,20 @@ class LeaseManager:
             elif result.status == "failed" and number <= closing.WATCHED_JOBS:
                 self._runs_with_early_failures.add(update.lease.run_id)
 
+    def _release_chunk_with_id(self, chunk_id: int) -> None:
+        for chunk in list(self._chunks):
+            if chunk.lease.chunk == chunk_id:
+                _log_lost_lease(chunk.lease)
+                self._release(chunk)
+
     def _release(self, chunk: HeldChunk) -> None:
         """Let the chunk's Celery task return, and remove its remaining jobs from the backend."""
         with self._lock:
+            if chunk.released.is_set():
+                return
             self._chunks.remove(chunk)
-        chunk.released.set()
+            self._suspects.discard(chunk.lease)
+            chunk.released.set()
         chunk.stop("suspended")
 
 

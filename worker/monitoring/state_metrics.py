@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from fleet.errors import UnavailableError
 from fleet.store.database import Database
-from fleet.store.runs import open_runs
+from fleet.store.runs import queued_jobs
 from fleet.store.workers import Worker
 from worker.backends.base import Backend
 from worker.monitoring.health import WorkerHealth
@@ -32,14 +32,12 @@ class StateCollector:
     def _queue_depth(self, model: str) -> Iterator[Metric]:
         """This metric is left out while Postgres is unreachable."""
         try:
-            runs = open_runs(self._db)
+            job_count = queued_jobs(self._db, model)
         except UnavailableError:
             return
-        active_runs = [progress for progress in runs if progress.run.model == model and progress.run_state == "active"]
-        queued_jobs = sum(progress.counts["queued"] for progress in active_runs)
         description = "The jobs that wait for this model, in the whole fleet."
         depth = GaugeMetricFamily("tokenmill_queue_depth", description, labels=["model"])
-        depth.add_metric([model], queued_jobs)
+        depth.add_metric([model], job_count)
         yield depth
 
     def _engine_metrics(self, worker: Worker, backend: Backend) -> Iterator[Metric]:

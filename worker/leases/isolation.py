@@ -1,0 +1,98 @@
+"""The steps that a worker takes for a chunk that may have a poison job. `poison_jobs.py` explains the rules."""
+
+import time
+from typing import Literal
+
+from engine.errors import RequestError
+from fleet.protocol.jobs import UnrunnableJob
+from fleet.store.chunk_jobs import read_custom_id
+from fleet.store.crash_evidence import read_crash_evidence
+from fleet.store.database import Database
+from fleet.store.leases import LOSSES_TO_RUN_ALONE, Grant, LeaseUpdate, write_updates
+from fleet.store.workers import Worker
+from worker.backends.supervisor import Supervisor
+from worker.leases import poison_jobs
+from worker.leases.chunk import HeldChunk
+from worker.leases.preparation import Preparations
+
+Standing = Literal["trusted", "unproven", "try_others_first"]
+"""Only the crash of a trusted backend can fail a job."""
+
+
+class Isolation:
+    """Decides on suspect chunks, and writes under their leases, without reading their requests."""
+
+    def __init__(self, db: Database, worker: Worker, supervisor: Supervisor) -> None:
+        self._db = db
+        self._worker = worker
+        self._supervisor = supervisor
+
+    def split_if_deadly(self, grant: Grant) -> bool:
+        """Hand a chunk of several jobs back in parts if a worker has died while it ran alone. Return whether it was."""
+        lease = grant.lease
+        if len(grant.numbers) == 1 or not poison_jobs.deaths_alone(lease.losses):
+            return False
+        parts = poison_jobs.split(grant.numbers)
+        self._write(LeaseUpdate(lease, {}, [], parts, crashes=lease.crashes, losses=LOSSES_TO_RUN_ALONE))
+        return True
+
+    def jobs_to_fail(self, grant: Grant) -> list[UnrunnableJob]:
+        """The job of a chunk of one, if enough workers have died under it."""
+        deaths = poison_jobs.deaths_alone(grant.lease.losses)
+        if deaths < poison_jobs.DEATHS_TO_FAIL:
+            return []
+        (number,) = grant.numbers
+        message = (
+            f"{deaths} workers in a row died or froze while they ran only this job, and it got no further;"
+            " see their logs, and retry the job if it was not the cause"
+        )
+        custom_id = read_custom_id(self._db, grant.lease.run_id, number)
+        return [UnrunnableJob(number, custom_id, RequestError(message, "worker_crash"))]
+
+    def standing_of_backend(self, grant: Grant, weights: str | None) -> Standing:
+        """Whether the backend is known to work for other jobs, so that its next crash would be this chunk's fault.
+
+        It must have passed the test jobs. Some user's job must also have succeeded, unless there is none to try.
+        """
+        if not poison_jobs.is_poison(grant.lease.crashes, len(grant.numbers)):
+            return "unproven"
+        if not self._supervisor.has_finished_a_job:
+            model = self._worker.model
+            evidence = read_crash_evidence(self._db, model, weights, grant.lease, poison_jobs.CRASHES_BEFORE_VERDICT)
+            if evidence.has_other_jobs and not evidence.run_has_a_success:
+                return "try_others_first" if evidence.has_less_suspect_jobs else "unproven"
+        return "trusted" if self._supervisor.is_backend_tested else "unproven"
+
+    def record_trial(self, grant: Grant) -> None:
+        """Count this worker's death in advance, now that the chunk has the worker to itself."""
+        if poison_jobs.may_kill_workers(grant.lease.losses):
+            self._write(LeaseUpdate(grant.lease, {}, grant.numbers, losses=grant.lease.losses + 1))
+
+    def hand_back(self, grant: Grant) -> None:
+        """Return the chunk to the queue as it came."""
+        self._write(LeaseUpdate(grant.lease, {}, [], [grant.numbers], crashes=grant.lease.crashes))
+
+    def _write(self, update: LeaseUpdate) -> None:
+        write_updates(self._db, self._worker.name, [update])
+
+
+class Checkpointer:
+    """Saves the tokens of a single job as soon as it has some, and again whenever its running time has doubled."""
+
+    POLL_S = 0.05
+    """How often `tick` must be called."""
+
+    def __init__(self, chunk: HeldChunk, preparations: Preparations) -> None:
+        self._chunk = chunk
+        self._preparations = preparations
+        self._first_at: float | None = None
+        self._next_at = 0.0
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self._chunk.has_unsubmitted_jobs:
+            self._preparations.submit(self._chunk, on_submitted=lambda: None)
+        elif now >= self._next_at and self._chunk.request_checkpoint():
+            if self._first_at is None:
+                self._first_at = now
+            self._next_at = now + (now - self._first_at)
