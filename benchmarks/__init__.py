@@ -9,7 +9,7 @@ Run each from the root of the repository, as `python -m benchmarks.NAME`:
     host           the CPU time that scheduling, detokenising and streaming cost
     scale          the fleet's own cost for each job, without a model
     reaction       how soon workers obey a cancellation, and replace a killed worker
-    chaos          whether a run survives random faults
+    chaos          whether every result survives random faults, and what each kind of fault costs
     gpu            output tokens/s on a GPU, beside transformers
     gpu.check      the correctness, tuning and speed of everything that runs on a GPU
     gpu.compiler   what Triton's compiler makes of the kernels, without a GPU

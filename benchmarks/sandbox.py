@@ -46,9 +46,18 @@ class Sandbox:
         prefixed = {f"TOKENMILL_{name}": value for name, value in (defaults | variables).items()}
         self.folder = folder
         self.env = os.environ | prefixed
-        self.settings = Settings(home=home, cache=Settings.from_environment().cache)
+        self.settings = Settings(
+            home=home,
+            cache=Settings.from_environment().cache,
+            database_url=variables.get("DATABASE_URL") or None,
+            redis_url=variables.get("REDIS_URL") or None,
+        )
         self.servers = LocalServers(self.settings)
         self._children: list[subprocess.Popen[str]] = []
+
+    @property
+    def database_url(self) -> str:
+        return self.settings.database_url or self.servers.postgres.url
 
     def argv(self, program: str) -> list[str]:
         """Return the start of the command line that runs `program`."""
@@ -101,14 +110,14 @@ class Sandbox:
 
     def sql(self, query: str, *parameters: object) -> list[Any]:
         """Run one statement in the sandbox's Postgres, and return its rows, if it has any."""
-        with psycopg.connect(self.servers.postgres.url) as connection:
+        with psycopg.connect(self.database_url) as connection:
             cursor = connection.execute(query.encode(), parameters)
             if not cursor.description:
                 return []
             return cursor.fetchall()
 
     def redis(self) -> Redis:
-        return Redis.from_url(self.servers.redis.url)
+        return Redis.from_url(self.settings.redis_url or self.servers.redis.url)
 
     def processes(self) -> list[psutil.Process]:
         """Find the live processes that belong to this sandbox.

@@ -1,0 +1,168 @@
+"""Causes the faults, each at a moment when it hits jobs that are generating, and records them."""
+
+import logging
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+
+from benchmarks.chaos import races, rows
+from benchmarks.chaos.deployments import Deployment, ServerFault
+from benchmarks.chaos.journal import Journal
+from benchmarks.chaos.worker_pool import WorkerPool
+from benchmarks.chaos.worker_process import HANG_ENGINE, KILL_ENGINE, STALL_TIMEOUT_S, engine_processes
+from benchmarks.chaos.workload import AcceptedRun, Workload, acknowledged
+from benchmarks.sandbox import until
+from fleet.store.database import Database
+from fleet.store.workers import LEASE_S
+
+log = logging.getLogger(__name__)
+
+_POISONS = (rows.UNREADABLE, rows.KILLS_ENGINE, rows.KILLS_WORKER, rows.LARGE_RESULT, rows.HUGE_RESULT)
+_DOOMED_ROWS = 2000
+_STALLED_ENQUEUES = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+
+
+@dataclass(slots=True)
+class Fault:
+    kind: str
+    at: float
+    jobs_in_progress: int
+    """How many jobs were generating in the workers or the run that it hit, or else in the whole fleet."""
+    pids: Collection[int] = ()
+    run: str | None = None
+    is_in_server: bool = False
+    duration_s: float = 0.0
+    """How long it was until a server could take connections again."""
+    commands: Collection[str] = ()
+    """The commands of a race."""
+
+
+class Injector:
+    """Several threads may cause faults at once. The servers have one at a time, and so has each worker."""
+
+    def __init__(
+        self, deployment: Deployment, db: Database, pool: WorkerPool, journal: Journal, workload: Workload
+    ) -> None:
+        self._box = deployment.box
+        self._db = db
+        self._pool = pool
+        self._journal = journal
+        self._workload = workload
+        self._server_lock = threading.Lock()
+        self._producer_lock = threading.Lock()
+        self.faults: list[Fault] = []
+        self.causes: dict[str, Callable[[str, random.Random], None]] = {
+            "kill_worker": partial(self._end_worker, signal.SIGKILL, False),
+            "stop_worker": partial(self._end_worker, signal.SIGTERM, False),
+            "stop_process_tree": partial(self._end_worker, signal.SIGTERM, True),
+            "freeze_worker": self._freeze_worker,
+            "kill_engine": partial(self._harm_engine, KILL_ENGINE, 1),
+            "hang_engine": partial(self._harm_engine, HANG_ENGINE, STALL_TIMEOUT_S + 1),
+            "kill_producer": self._kill_producer,
+        }
+        """Each kind of fault has a function, which takes the kind's name and a source of random numbers."""
+        for kind, server_fault in deployment.faults.items():
+            self.causes[kind] = partial(self._harm_server, server_fault)
+        for kind in _POISONS:
+            self.causes[kind] = self._add_poisonous_row
+        for command in races.COMMANDS:
+            self.causes[f"race_{command}"] = partial(self._race, command)
+
+    def wait_for_work(self) -> int:
+        """Wait until jobs are generating in workers that no fault is acting on, and return how many."""
+        return len(until(lambda: self._journal.running(self._pool.unharmed_pids())))
+
+    def _record(self, fault: Fault) -> Fault:
+        log.info("%s", fault)
+        self.faults.append(fault)
+        return fault
+
+    def _hit_worker(self, kind: str, rng: random.Random) -> int:
+        """Choose a worker that is generating, and record a fault in it. The caller causes that at once."""
+        running = until(lambda: self._journal.running(self._pool.unharmed_pids()))
+        pid = rng.choice(running).pid
+        self._record(Fault(kind, time.monotonic(), sum(attempt.pid == pid for attempt in running), pids=[pid]))
+        return pid
+
+    def _end_worker(self, signal_number: int, with_children: bool, kind: str, rng: random.Random) -> None:
+        pid = self._hit_worker(kind, rng)
+        self._pool.expect_exit(pid)
+        children = engine_processes(pid) if with_children else []
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(signal_number)
+        _signal(pid, signal_number)
+
+    def _freeze_worker(self, kind: str, rng: random.Random) -> None:
+        """Some freezes end just before the worker's leases do, and most after."""
+        pid = self._hit_worker(kind, rng)
+        with self._pool.harming(pid):
+            _signal(pid, signal.SIGSTOP)
+            time.sleep(rng.uniform(LEASE_S - 1, LEASE_S + 4))
+            if pid in self._pool.pids():
+                _signal(pid, signal.SIGCONT)
+
+    def _harm_engine(self, signal_number: int, duration_s: float, kind: str, rng: random.Random) -> None:
+        pid = self._hit_worker(kind, rng)
+        with self._pool.harming(pid):
+            _signal(pid, signal_number)
+            time.sleep(duration_s)
+
+    def _kill_producer(self, kind: str, rng: random.Random) -> None:
+        """Kill `producer enqueue` while it is copying rows into Postgres. No worker serves the model of its run."""
+        with self._producer_lock:
+            name = f"doomed-{len(self.faults)}"
+            doomed_rows = rows.make_rows(rng, name, _DOOMED_ROWS, 1, rows.STALLS_ENQUEUE)
+            file = self._box.write(doomed_rows, "doomed.jsonl")
+            producer = self._box.start_logged("producer", "enqueue", file, "-m", "another", "--name", name)
+            until(lambda: producer.poll() is not None or acknowledged(lambda: self._db.rows(_STALLED_ENQUEUES)))
+            jobs_in_progress = _DOOMED_ROWS if producer.poll() is None else 0
+            self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=name))
+            producer.kill()
+            producer.wait()
+
+    def _harm_server(self, server_fault: ServerFault, kind: str, rng: random.Random) -> None:
+        with self._server_lock:
+            jobs_in_progress = self.wait_for_work()
+            pids = self._pool.pids() if server_fault.kills_workers else []
+            fault = self._record(Fault(kind, time.monotonic(), jobs_in_progress, pids, is_in_server=True))
+            if server_fault.kills_workers:
+                with self._pool.all_dead():
+                    server_fault.cause()
+            else:
+                server_fault.cause()
+            fault.duration_s = time.monotonic() - fault.at
+            server_fault.repair()
+
+    def _add_poisonous_row(self, kind: str, rng: random.Random) -> None:
+        jobs_in_progress = self.wait_for_work()
+        run = self._workload.add_run(kind)
+        self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=run.handle.name))
+
+    def _race(self, command: str, kind: str, rng: random.Random) -> None:
+        reserved = until(self._reserve_running_run)
+        assert reserved, "`until` returns only a true value."
+        run, jobs_in_progress = reserved
+        race = races.Race(self._workload, run, command, rng)
+        self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=run.handle.name, commands=race.commands))
+        race.run()
+
+    def _reserve_running_run(self) -> tuple[AcceptedRun, int] | None:
+        names = [attempt.run for attempt in self._journal.running(self._pool.unharmed_pids())]
+        for name in reversed(names):
+            if run := self._workload.reserve(name):
+                return run, names.count(name)
+        return None
+
+
+def _signal(pid: int, signal_number: int) -> None:
+    with suppress(ProcessLookupError):  # A poisonous row may just have killed it.
+        os.kill(pid, signal_number)

@@ -1,0 +1,104 @@
+"""The runs of a trial: it keeps the fleet supplied with them, and remembers what each may look like at the end."""
+
+import itertools
+import random
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from benchmarks.chaos.rows import HARMLESS, Row, make_rows
+from fleet.errors import UnavailableError
+from fleet.store.database import Database
+from producer import Client, Run
+
+T = TypeVar("T")
+
+_RETRY_INTERVAL_S = 0.2
+_RETRY_TIMEOUT_S = 120
+_WAITING_JOBS_WANTED = 40
+_SMALL_RUN_ROWS = range(6, 40)
+_LARGE_RUN_ROWS = range(100, 250)
+_SHARE_OF_LARGE_RUNS = 0.05
+
+_WAITING_JOBS = """
+    SELECT coalesce(sum(cardinality(numbers)), 0) FROM chunks JOIN runs ON runs.id = run_id
+    WHERE runs.state = 'active' AND chunks.state <> 'leased' AND model = %(model)s
+"""
+
+
+def acknowledged(call: Callable[[], T]) -> T:
+    """Repeat a call while the servers are away, as a user's program would."""
+    deadline = time.monotonic() + _RETRY_TIMEOUT_S
+    while True:
+        try:
+            return call()
+        except UnavailableError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(_RETRY_INTERVAL_S)
+
+
+@dataclass(slots=True)
+class AcceptedRun:
+    """A run whose enqueue was acknowledged, and what has been asked of it since."""
+
+    handle: Run
+    rows: list[Row]
+    is_reserved: bool
+    """Whether it has a poisonous row, a race or a reader. A run has at most one of those."""
+    may_have_cancelled_jobs: bool = False
+    must_be_cancelled: bool = False
+    was_retried: bool = False
+    is_deleted: bool = False
+    streamed: list[dict[str, Any]] | None = None
+    """The events of its stream, if it had a reader."""
+
+
+class Workload:
+    """Any thread may use it. A job has `token_scale` times as many tokens as the scripted backend's would have."""
+
+    def __init__(self, client: Client, db: Database, model: str, token_scale: int, rng: random.Random) -> None:
+        self._client = client
+        self._db = db
+        self._model = model
+        self._token_scale = token_scale
+        self._rng = rng
+        self._run_numbers = itertools.count()
+        self._lock = threading.Lock()
+        self.runs: dict[str, AcceptedRun] = {}
+
+    def top_up(self) -> None:
+        """Add a run if so few jobs wait that a worker could run short."""
+        (waiting,) = acknowledged(lambda: self._db.column(_WAITING_JOBS, model=self._model))
+        if waiting < _WAITING_JOBS_WANTED:
+            self.add_run()
+
+    def add_run(
+        self, special_kind: str = HARMLESS, is_reserved: bool = False, row_count: int | None = None
+    ) -> AcceptedRun:
+        name = f"run-{next(self._run_numbers)}"
+        is_large = self._rng.random() < _SHARE_OF_LARGE_RUNS
+        count = row_count or self._rng.choice(_LARGE_RUN_ROWS if is_large else _SMALL_RUN_ROWS)
+        rows = make_rows(self._rng, name, count, self._token_scale, special_kind)
+        run = AcceptedRun(self.enqueue(name, rows), rows, is_reserved or special_kind != HARMLESS)
+        self.runs[name] = run
+        return run
+
+    def enqueue(self, name: str, rows: list[Row]) -> Run:
+        return acknowledged(lambda: self._client.enqueue(rows, self._model, name=name, ignore_eos=True))
+
+    def reserve(self, name: str) -> AcceptedRun | None:
+        """Return the run, unless something else has reserved it."""
+        with self._lock:
+            run = self.runs.get(name)
+            if run is None or run.is_reserved:
+                return None
+            run.is_reserved = True
+            return run
+
+    def follow_a_run(self) -> None:
+        """Add a run, and read its stream to the end."""
+        run = self.add_run(is_reserved=True)
+        run.streamed = acknowledged(lambda: [dict(event) for event in run.handle.stream()])
