@@ -6,7 +6,7 @@ from fleet.store.runs import StoredRun
 from producer.export.rows import Row
 
 _ERROR_CODE_OF_STATUS = {"cancelled": "batch_cancelled", "expired": "batch_expired", "timed_out": "request_timeout"}
-_SERVER_ERROR_CODES = ("engine_crash", "internal_error")
+_SERVER_ERROR_CODES = ("engine_crash", "internal_error", "result_not_stored", "unreadable_job", "worker_crash")
 _REPLACEMENT_CHARACTER = "\ufffd"
 
 

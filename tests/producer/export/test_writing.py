@@ -5,14 +5,16 @@ import json
 import pytest
 from pyarrow import parquet
 
+from engine.errors import RequestError
 from engine.options import parse_options
 from engine.prompts import Chat
 from engine.results import Choice, Result, Usage
 from fleet.protocol.jobs import dump_options, dump_request
-from fleet.protocol.results import JobRecord, dump_result
+from fleet.protocol.results import JobRecord, dump_result, failed_result
 from fleet.store.runs import StoredRun
 from producer.export import writing
 from producer.export.plan import ExportPlan
+from tests.producer.export.jobs import job, rows_of
 
 BIG = 2**70
 INPUT = f'{{"z": 1.10,  "big": {BIG}, "nul": "\\u0000", "text": "taken"}}'
@@ -70,3 +72,14 @@ def test_progress_is_reported_in_jobs_and_nothing_is_printed(export, capsys):
     export("out.jsonl", per_choice=True, on_progress=reports.append)
     assert reports == [2, 3]
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet", "sft", "openai"])
+def test_a_job_that_failed_because_its_request_is_unreadable_can_be_exported(export_jobs, format):
+    failure = dump_result(failed_result(RequestError("it cannot be read", "unreadable_job")))
+    unreadable = job()._replace(request_json='{"messages": [', outcome_json=failure)
+    name = "out.parquet" if format == "parquet" else "out.jsonl"
+    exported = export_jobs([unreadable, job()], name, format, with_prompt=format in ("jsonl", "parquet"))
+    assert exported.rows == (1 if format == "sft" else 2)
+    if format == "openai":
+        assert rows_of(exported)[0]["response"]["status_code"] == 500
