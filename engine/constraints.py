@@ -11,12 +11,15 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from engine.errors import RequestError
+from engine.limited_process import call_with_limits
+from engine.limits import LimitError, OverLimitError
 from engine.strict_schemas import make_strict
 
 _MAX_CHARACTERS = 256 * 1024
 _MAX_PATTERN_CHARACTERS = 4096  # The time for a token mask can grow with the square of this, and every job waits.
 _MAX_SCHEMA_DEPTH = 1000  # llguidance follows references by recursion, and would overflow its stack.
 _MAX_CAUSE_CHARACTERS = 300
+_SHORT_CHOICE_CHARACTERS = 4096  # A list of this length compiles in a millisecond, so it needs no child process.
 
 _BOOLEAN = TypeAdapter(bool)
 
@@ -25,22 +28,26 @@ _GUIDED_SPELLINGS = tuple(f"guided_{kind}" for kind in _KINDS)
 CONSTRAINT_SPELLINGS = ("structured_outputs", "response_format", "regex", "choice", *_GUIDED_SPELLINGS)
 """The names of the options that set a constraint."""
 
-# These bound the whitespace, which a model that favours newlines could otherwise write until max_tokens.
-# A schema cannot loosen them.
-_JSON_RULES: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
-
 
 class _Constraint(NamedTuple):
     kind: str
     definition: Any
     is_strict: bool = False
+
+
+class _Refusal(NamedTuple):
+    cause: str
+    error_type: type[RequestError] = RequestError
+
+    def error(self, subject: str) -> RequestError:
+        cause = " ".join(self.cause.split())[:_MAX_CAUSE_CHARACTERS]
+        return self.error_type(f"{subject} is invalid: {cause}", "invalid_constraint")
+
+
+class _Compiled(NamedTuple):
+    definition_json: str
+    """The definition, which has been made strict if that was asked for."""
+    grammar: str
 
 
 def parse_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
@@ -54,21 +61,24 @@ def parse_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
             definition = from_json(definition)
         _check_type(kind, definition)
         definition_json = json.dumps(definition)
-        if is_strict:
-            _check_length(definition_json)
-            definition_json = make_strict(definition_json)
-            definition = json.loads(definition_json)
-        _check_grammar(kind, definition_json)
     except (ValueError, TypeError) as error:
-        cause = " ".join(str(error).split())[:_MAX_CAUSE_CHARACTERS]
-        raise RequestError(f"{spelling} is invalid: {cause}", "invalid_constraint") from None
-    return {kind: definition}
+        raise _Refusal(str(error)).error(spelling) from None
+    compiled = _compile(kind, definition_json, is_strict)
+    if isinstance(compiled, _Refusal):
+        raise compiled.error(spelling)
+    return {kind: json.loads(compiled.definition_json) if is_strict else definition}
 
 
 def grammar_of(constraint: dict[str, Any]) -> str:
-    """The llguidance grammar for a constraint that `parse_constraint` returned."""
+    """The llguidance grammar for a constraint that `parse_constraint` returned.
+
+    An earlier release with other limits may have stored the constraint, so this too can raise RequestError.
+    """
     (kind,) = constraint
-    return _build_grammar(kind, json.dumps(constraint[kind]))
+    compiled = _compile(kind, json.dumps(constraint[kind]), False)
+    if isinstance(compiled, _Refusal):
+        raise compiled.error("the constraint")
+    return compiled.grammar
 
 
 def has_unused_keys(response_format: dict[str, Any]) -> bool:
@@ -156,36 +166,34 @@ def _is_list_of_strings(value: object) -> bool:
     return all(type(item) is str for item in value)
 
 
-# The two cached functions take the definition as JSON text, because a cache needs hashable arguments.
-
-
 @lru_cache(maxsize=64)
-def _check_grammar(kind: str, definition_json: str) -> None:
-    """Raise ValueError if llguidance cannot use the definition, or would be too slow with it."""
-    from llguidance import LLMatcher
+def _compile(kind: str, definition_json: str, is_strict: bool) -> _Compiled | _Refusal:
+    """A refusal is returned so that it is cached too, because many rows may share a definition that is slow to refuse.
 
-    _check_length(definition_json)
-    definition = json.loads(definition_json)
+    The definition is JSON text, because a cache needs hashable arguments.
+    """
+    try:
+        _check_length(definition_json)
+        if is_strict:
+            return _compile(kind, call_with_limits(make_strict, definition_json), False)
+        return _Compiled(definition_json, _checked_grammar(kind, definition_json))
+    except OverLimitError as error:
+        return _Refusal(f"it is too complex to compile, because {error}; simplify it", LimitError)
+    except (ValueError, TypeError) as error:
+        return _Refusal(str(error))
+
+
+def _checked_grammar(kind: str, definition_json: str) -> str:
+    """Raise ValueError or OverLimitError if llguidance cannot use the definition, or would be too slow with it."""
+    from engine.grammars import compile_grammar  # llguidance is slow to import.
+
+    if kind == "choice" and len(definition_json) <= _SHORT_CHOICE_CHARACTERS:
+        return compile_grammar(kind, definition_json)
     if kind == "regex":
-        _check_pattern_length(definition)
+        _check_pattern_length(json.loads(definition_json))
     elif kind == "json":
-        _check_schema_size(definition)
-    problem = LLMatcher.validate_grammar(_build_grammar(kind, definition_json))
-    if problem:
-        raise ValueError(problem)
-
-
-@lru_cache(maxsize=64)
-def _build_grammar(kind: Any, definition_json: str) -> str:
-    from llguidance import LLMatcher, grammar_from
-
-    if kind == "json":
-        return LLMatcher.grammar_from_json_schema(definition_json, overrides=_JSON_RULES)
-    definition = json.loads(definition_json)
-    if kind == "choice":
-        alternatives = " | ".join(json.dumps(text, ensure_ascii=False) for text in definition)
-        return LLMatcher.grammar_from_lark(f"start: {alternatives}")
-    return grammar_from(kind, definition)
+        _check_schema_size(json.loads(definition_json))
+    return call_with_limits(compile_grammar, kind, definition_json)
 
 
 def _check_length(definition_json: str) -> None:

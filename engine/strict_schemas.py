@@ -7,7 +7,6 @@
 import json
 from collections.abc import Iterator
 from copy import deepcopy
-from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,7 +24,6 @@ _MAX_STEPS = 200_000  # References that are combined with each other can multipl
 _TOO_COMPLEX = "the schema combines too many schemas to be made strict; simplify it, or remove strict"
 
 
-@lru_cache(maxsize=64)
 def make_strict(schema_json: str) -> str:
     """The strict form of a schema, from JSON to JSON. Raises ValueError if it would take too long to find."""
     schema = json.loads(schema_json)

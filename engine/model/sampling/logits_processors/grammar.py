@@ -3,22 +3,25 @@
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance.numpy import allocate_token_bitmask
 from torch import Tensor
 
 from engine.core.messages import Constraint, ConstraintFailure, Note
 from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
+from engine.model.sampling.logits_processors.mask_timing import MaskCost, MaskFiller, MaskRequest
 from engine.model.transfer import download, upload
 from engine.text.reasoning_splitter import ReasoningSplitter
 
 _LOWEST_ALLOWED_LOGIT = -1e30  # A token that the grammar allows stays possible, even if `min_tokens` has banned it.
 _MAX_ERROR_CHARACTERS = 300
+_TOO_SLOW = "finding the tokens that it allows takes too long, as it does with an ambiguous grammar. Simplify it."
 
 
 class _PendingToken(NamedTuple):
@@ -34,9 +37,15 @@ class _GrammarState:
     """One sequence's place in its grammar. The grammar does not apply while the model writes its reasoning."""
 
     def __init__(
-        self, matcher: LLMatcher, vocabulary: LLTokenizer, constraint: Constraint, eos_token_ids: frozenset[int]
+        self,
+        matcher: LLMatcher,
+        vocabulary: LLTokenizer,
+        constraint: Constraint,
+        eos_token_ids: frozenset[int],
+        mask_cost: MaskCost,
     ) -> None:
         self.matcher = matcher
+        self.mask_cost = mask_cost
         self._vocabulary = vocabulary
         self._eos_token_ids = eos_token_ids
         self._reasoning_start = constraint.reasoning_opening  # Only the first output token can start the reasoning.
@@ -45,6 +54,15 @@ class _GrammarState:
         self.is_reasoning = prefill is not None and self._reasoning_start is None
         self.pending_token: _PendingToken | None = None
 
+    @property
+    def failure(self) -> str | None:
+        """Why the sequence cannot go on, if it cannot."""
+        if self.mask_cost.is_over_limit:
+            return _TOO_SLOW
+        if self.matcher.is_error():
+            return " ".join(self.matcher.get_error().split())[:_MAX_ERROR_CHARACTERS]
+        return None
+
     def advance(self, token: int) -> None:
         """Move past one output token."""
         if self._splitter and (self.is_reasoning or token == self._reasoning_start):
@@ -52,7 +70,7 @@ class _GrammarState:
             self.is_reasoning = not self._splitter.in_answer
             if answer:  # The token that closes the reasoning has also begun the answer.
                 self.matcher.consume_tokens(self._vocabulary.greedy_tokenize(answer))
-        elif token not in self._eos_token_ids:
+        elif token not in self._eos_token_ids and not self.mask_cost.is_over_limit:
             self.matcher.consume_token(token)
         self._reasoning_start = None
 
@@ -90,7 +108,8 @@ class Grammar(LogitsProcessor):
         self._tokenizer = cache(load_tokenizer)
         self._vocabulary = lru_cache(maxsize=4)(self._make_vocabulary)
         self._initial_matcher = lru_cache(maxsize=64)(self._make_matcher)
-        self._thread_pool = cache(LLExecutor)
+        self._mask_filler = MaskFiller()
+        self._mask_costs_by_job: WeakValueDictionary[int, MaskCost] = WeakValueDictionary()
         self._states_by_slot: dict[int, _GrammarState] = {}
 
     def admit(self, sequence: LogitsProcessorSlot) -> bool:
@@ -99,7 +118,8 @@ class Grammar(LogitsProcessor):
             return False
         matcher = self._initial_matcher(constraint.grammar, constraint.eos_token_ids).deep_copy()
         vocabulary = self._vocabulary(constraint.eos_token_ids)
-        state = _GrammarState(matcher, vocabulary, constraint, sequence.spec.ending_token_ids)
+        mask_cost = self._mask_costs_by_job.setdefault(sequence.spec.job_id, MaskCost())
+        state = _GrammarState(matcher, vocabulary, constraint, sequence.spec.ending_token_ids, mask_cost)
         earlier_output = sequence.tokens[len(sequence.spec.prompt) :]
         for token in earlier_output:
             state.advance(token)
@@ -123,21 +143,19 @@ class Grammar(LogitsProcessor):
         for row, (sequence, length) in enumerate(zip(rows.sequences, rows.lengths, strict=True)):
             state = self._states_by_slot[sequence.slot]
             state.pending_token = _PendingToken(length, wait_for_tokens, row)
-            if state.matcher.is_error():
-                cause = " ".join(state.matcher.get_error().split())
-                message = f"The constraint cannot be followed: {cause[:_MAX_ERROR_CHARACTERS]}"
+            if cause := state.failure:
+                message = f"The constraint cannot be followed: {cause}"
                 faults.append(ConstraintFailure(sequence.spec.job_id, sequence.choice, message))
         return lambda: faults
 
     def _compute_masks(self, states: list[_GrammarState]) -> np.ndarray:
         """Return a row of bytes for each sequence, with a bit set for each token that may come next."""
         masks = allocate_token_bitmask(len(states), self._vocab_size)
-        matchers_and_rows = []
+        requests = []
         for row, state in enumerate(states):
-            if not state.is_reasoning and not state.matcher.is_error():
-                matchers_and_rows.append((state.matcher, row))
-        if matchers_and_rows:
-            fill_next_token_bitmask_par(self._thread_pool(), matchers_and_rows, masks)
+            if not state.is_reasoning and not state.failure:
+                requests.append(MaskRequest(state.matcher, row, state.mask_cost))
+        self._mask_filler.fill(requests, masks)
         byte_masks = masks.view(np.uint8)
         for state, mask in zip(states, byte_masks, strict=True):
             state.adjust_for_reasoning(mask)

@@ -5,6 +5,7 @@ import re
 
 import jsonschema
 
+from engine.model.sampling.logits_processors import mask_timing
 from tests.models import EOS, byte_tokenizer, handed_back
 
 PERSON = {
@@ -75,3 +76,15 @@ def test_the_grammar_waits_while_the_model_thinks(engine):
     assert (thinking.text, thinking.finish_reason) == ("", "length")
     done = handed_back(engine, tuple(spelled[:7]), options, so_far=tuple(spelled[7:])).choices[0]
     assert (done.reasoning, done.text, done.finish_reason) == ("so", "yes", "stop")
+
+
+def test_a_job_whose_masks_are_slow_fails_alone(engine, monkeypatch):
+    monkeypatch.setattr(mask_timing, "FREE_SECONDS_PER_MASK", 0.002)
+    monkeypatch.setattr(mask_timing, "MAX_EXTRA_SECONDS", 0.05)
+    monkeypatch.setattr(mask_timing, "_SLOW_SECONDS_BEFORE_TIMING", 0)
+    ambiguous = "start: s\ns: s s s | s s | /[a-z]/"
+    slow = engine.submit("a", guided_grammar=ambiguous, n=2, logit_bias={EOS: -100}, max_tokens=150)
+    good = engine.submit("a", regex="[ab]{60}")
+    assert slow.result().error.code == "invalid_constraint"
+    assert "takes too long" in slow.result().error.message
+    assert re.fullmatch("[ab]{60}", good.result().text)
