@@ -11,6 +11,7 @@ from engine.foreign_options import FOREIGN, HARMLESS, refuse_if_foreign
 from engine.json_values import decode_if_text
 
 _MAX_BEAMS = 256
+_MAX_BIASES = 2**22  # Each choice has a copy of logit_bias, and every step adds them all.
 
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -189,6 +190,11 @@ def check_together(options: Options, is_chat: bool) -> None:
         raise RequestError(
             f"min_tokens is {options.min_tokens}, which is above the max_tokens of {options.max_tokens};"
             " lower min_tokens, or raise max_tokens"
+        )
+    if options.logit_bias and len(options.logit_bias) * max(options.n, options.beam_width) > _MAX_BIASES:
+        raise RequestError(
+            f"the tokens of logit_bias times the number of choices or beams is above the limit of {_MAX_BIASES:,};"
+            " bias fewer tokens, or spread the choices over several rows"
         )
     if options.continue_final_message and options.add_generation_prompt:
         raise RequestError("continue_final_message cannot be combined with add_generation_prompt; remove one of them")

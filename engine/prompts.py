@@ -8,6 +8,8 @@ from pydantic_core import from_json
 
 from engine.errors import RequestError
 
+_MAX_MESSAGES = 50_000
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:
@@ -87,8 +89,14 @@ def parse_chat(value: object) -> Chat:
     """Validate a list of messages, and give each the form that chat templates expect. Raises RequestError."""
     if not isinstance(value, (list, tuple)) or not value:
         raise RequestError(f'messages must be a list of objects with a "role" and a "content", but it is {value!r:.60}')
+    check_message_count(len(value))
     messages = [_parse_message(number, message) for number, message in enumerate(value, start=1)]
     return Chat(tuple(messages))
+
+
+def check_message_count(count: int) -> None:
+    if count > _MAX_MESSAGES:
+        raise RequestError(f"there are {count:,} messages, and the limit is {_MAX_MESSAGES:,}; remove or merge some")
 
 
 def _parse_message(number: int, message: object) -> dict[str, Any]:

@@ -18,6 +18,17 @@ class EncodedPrompt:
     """The job's text or messages as the model gets them, if they were cut or had their roles renamed."""
     truncated_tokens: int = 0
     warnings: tuple[WarningCode, ...] = ()
+    unread_tokens: int = 0
+    """About how many tokens come before `tokens`, in a text that is far too long to fit the context."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread_tokens
+
+    def describe_length(self) -> str:
+        if self.unread_tokens:
+            return f"about {self.length} tokens"
+        return "1 token" if self.length == 1 else f"{self.length} tokens"
 
 
 def check_unicode(text: str) -> None:

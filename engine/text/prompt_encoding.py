@@ -5,6 +5,7 @@ from dataclasses import replace
 from engine.errors import RequestError
 from engine.options import Options
 from engine.prompts import Chat
+from engine.text.chat.encoder import chat_limits
 from engine.text.chat.tool_calls import Message
 from engine.text.chat.truncation import shorten_chat
 from engine.text.encoded_prompt import EncodedPrompt
@@ -19,9 +20,10 @@ def encode_prompt(
 ) -> EncodedPrompt:
     """The tokens that the model gets for a prompt. Raises RequestError."""
     if isinstance(prompt, Chat):
-        return _encode_chat(prompt, options, tokenizer, context_tokens)
+        with chat_limits():
+            return _encode_chat(prompt, options, tokenizer, context_tokens)
     if isinstance(prompt, str):
-        whole = tokenizer.encode_raw(prompt, add_special_tokens=options.add_special_tokens is not False)
+        whole = tokenizer.encode_raw(prompt, options.add_special_tokens is not False, context_tokens)
     else:
         whole = _with_requested_special_tokens(EncodedPrompt(prompt), options, tokenizer)
     whole = _or_start_token(whole, tokenizer)
@@ -33,23 +35,23 @@ def encode_prompt(
 
 def keep_end(whole: EncodedPrompt, options: Options, context_tokens: int) -> EncodedPrompt:
     """The prompt without as many of its first tokens as the job asks to have cut."""
-    excess = len(whole.tokens) - _tokens_to_keep(len(whole.tokens), options, context_tokens)
-    if not excess:
+    kept = _tokens_to_keep(whole.length, options, context_tokens)
+    if kept == whole.length or kept > len(whole.tokens):  # In the second case, the prompt will be refused anyway.
         return whole
-    return replace(whole, tokens=whole.tokens[excess:], text=None, truncated_tokens=excess)
+    return replace(whole, tokens=whole.tokens[-kept:], text=None, truncated_tokens=whole.length - kept, unread_tokens=0)
 
 
 def _encode_chat(chat: Chat, options: Options, tokenizer: Tokenizer, context_tokens: int) -> EncodedPrompt:
     conversation = tokenizer.chat.prepare(chat, options)
 
     def encode(shortened: tuple[Message, ...] | None) -> EncodedPrompt:
-        encoded = tokenizer.chat.encode(conversation, shortened)
+        encoded = tokenizer.chat.encode(conversation, context_tokens, shortened)
         return _or_start_token(_with_requested_special_tokens(encoded, options, tokenizer), tokenizer)
 
     whole = encode(None)
-    length = len(whole.tokens)
+    length = whole.length
     max_tokens = _tokens_to_keep(length, options, context_tokens)
-    if max_tokens == length:
+    if max_tokens == length or (whole.unread_tokens and max_tokens >= context_tokens):
         return whole
     source = tokenizer.chat.template.source(conversation.inputs)
     encoded = shorten_chat(conversation.messages, whole, max_tokens, source, encode)
@@ -61,8 +63,8 @@ def _encode_chat(chat: Chat, options: Options, tokenizer: Tokenizer, context_tok
     if length < context_tokens and length <= _token_limit(length, options):
         return whole  # The answer gets less room than max_tokens, as it does without truncation.
     raise RequestError(
-        f"the prompt has {length} tokens and cannot be cut to {max_tokens}, because its tools, its tool calls and the"
-        " chat template's own text take more than that; remove some tools or messages, or lower max_tokens",
+        f"the prompt has {whole.describe_length()} and cannot be cut to {max_tokens}, because its tools, its tool calls"
+        " and the chat template's own text take more than that; remove some tools or messages, or lower max_tokens",
         "context_length_exceeded",
     )
 

@@ -177,11 +177,12 @@ class ReasoningSplitter:
         text = self._prefill.text
         if harmony.has_begun_message(text):
             return harmony.HarmonyMessages(text, self._prefill.has_harmony_tokens, self._is_constrained)
-        while opening := OPENING_MARKER.search(text):
+        position = 0
+        while opening := OPENING_MARKER.search(text, position):
             closing_marker = CLOSING_MARKERS[opening[0]]
-            reasoning, is_closed, text = text[opening.end() :].partition(closing_marker)
-            if not is_closed:
-                return _Block(closing_marker, reasoning, self._is_constrained)
+            position = text.find(closing_marker, opening.end())
+            if position < 0:
+                return _Block(closing_marker, text[opening.end() :], self._is_constrained)
         return None
 
     def _open(self, opening: str, beginning: str) -> str:

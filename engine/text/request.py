@@ -9,6 +9,7 @@ from engine.constraints import grammar_of
 from engine.core.messages import Beams, Constraint, LogitsOptions, Sampling, Submit
 from engine.errors import RequestError
 from engine.options import Options
+from engine.results import MAX_RESULT_TOKENS
 from engine.text.encoded_prompt import EncodedPrompt
 from engine.text.reasoning import reasoning_tokens
 from engine.text.tokenizer import Tokenizer
@@ -47,9 +48,10 @@ def resolve_tokens(
     `given` are the job's own options, and `options` are the same with the model's defaults filled in.
     """
     prompt = encoded.tokens
-    max_tokens = _max_tokens(len(prompt), options, model.context_tokens)
+    max_tokens = _max_tokens(encoded, options, model.context_tokens)
     eos_token_ids = model.eos_token_ids if options.eos_token_id is None else frozenset(options.eos_token_id)
     _check_token_ids(prompt, eos_token_ids, options, model.vocab_size)
+    _check_result_size(max_tokens, options)
     _check_logprobs(len(prompt), max_tokens, options, model)
     constraint = _constraint(prompt, eos_token_ids, options, tokenizer)
 
@@ -79,12 +81,13 @@ def resolve_tokens(
     )
 
 
-def _max_tokens(prompt_tokens: int, options: Options, context_tokens: int) -> int:
+def _max_tokens(prompt: EncodedPrompt, options: Options, context_tokens: int) -> int:
     """How many tokens each choice may generate."""
+    prompt_tokens = prompt.length
     room = context_tokens - prompt_tokens
     if room <= 0:
         raise RequestError(
-            f"the prompt has {_count_tokens(prompt_tokens)}, but the context holds {context_tokens}, including the"
+            f"the prompt has {prompt.describe_length()}, but the context holds {context_tokens}, including the"
             " output; shorten the prompt, or set truncate_prompt",
             "context_length_exceeded",
         )
@@ -94,15 +97,11 @@ def _max_tokens(prompt_tokens: int, options: Options, context_tokens: int) -> in
         return min(max(DEFAULT_MAX_TOKENS, options.min_tokens), room)
     if prompt_tokens >= options.max_length:
         raise RequestError(
-            f"the prompt has {_count_tokens(prompt_tokens)}, but max_length is {options.max_length}, including the"
+            f"the prompt has {prompt.describe_length()}, but max_length is {options.max_length}, including the"
             " prompt; raise max_length, or set max_tokens instead",
             "context_length_exceeded",
         )
     return min(options.max_length - prompt_tokens, room)
-
-
-def _count_tokens(count: int) -> str:
-    return "1 token" if count == 1 else f"{count} tokens"
 
 
 def _check_token_ids(prompt: tuple[int, ...], eos_token_ids: frozenset[int], options: Options, vocab_size: int) -> None:
@@ -111,6 +110,19 @@ def _check_token_ids(prompt: tuple[int, ...], eos_token_ids: frozenset[int], opt
         if not 0 <= token < vocab_size:
             message = f"token id {token} is outside the model's vocabulary, whose ids run from 0 to {vocab_size - 1}"
             raise RequestError(message, "invalid_token")
+
+
+def _check_result_size(max_tokens: int, options: Options) -> None:
+    """Refuse a job that nothing can end before its result is too large."""
+    can_end_early = options.stop or options.stop_token_ids or not options.ignore_eos
+    least_tokens = min(options.min_tokens, max_tokens) if can_end_early else max_tokens
+    count = options.n * least_tokens
+    if count > MAX_RESULT_TOKENS and not options.structured_outputs and not options.timeout_s:
+        raise RequestError(
+            f"the job would generate {count:,} tokens, and the limit is {MAX_RESULT_TOKENS:,}; lower n, or spread the"
+            " choices over several rows",
+            "result_too_large",
+        )
 
 
 def _check_logprobs(prompt_tokens: int, max_tokens: int, options: Options, model: ModelInfo) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from engine.config import ModelInfo
 from engine.options import Options, check_together
 from engine.prompts import Chat, Continuation
+from engine.text.chat.encoder import chat_limits
 from engine.text.chat.tool_calls import function_of
 from engine.text.encoded_prompt import EncodedPrompt
 from engine.text.prompt_encoding import encode_prompt, keep_end
@@ -25,8 +26,8 @@ def resolve_continuation(
     if step.max_length:
         model = replace(model, context_tokens=min(model.context_tokens, step.max_length))
     if step.history:
-        addition = _encode_addition(step, options, tokenizer)
-        whole = EncodedPrompt(step.history + addition.tokens, warnings=addition.warnings)
+        addition = _encode_addition(step, options, tokenizer, model.context_tokens)
+        whole = replace(addition, tokens=step.history + addition.tokens, text=None)
         encoded = keep_end(whole, options, model.context_tokens)
     else:
         encoded = encode_prompt(step.addition or (), options, tokenizer, model.context_tokens)
@@ -42,26 +43,29 @@ def resolve_continuation(
     return replace(request, spec=spec, continues_output=not step.addition)
 
 
-def _encode_addition(step: Continuation, options: Options, tokenizer: Tokenizer) -> EncodedPrompt:
+def _encode_addition(step: Continuation, options: Options, tokenizer: Tokenizer, context_tokens: int) -> EncodedPrompt:
     """What a step adds to a history that is not empty."""
     if isinstance(step.addition, str):
-        return tokenizer.encode_raw(step.addition, add_special_tokens=False)
+        return tokenizer.encode_raw(step.addition, add_special_tokens=False, context_tokens=context_tokens)
     if isinstance(step.addition, Chat):
-        return _encode_messages(step.addition, step.history, options, tokenizer)
+        return _encode_messages(step.addition, step.history, options, tokenizer, context_tokens)
     return EncodedPrompt(step.addition or ())
 
 
-def _encode_messages(chat: Chat, history: tuple[int, ...], options: Options, tokenizer: Tokenizer) -> EncodedPrompt:
+def _encode_messages(
+    chat: Chat, history: tuple[int, ...], options: Options, tokenizer: Tokenizer, context_tokens: int
+) -> EncodedPrompt:
     """What the chat template writes for these messages after an earlier answer."""
-    conversation = tokenizer.chat.prepare(chat, options, follows_answer=True)
-    encoded = tokenizer.chat.encode(conversation)
+    with chat_limits():
+        conversation = tokenizer.chat.prepare(chat, options, follows_answer=True)
+        encoded = tokenizer.chat.encode(conversation, context_tokens)
     tokens = encoded.tokens
     if tokens[:1] == history[-1:] and tokenizer.is_added_token(history[-1]):
         tokens = tokens[1:]  # The model has already written the token that ends its turn.
     warnings = encoded.warnings
     if "tools_ignored" in warnings and _names_the_tools(history, options, tokenizer):
         warnings = tuple(code for code in warnings if code != "tools_ignored")
-    return EncodedPrompt(tokens, warnings=warnings)
+    return EncodedPrompt(tokens, warnings=warnings, unread_tokens=encoded.unread_tokens)
 
 
 def _names_the_tools(history: tuple[int, ...], options: Options, tokenizer: Tokenizer) -> bool:

@@ -12,6 +12,7 @@ from engine.text import transformers_internals
 from engine.text.chat.encoder import ChatEncoder
 from engine.text.detokenizer import Vocabulary
 from engine.text.encoded_prompt import EncodedPrompt, check_unicode
+from engine.text.long_texts import encode_within_context
 from engine.text.tokenizer_loading import load_tokenizer
 
 _NO_TOKENS = EncodedPrompt((), "")
@@ -64,9 +65,9 @@ class Tokenizer:
         (encoding,) = self._plain_backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return tuple(encoding.ids)
 
-    def encode_raw(self, text: str, add_special_tokens: bool) -> EncodedPrompt:
+    def encode_raw(self, text: str, add_special_tokens: bool, context_tokens: int) -> EncodedPrompt:
         """A prompt that the model continues without a chat template."""
-        prompt = EncodedPrompt(self.encode_text(text, add_special_tokens=False), text)
+        prompt = encode_within_context(text, partial(self.encode_text, add_special_tokens=False), context_tokens)
         return self.with_special_tokens(prompt) if add_special_tokens else prompt
 
     def with_special_tokens(self, prompt: EncodedPrompt) -> EncodedPrompt:

@@ -8,6 +8,9 @@ from typing import Any, cast
 
 from jinja2 import nodes
 
+from engine.limits import untimed
+from engine.text.limited_jinja import LimitedJinja
+
 _CONTEXT_FREE_DECODERS = ("ByteLevel", "Metaspace", "Sequence")
 
 
@@ -39,6 +42,16 @@ def compile_chat_template(template: str) -> None:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     render_jinja_template([], chat_template=template)
+
+
+def limit_chat_template(template: str) -> None:
+    """Make transformers render this template within our limits. It keeps what it compiles, and calls its `render`."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    compiled = _compile_jinja_template(template)
+    if "render" not in vars(compiled):
+        with untimed():
+            compiled.render = LimitedJinja(compiled.environment).compile(template).render
 
 
 def parse_chat_template(template: str) -> nodes.Template:

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from engine.errors import RequestError
+from engine.limits import check_time
 from engine.text.chat.roles import standard_role
 from engine.text.chat.template import CallFormat, ChatTemplate, TemplateInputs
 from engine.text.chat.tool_calls import Message
@@ -26,6 +27,8 @@ _REASONING_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
 _WORD_STARTS = " ▁"
 _SAMPLE_ROLES = (("user",), ("user", "assistant", "user"), ("system", "user"))
 _STAND_IN_DIGITS = 24
+_NORMALISED_AT_ONCE = 500_000  # A normalizer takes some 50 bytes for each character.
+_PIECE_OVERLAP = 50_000
 
 
 class StandIns:
@@ -39,11 +42,15 @@ class StandIns:
 
     def replace(self, tokens: re.Pattern[str], text: str) -> str:
         """The text with a stand-in for each token that the pattern matches."""
-        return tokens.sub(lambda match: self.by_token[match[0]], text)
+        return tokens.sub(self._stand_in_for, text)
 
     def restore(self, text: str) -> str:
         """The text with the token for each stand-in."""
         return self.pattern.sub(lambda match: self.tokens.get(match[0], match[0]), text)
+
+    def _stand_in_for(self, match: re.Match[str]) -> str:
+        check_time()
+        return self.by_token[match[0]]
 
 
 class _Finder:
@@ -68,8 +75,13 @@ class _Finder:
             return True
         if self._normalised_pattern is None:
             return False
-        valid_text = text.encode(errors="replace").decode()
-        return self._normalised_pattern.search(self._normalizer.normalize_str(valid_text)) is not None
+        for start in range(0, len(text), _NORMALISED_AT_ONCE):
+            check_time()
+            piece = text[start : start + _NORMALISED_AT_ONCE + _PIECE_OVERLAP]
+            valid_piece = piece.encode(errors="replace").decode()
+            if self._normalised_pattern.search(self._normalizer.normalize_str(valid_piece)):
+                return True
+        return False
 
     def unfinished_token_in(self, text: str) -> int | None:
         """Where the text begins a token at its very end. A template that merges messages could complete that token."""
@@ -109,6 +121,7 @@ class ControlTokens:
     def are_typed_in(self, messages: Sequence[Message], inputs: TemplateInputs) -> bool:
         """Whether the tokenizer would find a control token where only text belongs."""
         for message in messages:
+            check_time()
             for key, value in message.items():
                 if self._finder_for(message, key).finds_any(value):
                     return True
@@ -131,6 +144,7 @@ class ControlTokens:
         return replace(inputs, tools=self._mask(inputs.tools, self._all), variables=variables)
 
     def _mask(self, value: Any, finder: _Finder) -> Any:
+        check_time()
         if isinstance(value, str):
             return self._mask_text(value, finder)
         if isinstance(value, Mapping):

@@ -1,11 +1,13 @@
 """Renders and tokenises a job's messages. Start reading this package here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from engine.job_warnings import WarningCode
+from engine.limits import LimitError, OverLimitError, TimeLimit
 from engine.options import Options
 from engine.prompts import Chat
 from engine.text.chat.control_tokens import ControlTokens
@@ -14,9 +16,24 @@ from engine.text.chat.lost_text import check_texts
 from engine.text.chat.masked_text import MaskedTextEncoder
 from engine.text.chat.probe import rename_roles
 from engine.text.chat.roles import standard_role
+from engine.text.chat.size import check_conversation_size
 from engine.text.chat.template import ChatTemplate, TemplateInputs, refusal
 from engine.text.chat.tool_calls import Message
 from engine.text.encoded_prompt import EncodedPrompt, check_unicode
+from engine.text.long_texts import encode_within_context
+
+_MAX_SECONDS = 1.5
+
+
+@contextmanager
+def chat_limits() -> Iterator[None]:
+    """Put this around all calls of a `ChatEncoder` for one prompt, since they share one time limit."""
+    try:
+        with TimeLimit(_MAX_SECONDS):
+            yield
+    except OverLimitError as error:
+        message = f"the chat template cannot render the messages, because {error}"
+        raise LimitError(f"{message}; send fewer or shorter messages, tools or variables", "chat_template") from None
 
 
 @dataclass(slots=True)
@@ -43,6 +60,7 @@ class ChatEncoder:
     def prepare(self, chat: Chat, options: Options, follows_answer: bool = False) -> Conversation:
         """Fit a job's messages to the template. With `follows_answer`, they continue a session."""
         inputs = self.template.inputs(options, follows_answer)
+        check_conversation_size(chat.messages, inputs)
         try:
             dialect = self._dialects.find(chat.messages, inputs)
         except RecursionError as error:
@@ -51,7 +69,9 @@ class ChatEncoder:
         warnings = self._warnings(messages, options, inputs, dialect)
         return Conversation(messages, inputs, dialect, options.parse_special_tokens, warnings)
 
-    def encode(self, conversation: Conversation, shortened: tuple[Message, ...] | None = None) -> EncodedPrompt:
+    def encode(
+        self, conversation: Conversation, context_tokens: int, shortened: tuple[Message, ...] | None = None
+    ) -> EncodedPrompt:
         """The prompt for a conversation, or for a shortened version of its messages."""
         messages: Sequence[Message] = shortened or conversation.messages
         inputs = conversation.inputs
@@ -68,12 +88,14 @@ class ChatEncoder:
 
         if is_masked:
             check_unicode(text)
-            tokens = self._masked_text_encoder.encode(text)
-            text = self._control_tokens.masks.restore(text)
+            encoded = encode_within_context(text, self._masked_text_encoder.encode, context_tokens)
+            encoded.text = self._control_tokens.masks.restore(text)
         else:
-            tokens = self._encode_text(text)
+            encoded = encode_within_context(text, self._encode_text, context_tokens)
         renamed = conversation.messages if conversation.dialect.roles else None
-        return EncodedPrompt(tokens, text, seen=shortened or renamed, warnings=conversation.warnings)
+        encoded.seen = shortened or renamed
+        encoded.warnings = conversation.warnings
+        return encoded
 
     @cached_property
     def _masked_text_encoder(self) -> MaskedTextEncoder:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from engine.errors import RequestError
+from engine.limits import check_time
 from engine.text.chat.roles import standard_role
 from engine.text.chat.template import ChatTemplate, TemplateInputs, TemplateSource, text_of
 from engine.text.chat.tool_calls import Message, calls_of
@@ -14,8 +15,14 @@ _WORD = re.compile(r"\w+")
 
 def check_texts(messages: Sequence[Message], prompt: str, template: ChatTemplate, inputs: TemplateInputs) -> None:
     """Raise RequestError if the template dropped or cut a text because of what it says, which a probe cannot show."""
+    last_start = 0
     for position, message in enumerate(messages):
-        if text_of(message) not in prompt and not _is_only_rewritten(message, prompt, template.source(inputs)):
+        check_time()
+        text = text_of(message)
+        start = prompt.find(text, last_start)  # Searching from the beginning each time would be quadratic.
+        if start >= 0:
+            last_start = start
+        elif text not in prompt and not _is_only_rewritten(message, prompt, template.source(inputs)):
             raise lost_part_error("text", position, message)
 
 
@@ -45,8 +52,8 @@ def _is_only_rewritten(message: Message, prompt: str, source: TemplateSource) ->
         return True
     for marker in source.markers:
         text = text.replace(marker, " ")
-    words = _WORD.findall(text)
-    escaped_words = (json.dumps(word)[1:-1] for word in words)
+    words = (match[0] for match in _WORD.finditer(text))
+    escaped_words = (json.dumps(match[0])[1:-1] for match in _WORD.finditer(text))
     return _occur_in_order(words, prompt) or _occur_in_order(escaped_words, prompt)
 
 
@@ -54,6 +61,7 @@ def _occur_in_order(words: Iterable[str], prompt: str) -> bool:
     prompt = _without_case(prompt)
     position = 0
     for word in map(_without_case, words):
+        check_time()
         position = prompt.find(word, position)
         if position < 0:
             return False

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import meta, nodes
 
 from engine.errors import RequestError
+from engine.limits import OverLimitError, check_time
 from engine.options import Options
 from engine.text import transformers_internals
 from engine.text.chat.tool_calls import Message, calls_of, with_arguments_as_text
@@ -106,13 +107,17 @@ class ChatTemplate:
             "continue_final_message": inputs.continue_final_message,
             **inputs.variables,
         }
+        check_time()
         try:
+            transformers_internals.limit_chat_template(self._pretrained.get_chat_template(tools=keywords["tools"]))
             if call_format.arguments_as_text:
                 messages = [with_arguments_as_text(message) for message in messages]
             if call_format.null_content:
                 messages = [_with_null_content(message) for message in messages]
                 return transformers_internals.render_with_nulls(self._pretrained, messages, keywords)
             return str(self._pretrained.apply_chat_template(messages, tokenize=False, **keywords))
+        except OverLimitError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise refusal(error) from error
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from engine.limits import check_time
 from engine.text.chat.roles import standard_role
 from engine.text.chat.template import TemplateSource, text_of
 from engine.text.chat.tool_calls import Message
@@ -28,6 +29,7 @@ def shorten_chat(
     """
     starts = {}
     for position, message in enumerate(messages):
+        check_time()
         if text_of(message):
             starts[position] = _start_of_shown_text(message, whole.text or "", source)
     if not starts:
@@ -41,7 +43,7 @@ def shorten_chat(
     for cut_starts, min_length in (({longest: starts[longest]}, _MIN_CHARACTERS_IF_CUT_ALONE), (starts, 1)):
         prompt = _longest_that_fits(partial(encode_cut, cut_starts), min_length, lengths[longest], whole, max_tokens)
         if prompt:
-            return replace(prompt, truncated_tokens=len(whole.tokens) - len(prompt.tokens))
+            return replace(prompt, truncated_tokens=whole.length - prompt.length)
     return None
 
 
@@ -75,9 +77,9 @@ def _longest_that_fits(
 ) -> EncodedPrompt | None:
     """Search for the length, from `low` up to the uncut length `high`, at which the prompt just fits."""
     best = encode(low)
-    if len(best.tokens) > max_tokens:
+    if best.length > max_tokens:
         return None
-    high_tokens = len(whole.tokens)
+    high_tokens = whole.length
     interpolates = True
     while high - low > 1 and len(best.tokens) < max_tokens:
         span = high - low
@@ -87,12 +89,12 @@ def _longest_that_fits(
         length = low + max(step, 1)
         missing_tokens = max_tokens - len(best.tokens)
         prompt = encode(length)
-        if len(prompt.tokens) <= max_tokens:
+        if prompt.length <= max_tokens:
             low = length
             best = prompt
         else:
             high = length
-            high_tokens = len(prompt.tokens)
-        came_closer = 2 * abs(max_tokens - len(prompt.tokens)) <= missing_tokens
+            high_tokens = prompt.length
+        came_closer = 2 * abs(max_tokens - prompt.length) <= missing_tokens
         interpolates = came_closer or not interpolates
     return best
