@@ -5,7 +5,6 @@ The name cannot tell it: a `.json` file is JSONL as often as it is an array, and
 
 import io
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import PurePosixPath
@@ -16,6 +15,7 @@ from fsspec.utils import infer_compression
 from fleet.errors import InputError
 from producer.intake.json_array import JsonArrayReader
 from producer.intake.readers import Line, read_jsonl
+from producer.temporary_file import temporary_file
 
 _PARQUET_MAGIC = b"PAR1"
 _COMPRESSION_MAGICS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ", b"PK\x03\x04")
@@ -55,7 +55,7 @@ def open_reader(raw: Any, name: str, stack: ExitStack) -> InputFile:
 
         if file.seekable() and not infer_compression(name):
             return InputFile(name, "row", read_parquet(file, name))
-        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  Parquet is read from its end.
+        copy = stack.enter_context(temporary_file())  # Parquet is read from its end.
         shutil.copyfileobj(file, copy)
         return InputFile(name, "row", read_parquet(copy, name))
 

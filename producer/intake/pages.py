@@ -6,6 +6,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from engine.errors import RequestError
+from engine.limits import LimitError
 from fleet.protocol.json_text import to_json
 from fleet.store.job_rows import JobRow, encode_jobs
 from producer.intake.estimates import JobEstimate
@@ -16,12 +17,18 @@ from producer.intake.rows import RowParser
 
 _MOST_PAGE_ROWS = 4096
 _MOST_PAGE_CHARACTERS = 2 << 20
+_MOST_REQUEST_CHARACTERS = 16 << 20  # A template or a default option can make each request far longer than its row.
 
 
 class UncheckedPage(NamedTuple):
     first_number: int
     """The job number of the page's first row. Jobs are numbered from 1."""
     lines: list[Line]
+
+    def rest(self, checked: "CheckedPage") -> "UncheckedPage":
+        """The rows that are left, if the check of this page ended early."""
+        next_number = checked.last_number + 1
+        return UncheckedPage(next_number, self.lines[next_number - self.first_number :])
 
 
 class InvalidRow(NamedTuple):
@@ -43,6 +50,8 @@ class CheckedPage:
     estimates: dict[int, JobEstimate] = field(default_factory=dict)
     """One for each valid row, by job number."""
     invalid_rows: list[InvalidRow] = field(default_factory=list)
+    reached_limit: bool = False
+    """Whether the last row is past a limit of templates or grammars. Each such row can take a second to refuse."""
 
 
 def job_seed(run_seed: int, number: int) -> int:
@@ -66,11 +75,15 @@ def split_into_pages(lines: Iterable[Line]) -> Iterator[UncheckedPage]:
 
 
 def check_page(settings: RowSettings, integer_columns: list[str], run_seed: int, page: UncheckedPage) -> CheckedPage:
-    """An invalid row still becomes a job, without a request, so that --skip-invalid can export it as failed."""
+    """An invalid row still becomes a job, without a request, so that --skip-invalid can export it as failed.
+
+    The check ends early after a row that is past a limit, or once the requests take too much memory.
+    """
     parser = RowParser(settings, integer_columns)
-    checked = CheckedPage(page.first_number + len(page.lines) - 1, parser.notices.by_topic, parser.models)
+    checked = CheckedPage(page.first_number - 1, parser.notices.by_topic, parser.models)
     jobs: list[JobRow] = []
     inputs: list[str] = []
+    request_characters = 0
     for number, (line, written) in enumerate(page.lines, page.first_number):
         text, identity, shapes = written if isinstance(written, ConvertedRow) else (written, written, None)
         custom_id_json = f'"{number}"'
@@ -81,16 +94,21 @@ def check_page(settings: RowSettings, integer_columns: list[str], run_seed: int,
             row, input_json = parse_line(text)
             custom_id_json = parser.custom_id_json(row) or custom_id_json
             request_json, own_seed, checked.estimates[number] = parser.parse(row, line, shapes)
+            request_characters += len(request_json)
             if own_seed is not None:
                 seed = own_seed
         except RequestError as error:
             checked.invalid_rows.append(InvalidRow(number, line, str(error)))
+            checked.reached_limit = isinstance(error, LimitError)
         if input_json is None:
             input_json = _as_json_string(text)
         if input_json != text:
             identity = _as_json_string(identity)  # Stored runs have every line that is not strict JSON in this form.
         jobs.append((number, line, custom_id_json, seed, input_json, request_json))
         inputs.append(identity)
+        if checked.reached_limit or request_characters > _MOST_REQUEST_CHARACTERS:
+            break
+    checked.last_number += len(jobs)
     checked.encoded_jobs = encode_jobs(jobs)
     checked.inputs = ("\n".join(inputs) + "\n").encode()
     return checked

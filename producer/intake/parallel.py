@@ -26,12 +26,13 @@ def check_pages(pages: Iterator[UncheckedPage], check: Check) -> Generator[Check
     """Yield the checked pages in order, with only a few in memory. `check` must be picklable."""
     first_pages = list(islice(pages, 2))
     if len(first_pages) < 2:
-        yield from map(check, first_pages)
+        for page in first_pages:
+            yield from _with_rest(page, check(page), check)
         return
     pages = chain(first_pages, pages)
     with closing(_ChildProcess()) as child:
         for page in pages:
-            yield check(page)
+            yield from _with_rest(page, check(page), check)
             if child.has_started():
                 yield from _check_in_turns(pages, check, child)
 
@@ -39,13 +40,23 @@ def check_pages(pages: Iterator[UncheckedPage], check: Check) -> Generator[Check
 def _check_in_turns(pages: Iterator[UncheckedPage], check: Check, child: "_ChildProcess") -> Iterator[CheckedPage]:
     child.receive()
     child.send(check)
-    finished: list[CheckedPage] = []
+    finished: list[tuple[UncheckedPage, CheckedPage]] = []
     for childs_page in pages:
         child.send(childs_page)
-        yield from finished  # The caller handles these while the child works.
-        own = [check(page) for page in islice(pages, 1)]
-        finished = [child.receive(), *own]
-    yield from finished
+        for page, checked in finished:  # The caller handles these while the child works.
+            yield from _with_rest(page, checked, check)
+        own = [(page, check(page)) for page in islice(pages, 1)]
+        finished = [(childs_page, child.receive()), *own]
+    for page, checked in finished:
+        yield from _with_rest(page, checked, check)
+
+
+def _with_rest(page: UncheckedPage, checked: CheckedPage, check: Check) -> Iterator[CheckedPage]:
+    """Yield what has been checked of a page, and then check any rows that are left."""
+    yield checked
+    while (page := page.rest(checked)).lines:
+        checked = check(page)
+        yield checked
 
 
 class _ChildProcess:

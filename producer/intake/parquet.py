@@ -12,9 +12,9 @@ from producer.intake.arrow_types import contains, is_list
 from producer.intake.nanoseconds import has_nanoseconds, read_with_nanoseconds
 from producer.intake.objects import write_row
 from producer.intake.padding import NAME_KEYWORDS, NULLABLE_KEYWORDS, SCHEMA_OPTIONS
+from producer.intake.parquet_batches import read_rows
 from producer.intake.readers import Line
 
-_BATCH_ROWS = 256
 _CONTAINERS = ("body", *OPTION_GROUPS)
 _CONVERSATIONS = ("messages", "prompt")
 
@@ -25,19 +25,17 @@ _Path = tuple[str, ...]
 def read_parquet(file: IO[bytes], name: str) -> Iterator[Line]:
     """The file is opened at once, so that a broken one is refused before any row is read."""
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    return _read_lines(table, name)
+    return _read_lines(table, file, name)
 
 
-def _read_lines(table: ParquetFile, name: str) -> Iterator[Line]:
+def _read_lines(table: ParquetFile, file: IO[bytes], name: str) -> Iterator[Line]:
     schema = table.schema_arrow
     column_shapes = _field_shapes(schema, ())
     has_times = any(has_nanoseconds(field.type) for field in schema)
     is_plain = not has_times and not any(contains(field.type, _may_be_bytes) for field in schema)
-    number = 0
-    for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
-        for row in read_with_nanoseconds(batch) if has_times else batch.to_pylist():
-            number += 1
-            yield number, write_row(row, number, name, column_shapes, is_plain)
+    to_rows = read_with_nanoseconds if has_times else pa.RecordBatch.to_pylist
+    for number, row in enumerate(read_rows(table, file, name, to_rows), 1):
+        yield number, write_row(row, number, name, column_shapes, is_plain)
 
 
 def _may_be_bytes(kind: Any) -> bool:

@@ -4,7 +4,6 @@ import logging
 import pickle
 import secrets
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -21,6 +20,7 @@ from producer.intake.parallel import check_pages
 from producer.intake.readers import Line
 from producer.intake.request import EnqueueRequest
 from producer.progress import ProgressCallback, ProgressReporter
+from producer.temporary_file import temporary_file
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Spool:
         self.total = 0
         self.digest = blake2b(digest_size=16)
         """The hash of all rows, as they were written."""
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  `close` closes it.
+        self._file = temporary_file()
         self._page_count = 0
         self._invalid_count = 0
         self._first_invalid_rows: list[InvalidRow] = []
@@ -70,7 +70,8 @@ class Spool:
         with closing(check_pages(split_into_pages(lines), check)) as checked_pages:
             for page in checked_pages:
                 self._take_stock(page)
-                if self._invalid_count > _INVALID_ROWS_SHOWN and not request.skip_invalid:
+                has_seen_enough = page.reached_limit or self._invalid_count > _INVALID_ROWS_SHOWN
+                if has_seen_enough and not request.skip_invalid:
                     break
                 self._write(page)
                 reporter.update(self.total)
@@ -139,15 +140,8 @@ class Spool:
     def _write(self, page: CheckedPage) -> None:
         self.digest.update(page.inputs)
         page.inputs = b""  # Only the digest needs them.
-        try:
-            pickle.dump(page, self._file)
-            self._file.flush()
-        except OSError as error:
-            raise InputError(
-                f"Cannot write the checked rows to a temporary file in {tempfile.gettempdir()}: {error.strerror}."
-                " Set TMPDIR to a folder with more room.",
-                code="temporary_file_failed",
-            ) from error
+        pickle.dump(page, self._file)
+        self._file.flush()
         self._page_count += 1
 
     def _list_invalid_rows(self) -> str:

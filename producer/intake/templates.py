@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
@@ -9,11 +10,16 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import from_json
 
 from engine.errors import RequestError
+from engine.limits import LimitError, OverLimitError, TimeLimit
+from engine.text.limited_jinja import LimitedJinja
 from fleet.errors import InputError
 
 _PRINTS_NULL = "it would print a null; test for one with {% if COLUMN %}, or write {{ COLUMN or '' }}"
 _PRINTS_METHOD = "it would print a method; write a key such as items or values as COLUMN['items']"
 _MOST_COLUMNS_LISTED = 20
+_MOST_SOURCE_CHARACTERS = 4_000_000
+_MOST_SOURCE_TOKENS = 20_000
+_TIME_LIMIT = TimeLimit(seconds=1)
 
 
 class _NullColumn(Undefined):
@@ -71,20 +77,53 @@ _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_refu
 _JINJA.filters["fromjson"] = _from_json
 _JINJA.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": _null_as_none}
 _JINJA.tests["none"] = _is_null
-_compile = lru_cache(maxsize=16)(_JINJA.from_string)
+_LIMITED_JINJA = LimitedJinja(_JINJA)
+_compile = lru_cache(maxsize=16)(_LIMITED_JINJA.compile)
 
 
 def check_template(flag: str, source: str, *, needs_a_column: bool) -> None:
     """Raise InputError for a template that no row could make right."""
     try:
+        _check_source_size(flag, source)
         _compile(source)
-        variables = meta.find_undeclared_variables(_JINJA.parse(source))
+        variables = _variables_of(source)
     except TemplateSyntaxError as error:
         message = f"{flag} is not a valid Jinja template. On its line {error.lineno}: {error.message}"
         raise InputError(message, code="invalid_template") from None
+    except (RecursionError, SyntaxError, MemoryError):  # Jinja compiles to Python, whose parser has limits.
+        message = f"{flag} has blocks or expressions that are nested too deep. Simplify it."
+        raise InputError(message, code="invalid_template") from None
+    except ValueError as error:
+        raise InputError(f"{flag} is not a valid Jinja template: {error}", code="invalid_template") from None
     if needs_a_column and not variables:
         message = f"{flag} uses no column, so every row would get the same message. {_advice_for_constant(source)}"
         raise InputError(message, code="invalid_template")
+
+
+def _check_source_size(flag: str, source: str) -> None:
+    """Compiling takes time for each name, operator and constant, and much less for plain text."""
+    if len(source) > _MOST_SOURCE_CHARACTERS:
+        message = f"{flag} is longer than the limit of {_MOST_SOURCE_CHARACTERS:,} characters. Shorten it."
+        raise InputError(message, code="invalid_template")
+    tokens = (kind for _, kind, _ in _JINJA.lex(source) if kind != "whitespace")
+    if any(islice(tokens, _MOST_SOURCE_TOKENS, None)):
+        message = f"{flag} has more than the limit of {_MOST_SOURCE_TOKENS:,} names, values and symbols. Shorten it."
+        raise InputError(message, code="invalid_template")
+
+
+@lru_cache(maxsize=16)
+def _variables_of(source: str) -> set[str]:
+    return meta.find_undeclared_variables(_LIMITED_JINJA.parse(source))
+
+
+@lru_cache(maxsize=16)
+def _keys_of_row(source: str) -> list[object] | None:
+    """The keys that the template reads from `row`, or None if it may read any."""
+    tree = _LIMITED_JINJA.parse(source)
+    uses_of_row = sum(name.name == "row" for name in tree.find_all(nodes.Name))
+    keys = [_key_of_row(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem, nodes.Call))]
+    named_keys = [key for key in keys if key is not None]
+    return None if len(named_keys) < uses_of_row else named_keys
 
 
 @lru_cache(maxsize=1024)
@@ -92,13 +131,8 @@ def uses_column(source: str | None, column: str) -> bool:
     """Whether the template may read the column, by its name or through `row`."""
     if not source:
         return False
-    tree = _JINJA.parse(source)
-    if column in meta.find_undeclared_variables(tree):
-        return True
-    uses_of_row = sum(name.name == "row" for name in tree.find_all(nodes.Name))
-    keys = [_key_of_row(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem, nodes.Call))]
-    named_keys = [key for key in keys if key is not None]
-    return column in named_keys or len(named_keys) < uses_of_row
+    keys = _keys_of_row(source)
+    return keys is None or column in keys or column in _variables_of(source)
 
 
 def _key_of_row(node: nodes.Node) -> object:
@@ -128,7 +162,11 @@ def render(flag: str, source: str, row: dict[str, Any]) -> str:
     for name, value in row.items():
         variables[name] = _NullColumn() if value is None else value
     try:
-        return _compile(source).render(variables)
+        template = _compile(source)
+        with _TIME_LIMIT:
+            return template.render(variables)
+    except OverLimitError as error:
+        raise LimitError(f"{flag} fails: {error}; simplify it, or shorten the row") from None
     except UndefinedError as error:
         raise RequestError(f"{flag} fails: {error}; the row's columns are {list_columns(row)}") from None
     except Exception as error:  # A template is a program, so it can raise anything.
