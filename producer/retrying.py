@@ -1,6 +1,7 @@
 """Decides what a retry generates again: which jobs, which of their choices, and with which options and seed."""
 
 import json
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,8 @@ from fleet.protocol.counters import is_empty_answer
 from fleet.protocol.jobs import Request
 from fleet.store.retry_candidates import Candidate, RetryFilter
 from producer.intake.pages import job_seed
+
+log = logging.getLogger(__name__)
 
 _FIXED_OPTIONS = ("n", "seed")
 _COMPLETE = ("stop", "length")
@@ -72,7 +75,11 @@ class Retry:
         custom_id = json.loads(job.custom_id_json)
         if self.ids is not None and custom_id not in self.ids:
             return None
-        request = Request.loads(job.request_json)
+        try:
+            request = Request.loads(job.request_json)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            log.warning("The job %r is not retried, because its stored request cannot be read.", custom_id)
+            return None
         choices = self._choices_to_redo(job, request)
         if choices is None:
             return None

@@ -37,7 +37,10 @@ class Queue:
 
         Tickets are committed before they are published, so one that is lost on the way lapses and is issued again.
         """
-        for ticket in issue_tickets(self._db, self._model, tickets_in_redis):
+        self.publish(issue_tickets(self._db, self._model, tickets_in_redis))
+
+    def publish(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
             self._publish(ticket)
 
     def _publish(self, ticket: Ticket) -> None:

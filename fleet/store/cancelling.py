@@ -1,5 +1,6 @@
 """Cancelling one job. To cancel a whole run, see `control.py`."""
 
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Connection, Row, text
@@ -66,5 +67,6 @@ def _cancelled_result(connection: Connection, run: StoredRun, number: int) -> Re
     """A job that a worker has handed back keeps the text that it had by then."""
     partial = connection.scalar(_PARTIAL_RESULT, {"run": run.id, "number": number})
     if partial:
-        return load_result(partial)
+        with suppress(ValueError, KeyError, TypeError):  # A text that cannot be read counts as absent.
+            return load_result(partial)
     return Result(status="cancelled")

@@ -9,15 +9,17 @@ from fleet.store.runs import RUN_STATE, RunState, StoredRun
 
 _JOBS_PER_DELETE = 100_000
 
+_THIS_RUN = "id = %(run)s AND name = %(name)s"
+
 # A run that has ended stays as it is. A user who resumes a run that paused itself accepts its failures,
 # so it does not pause itself again.
 _CHANGE_STATE = f"""
     UPDATE runs SET state = %(state)s, watch_failures = watch_failures AND state <> 'halted'
-    WHERE id = %(run)s AND finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted') RETURNING id
+    WHERE {_THIS_RUN} AND finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted') RETURNING id
 """
 
 # This frees the run's name and its digest at once. The new name cannot be taken, since no user's has a colon.
-_MARK_DELETED = "UPDATE runs SET state = 'deleted', name = ':' || id, work = '' WHERE id = %(run)s"
+_MARK_DELETED = f"UPDATE runs SET state = 'deleted', name = ':' || id, work = '' WHERE {_THIS_RUN}"
 
 # A run is unstarted while no worker has stored a result for it or claimed one of its chunks.
 _MARK_DELETED_IF_UNSTARTED = f"""
@@ -48,15 +50,15 @@ _DELETE_RUN = "DELETE FROM runs WHERE id = %(run)s"
 
 def change_state(db: Database, run: StoredRun, state: RunState) -> bool:
     """Pause, resume or cancel a run. Return False if it has ended already."""
-    return bool(db.rows(_CHANGE_STATE, run=run.id, state=state))
+    return bool(db.rows(_CHANGE_STATE, run=run.id, name=run.name, state=state))
 
 
 def delete_run(db: Database, run: StoredRun, *, only_unstarted: bool = False) -> None:
     """Hide the run at once, and then delete its rows, along with any that an interrupted delete has left behind."""
     if only_unstarted:
-        db.rows(_MARK_DELETED_IF_UNSTARTED, run=run.id)
+        db.rows(_MARK_DELETED_IF_UNSTARTED, run=run.id, name=run.name)
     else:
-        db.rows(_MARK_DELETED, run=run.id)
+        db.rows(_MARK_DELETED, run=run.id, name=run.name)
     for run_id, total in db.rows(_DELETED_RUNS):
         _delete_rows(db, run_id, total)
 

@@ -13,7 +13,7 @@ from fleet.store.existing_runs import ExistingRuns
 from fleet.store.model_version import ModelVersion
 from fleet.store.name_conflict import WorkSummary
 from fleet.store.results import NO_WORKER, JobResult, insert_results
-from fleet.store.runs import RUN_COLUMNS, RUN_STATE, StoredRun
+from fleet.store.runs import BY_CUSTOM_ID, RUN_COLUMNS, RUN_STATE, StoredRun
 
 _DEADLINE = "now() + make_interval(secs => :deadline_s)"
 
@@ -37,9 +37,10 @@ _COPY_JOBS = "COPY jobs (number, line, custom_id, seed, input, request, run_id) 
 _COPY_CHUNKS = "COPY chunks (numbers, run_id) FROM STDIN (NULL '')"
 
 # This gives up to five custom ids that several rows have, each with up to five of its lines.
-_REPEATED_CUSTOM_IDS = text("""
-    SELECT custom_id, (array_agg(line ORDER BY line))[1:5] FROM jobs WHERE run_id = :run AND custom_id = ANY(ARRAY(
-        SELECT custom_id FROM jobs WHERE run_id = :run GROUP BY custom_id HAVING count(*) > 1 LIMIT 5))
+_JOBS_OF_RUN = f"jobs WHERE run_id = :run AND {BY_CUSTOM_ID}"
+_REPEATED_CUSTOM_IDS = text(f"""
+    SELECT custom_id, (array_agg(line ORDER BY line))[1:5] FROM {_JOBS_OF_RUN} AND custom_id = ANY(ARRAY(
+        SELECT custom_id FROM {_JOBS_OF_RUN} GROUP BY custom_id HAVING count(*) > 1 LIMIT 5))
     GROUP BY custom_id ORDER BY min(line)
 """)
 

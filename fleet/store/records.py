@@ -9,7 +9,15 @@ from fleet.errors import InputError
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import JobRecord, dump_result, dump_status, load_result, merge_retry
 from fleet.store.database import Database
-from fleet.store.runs import LIVE_LEASE, RUN_STATE, StoredRun, run_deleted_error, unstarted_status
+from fleet.store.runs import (
+    BY_CUSTOM_ID,
+    IS_CURRENT_RESULT,
+    LIVE_LEASE,
+    RUN_STATE,
+    StoredRun,
+    run_deleted_error,
+    unstarted_status,
+)
 
 PAGE_JOBS = 1000
 """The most jobs in a page."""
@@ -40,18 +48,17 @@ _PAGE_BY_LIST = _PAGE.format(which_jobs="number = ANY(%(numbers)s)")
 
 _ENDED_JOBS_IN_RANGES = f"""
     SELECT number FROM unnest(%(firsts)s::int[], %(lasts)s::int[]) AS gap (first, last), LATERAL (
-        SELECT number FROM results r WHERE run_id = %(run)s AND number BETWEEN first AND last
-            AND round = (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (r.run_id, r.number))
+        SELECT number FROM results WHERE run_id = %(run)s AND number BETWEEN first AND last AND {IS_CURRENT_RESULT}
         ORDER BY number LIMIT {PAGE_JOBS}) AS ended
     LIMIT {PAGE_JOBS}
 """
 
-_FIRST_FAILED_JOB = """
-    SELECT number FROM results JOIN jobs USING (run_id, number, round)
-    WHERE run_id = %(run)s AND status = 'failed' ORDER BY number LIMIT 1
+_FIRST_FAILED_JOB = f"""
+    SELECT number FROM results WHERE run_id = %(run)s AND status = 'failed' AND {IS_CURRENT_RESULT}
+    ORDER BY number LIMIT 1
 """
 
-_JOB_BY_CUSTOM_ID = "SELECT number FROM jobs WHERE run_id = %(run)s AND custom_id = %(custom_id)s"
+_JOB_BY_CUSTOM_ID = f"SELECT number FROM jobs WHERE run_id = %(run)s AND {BY_CUSTOM_ID} AND custom_id = %(custom_id)s"
 
 
 def read_pages(

@@ -8,7 +8,7 @@ from fleet.protocol import counters
 from fleet.protocol.results import load_result
 from fleet.store.database import Database, lock
 from fleet.store.results import CounterKey, add_to_counters
-from fleet.store.runs import StoredRun
+from fleet.store.runs import IS_CURRENT_RESULT, StoredRun
 
 _WORKER = "(recount)"  # The corrections have rows of their own, so they wait for no worker and no retry.
 _PAGE_RESULTS = 256
@@ -17,7 +17,7 @@ _KEEP_RUN = text("SELECT 1 FROM runs WHERE id = :run FOR KEY SHARE")
 
 # This is one statement, so that it sees the results and the counters as they were at the same moment.
 _RESULTS_AND_COUNTERS = text(f"""
-    SELECT outcome, NULL, NULL, NULL FROM results JOIN jobs USING (run_id, number, round) WHERE run_id = :run
+    SELECT outcome, NULL, NULL, NULL FROM results WHERE run_id = :run AND {IS_CURRENT_RESULT}
     UNION ALL
     SELECT NULL, kind, label, count FROM tallies
     WHERE run_id = :run AND kind NOT IN ('{counters.FINISH_REASON}', '{counters.ERROR}')

@@ -11,18 +11,25 @@ from fleet.errors import InputError
 from fleet.protocol.counters import is_empty_answer
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import load_result, merge_retry, parse_result
-from fleet.store.runs import STOPPED_STATES, RunState, StoredRun, unstarted_status
+from fleet.store.runs import BY_CUSTOM_ID, STOPPED_STATES, RunState, StoredRun, unstarted_status
 
 _PAGE_JOBS = 256
 _MAX_IDS_SHOWN = 5
+_LARGE_JOB_BYTES = 2**16
+
+_LATEST_RESULT = """
+    SELECT outcome, status, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
+    ORDER BY round DESC LIMIT 1
+"""
 
 # In a run that goes on, a job without a result is still in its chunk, and is left alone.
 # Postgres cannot look into JSON that holds \u0000, so it only matches a pattern, and Python checks what passes.
-_READ_CANDIDATES = text("""
-    SELECT number, j.round, custom_id, seed, request, coalesce(outcome, ''), (latest.round = j.round) IS TRUE
-    FROM jobs j LEFT JOIN LATERAL (
-        SELECT outcome, status, round FROM results r WHERE (r.run_id, r.number) = (j.run_id, j.number)
-        ORDER BY round DESC LIMIT 1) AS latest ON true
+# A large job comes without its request and its result, so that a page of them takes little memory.
+_READ_CANDIDATES = text(f"""
+    SELECT number, j.round, custom_id, seed, CASE WHEN is_small THEN request ELSE '' END,
+           CASE WHEN is_small THEN coalesce(outcome, '') ELSE '' END, (latest.round = j.round) IS TRUE
+    FROM jobs j LEFT JOIN LATERAL ({_LATEST_RESULT}) AS latest ON true, LATERAL (
+        SELECT octet_length(request) + coalesce(octet_length(outcome), 0) < {_LARGE_JOB_BYTES} AS is_small) AS size
     WHERE run_id = :run AND request IS NOT NULL AND CASE
         WHEN latest.round IS DISTINCT FROM j.round THEN :is_stopped
         WHEN :by_id THEN custom_id = ANY(:ids)
@@ -31,7 +38,12 @@ _READ_CANDIDATES = text("""
     ORDER BY j.number
 """).execution_options(yield_per=_PAGE_JOBS)
 
-_READ_KNOWN_IDS = text("SELECT custom_id FROM jobs WHERE run_id = :run AND custom_id = ANY(:ids)")
+_READ_LARGE_JOB = text(f"""
+    SELECT request, coalesce(outcome, '') FROM jobs j LEFT JOIN LATERAL ({_LATEST_RESULT}) AS latest ON true
+    WHERE run_id = :run AND number = :number
+""")
+
+_READ_KNOWN_IDS = text(f"SELECT custom_id FROM jobs WHERE run_id = :run AND {BY_CUSTOM_ID} AND custom_id = ANY(:ids)")
 
 # The text begins with a quote, a backslash or anything else that is not a visible character of ASCII.
 _MAYBE_EMPTY_TEXT = r'"text":"[^!#-\[\]-~]'
@@ -75,8 +87,8 @@ class Candidate:
     seed: int
     request_json: str
     result: Result
-    round: int = 0
-    has_result: bool = True
+    round: int
+    has_result: bool
     """Whether `result` is stored for the job's round. If not, it has the status of the job's stopped run."""
 
 
@@ -112,8 +124,15 @@ def read_candidates(
     status = unstarted_status(run_state)
     with connection.execute(_READ_CANDIDATES, parameters) as found:
         for row in map(_CandidateRow._make, found):
+            if not row.request_json:
+                row = _complete_large_job(connection, run, row)
             if not by_result or not row.has_result or _has_selected_result(row, retry_filter):
                 yield _to_candidate(row, status)
+
+
+def _complete_large_job(connection: Connection, run: StoredRun, row: _CandidateRow) -> _CandidateRow:
+    request_json, result_json = connection.execute(_READ_LARGE_JOB, {"run": run.id, "number": row.number}).one()
+    return row._replace(request_json=request_json, result_json=result_json)
 
 
 def _to_candidate(row: _CandidateRow, status: Status) -> Candidate:

@@ -11,8 +11,8 @@ from sqlalchemy import Connection, text
 from engine.results import Result
 from fleet.errors import InputError
 from fleet.protocol.jobs import CHUNK_JOBS
-from fleet.store.closing import store_partial_results
 from fleet.store.database import Database
+from fleet.store.partial_results import store_partial_results
 from fleet.store.replaced_results import ReplacedResults
 from fleet.store.results import NO_WORKER, JobResult, insert_results
 from fleet.store.retry_candidates import Candidate, RetryFilter, read_candidates
@@ -22,6 +22,7 @@ from fleet.store.sessions import NOT_A_SESSION
 from fleet.store.workers import LIVE_WORKER
 
 _JOBS_PER_REWRITE = 256
+_CHARACTERS_PER_REWRITE = 8 * 2**20
 _STATUSES_PER_INSERT = 10_000
 _POLL_S = 0.1
 
@@ -37,7 +38,7 @@ _READ_RUN = text(f"""
     SELECT {RUN_STATE} AS state, round + 1 AS next_round, deadline_at >= statement_timestamp() AS keeps_deadline,
            (SELECT count(*) FROM workers WHERE model = runs.model AND {LIVE_WORKER}) AS workers,
            EXISTS (SELECT FROM chunks WHERE run_id = :run AND state = 'leased') AS has_leases
-    FROM runs WHERE id = :run AND state <> 'deleted' AND {NOT_A_SESSION}
+    FROM runs WHERE id = :run AND name = :name AND state <> 'deleted' AND {NOT_A_SESSION}
 """)
 
 _DROP_CHUNKS = text("""
@@ -107,7 +108,7 @@ class _NewRound:
 
     def __init__(self, connection: Connection, run: StoredRun) -> None:
         lock_run(connection, run)
-        found = connection.execute(_READ_RUN, {"run": run.id}).first()
+        found = connection.execute(_READ_RUN, {"run": run.id, "name": run.name}).first()
         if found is None:
             raise InputError(
                 f"The run {run.name} cannot be retried, because it is a session or has been deleted."
@@ -125,6 +126,7 @@ class _NewRound:
         self._attempt = 1
         self._replaced = ReplacedResults(run.id)
         self._jobs_to_rewrite: list[_RetriedJob] = []
+        self._characters_to_rewrite = 0
         self._numbers_to_chunk: list[int] = []
         self._statuses_to_store: list[JobResult] = []
         if self.run_state in STOPPED_STATES:
@@ -172,7 +174,8 @@ class _NewRound:
         if candidate.has_result:
             self._replaced.add(candidate.result)
         self._jobs_to_rewrite.append(job)
-        if len(self._jobs_to_rewrite) == _JOBS_PER_REWRITE:
+        self._characters_to_rewrite += len(job.request_json)
+        if len(self._jobs_to_rewrite) == _JOBS_PER_REWRITE or self._characters_to_rewrite >= _CHARACTERS_PER_REWRITE:
             self._rewrite_jobs()
         self._numbers_to_chunk.append(job.number)
         if len(self._numbers_to_chunk) == max(_JOBS_PER_REWRITE, CHUNK_JOBS * self._workers):
@@ -195,6 +198,7 @@ class _NewRound:
         }
         self._connection.execute(_REWRITE_JOBS, parameters)
         self._jobs_to_rewrite = []
+        self._characters_to_rewrite = 0
 
     def _insert_chunks(self) -> None:
         """Cut the jobs into chunks that are small enough for every worker to get one."""

@@ -17,11 +17,11 @@ from fleet.store.runs import RUN_STATE, RunState, StoredRun
 _LOCK_RUN = text("SELECT 1 FROM runs WHERE id = :run FOR NO KEY UPDATE")
 
 # This is a statement of its own, so that it sees a deadline which passed during the wait for the lock.
-_READ_STATE = text(f"SELECT {RUN_STATE} FROM runs WHERE id = :run")
+_READ_STATE = text(f"SELECT {RUN_STATE} FROM runs WHERE id = :run AND name = :name")
 
 
 def lock_run(connection: Connection, run: StoredRun) -> RunState:
     """Wait for the run's lock, hold it until the transaction ends, and return the run's state."""
     connection.execute(_LOCK_RUN, {"run": run.id})
-    state: RunState | None = connection.scalar(_READ_STATE, {"run": run.id})
+    state: RunState | None = connection.scalar(_READ_STATE, {"run": run.id, "name": run.name})
     return state or "deleted"

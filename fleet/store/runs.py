@@ -33,12 +33,26 @@ ACTIVE_RUN = """(runs.finished_at IS NULL AND runs.state = 'active'
 LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
 """SQL for whether a worker holds a chunk."""
 
+IS_CURRENT_RESULT = "round = (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (results.run_id, results.number))"
+"""SQL for whether no retry has replaced a result. Unlike a join, it has no plan that reads all jobs for each result."""
+
+BY_CUSTOM_ID = "custom_id > ''"
+"""SQL that is true of every job, and that lets a statement use the index of custom ids.
+
+Other statements must not use that index. Postgres takes a run that is newer than its statistics to have one job, so it
+would see no harm in searching all the run's jobs there for each page of numbers.
+"""
+
 _RUN_BY_NAME = f"SELECT {RUN_COLUMNS} FROM runs WHERE name = %(name)s AND state <> 'deleted'"
 
 
 @dataclass(frozen=True, slots=True)
 class StoredRun:
-    """What identifies a run in the store."""
+    """What identifies a run in the store.
+
+    A promoted replica that never received a run may give its id to another. So the name is compared too, before a run's
+    progress is read and before it is changed.
+    """
 
     id: int
     name: str
@@ -213,7 +227,9 @@ def progress_of_runs(db: Database, runs: Sequence[StoredRun]) -> list[Progress]:
     """The progress of those of these runs that have not been deleted, oldest first."""
     if not runs:
         return []
-    return _progress_by_run(db.rows_as(_StatusSums, _SUMS_OF_LISTED_RUNS, runs=[run.id for run in runs]))
+    name_by_id = {run.id: run.name for run in runs}
+    rows = db.rows_as(_StatusSums, _SUMS_OF_LISTED_RUNS, runs=list(name_by_id))
+    return _progress_by_run([row for row in rows if row.name == name_by_id[row.id]])
 
 
 def open_runs(db: Database) -> list[Progress]:

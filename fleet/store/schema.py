@@ -72,7 +72,7 @@ Table(
     Column("input", Text, nullable=False),
     Column("request", Text),  # null for a row that was skipped as invalid
     Column("round", Integer, nullable=False, server_default="0"),  # the retry round of its seed and request
-    Index("ix_jobs_custom_id", "run_id", "custom_id"),
+    Index("ix_jobs_custom_id", "run_id", "custom_id", postgresql_where=text("custom_id > ''")),  # see `BY_CUSTOM_ID`
 )
 
 # A result never changes. A retry adds another in a later round, and the one of the job's own round counts.

@@ -46,14 +46,15 @@ _RENEW_WAITING_TICKETS = text(f"""
 """)
 
 # queued or leased -> pending. The ticket was lost, or the worker has died, which makes the chunk urgent.
-# An outage of Postgres lets every lease lapse, so after a restart the workers get the time of one lease to renew.
+# An outage of Postgres lets every lease lapse, so after one the workers get the time of one lease to renew. A promoted
+# replica or a pooler may have started long ago, so the outages that this process has seen count too.
 _RECLAIM_LAPSED_CHUNKS = text(f"""
     UPDATE chunks SET state = 'pending', recovered = recovered OR state = 'leased', worker = NULL, open_tokens = 0
     WHERE id = ANY(ARRAY(
         SELECT id FROM chunks WHERE state <> 'pending' AND expires_at < now() AND CASE state
             WHEN 'queued' THEN (SELECT model = :model FROM runs WHERE id = run_id)
             ELSE (SELECT {_ACTIVE_RUN_OF_MODEL} FROM runs WHERE id = run_id)
-                AND pg_postmaster_start_time() < now() - interval '{LEASE_S}s' END
+                AND :may_end_leases AND pg_postmaster_start_time() < now() - interval '{LEASE_S}s' END
         FOR UPDATE SKIP LOCKED))
 """)
 
@@ -170,7 +171,9 @@ def issue_tickets(db: Database, model: str, tickets_in_redis: list[tuple[int, in
         if not connection.scalar(_TRY_LOCK_MODEL, {"model": model}):
             return []
         if tickets_in_redis is not None:
-            _reclaim_lapsed_chunks(connection, model, tickets_in_redis)
+            _renew_waiting_tickets(connection, tickets_in_redis)
+            may_end_leases = db.seconds_since_outage > LEASE_S
+            connection.execute(_RECLAIM_LAPSED_CHUNKS, {"model": model, "may_end_leases": may_end_leases})
         window = _Window(connection, model)
         rooms = window.room_by_run()
         parameters = {"model": model, "runs": list(rooms), "rooms": list(rooms.values())}
@@ -178,11 +181,10 @@ def issue_tickets(db: Database, model: str, tickets_in_redis: list[tuple[int, in
     return _in_publishing_order(chunks, window)
 
 
-def _reclaim_lapsed_chunks(connection: Connection, model: str, tickets_in_redis: list[tuple[int, int]]) -> None:
+def _renew_waiting_tickets(connection: Connection, tickets_in_redis: list[tuple[int, int]]) -> None:
     chunk_ids = [chunk for chunk, _ in tickets_in_redis]
     epochs = [epoch for _, epoch in tickets_in_redis]
     connection.execute(_RENEW_WAITING_TICKETS, {"ids": chunk_ids, "epochs": epochs})
-    connection.execute(_RECLAIM_LAPSED_CHUNKS, {"model": model})
 
 
 def _in_publishing_order(chunks: Sequence[Row[Any]], window: _Window) -> list[Ticket]:

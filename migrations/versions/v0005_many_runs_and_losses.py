@@ -1,4 +1,4 @@
-"""Indexes that keep feeding the workers quick with many runs, and how often a chunk's lease was lost."""
+"""Indexes that keep the store quick with many or large runs, and how often a chunk's lease was lost."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,3 +16,5 @@ def upgrade() -> None:
         "ix_runs_weights", "runs", ["model", "state", "weights", "priority", "id"], postgresql_where=has_weights
     )
     op.create_index("ix_chunks_under_way", "chunks", ["run_id"], postgresql_where=sa.text("state <> 'pending'"))
+    op.drop_index("ix_jobs_custom_id", "jobs")
+    op.create_index("ix_jobs_custom_id", "jobs", ["run_id", "custom_id"], postgresql_where=sa.text("custom_id > ''"))

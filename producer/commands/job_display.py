@@ -1,5 +1,6 @@
 """Prints a job's prompt and answers for a person to read, for `producer show` and --dry-run."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from engine.job_warnings import EXPLANATIONS
@@ -49,7 +50,9 @@ def print_job(record: JobRecord) -> None:
     if result.messages:
         prompt = Chat(result.messages[:-1])  # A conversation's last message is the answer, which follows below.
     elif record.request_json:
-        prompt = Request.loads(record.request_json).prompt
+        # A job whose request cannot be read is shown without its prompt. Its error says why.
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            prompt = Request.loads(record.request_json).prompt
     _print_sections(f"{record.custom_id} ({result.status})", _prompt_sections(prompt) + _answer_sections(result))
 
 

@@ -13,6 +13,7 @@ from fleet.store.intake import NewRun, store_run
 from fleet.store.model_version import ModelVersion
 from fleet.store.reloads import wanted_reload
 from fleet.store.runs import PRIORITIES, StoredRun
+from fleet.store.tickets import issue_tickets
 from fleet.store.workers import live_workers, served_models
 from producer.intake.chunking import chunked_pages
 from producer.intake.spool import Spool
@@ -20,6 +21,8 @@ from producer.intake.wanted_version import VersionFinder
 from producer.progress import ProgressCallback, ProgressReporter
 
 log = logging.getLogger(__name__)
+
+_LARGE_RUN_ROWS = 10_000
 
 
 def enqueue(
@@ -47,7 +50,8 @@ def enqueue(
     )
     worker_count = len(live_workers(fleet.db, model))
     with ProgressReporter(on_progress, "storing", spool.total) as reporter, ThreadPoolExecutor(1) as thread:
-        thread.submit(import_module, "celery.app")  # This is slow, and the process mostly waits for Postgres meanwhile.
+        if spool.total >= _LARGE_RUN_ROWS:
+            thread.submit(import_module, "celery.app")  # It is slow, and the process waits for Postgres meanwhile.
         run, is_new = store_run(fleet.db, new_run, chunked_pages(spool, worker_count, reporter), spool.name_lines)
     publish_tickets(fleet, run)
     return run, is_new
@@ -72,10 +76,12 @@ def _work_digest(db: Database, spool: Spool, model: str) -> str:
 
 def publish_tickets(fleet: Fleet, run: StoredRun) -> None:
     """Send the first Celery tasks for work that has been stored. The workers send the later ones themselves."""
-    from fleet.queue.celery_queue import Queue
-
     try:
-        Queue(fleet.db, fleet.redis_url, run.model).top_up()
+        tickets = issue_tickets(fleet.db, run.model)
+        if tickets:
+            from fleet.queue.celery_queue import Queue  # It is slow to import, and a run that must wait needs none.
+
+            Queue(fleet.db, fleet.redis_url, run.model).publish(tickets)
     except UnavailableError as error:
         log.warning("The run is stored, and the workers will queue it when they can reach Redis. %s", error)
 

@@ -1,0 +1,54 @@
+"""Turns the texts that workers saved when they handed jobs back into results, once those jobs will not go on."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
+
+from sqlalchemy import Connection, text
+
+from fleet.protocol.results import load_result, stopped_result
+from fleet.store.results import NO_WORKER, JobResult, insert_results
+from fleet.store.runs import RunState
+
+_PAGE_BYTES = 8 * 2**20
+
+_SIZES = text("""
+    SELECT run_id, number, octet_length(partial) FROM snapshots WHERE run_id = ANY(CAST(:runs AS bigint[]))
+    ORDER BY run_id, number
+""")
+
+_TAKE_PARTIAL_RESULTS = text("""
+    DELETE FROM snapshots s WHERE run_id = :run AND number = ANY(:numbers)
+    RETURNING number, (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (s.run_id, s.number)), partial
+""")
+
+
+def store_partial_results(connection: Connection, state_by_run: dict[int, RunState]) -> None:
+    """In these cancelled or expired runs, give each job that was handed back its saved text as its result.
+
+    No snapshot is left, and one that cannot be read counts as absent. The caller must have locked the runs.
+    """
+    for run_id, numbers in _pages(connection, list(state_by_run)):
+        saved = connection.execute(_TAKE_PARTIAL_RESULTS, {"run": run_id, "numbers": numbers})
+        results = []
+        for number, round_number, partial_json in saved:
+            with suppress(ValueError, KeyError, TypeError):
+                result = stopped_result(load_result(partial_json), state_by_run[run_id])
+                results.append(JobResult(run_id, number, round_number, result))
+        insert_results(connection, NO_WORKER, results)
+
+
+def _pages(connection: Connection, run_ids: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Yield a run's id with the numbers of jobs whose saved texts together have about `_PAGE_BYTES`."""
+    sizes = connection.execute(_SIZES, {"runs": run_ids}).all()
+    for run_id, sizes_of_run in groupby(sizes, key=lambda row: row.run_id):
+        page: list[int] = []
+        page_bytes = 0
+        for _, number, size in sizes_of_run:
+            if page and page_bytes + size > _PAGE_BYTES:
+                yield run_id, page
+                page = []
+                page_bytes = 0
+            page.append(number)
+            page_bytes += size
+        yield run_id, page
