@@ -118,6 +118,35 @@ def test_a_prompt_that_the_model_cannot_take_is_refused(engine, prompt, cause):
         engine.submit(prompt)
 
 
+@pytest.mark.parametrize("error", [KeyError("odd"), SystemExit()], ids=["exception", "base exception"])
+@pytest.mark.parametrize("kind", [Delta, Result])
+def test_an_exception_in_a_listener_ends_only_its_own_job(engine, kind, error):
+    results = SimpleQueue()
+
+    def listener(event):
+        if isinstance(event, Result) and event.error:
+            results.put(event)
+            raise error
+        if isinstance(event, kind):
+            raise error
+
+    other = engine.submit("b", max_tokens=60, ignore_eos=True)
+    engine.start("a", parse_options(LONG if kind is Delta else {"max_tokens": 3}), listener)
+    failed = results.get(timeout=60)
+    assert (failed.status, failed.error.code) == ("failed", "internal_error")
+    assert failed.usage.completion_tokens < LONG["max_tokens"]
+    assert other.result().usage.completion_tokens == 60
+    until(lambda: engine.idle)
+    assert engine.failure is None
+
+
+def test_a_job_that_outgrows_the_limit_of_a_result_fails_with_its_text_so_far(engine, monkeypatch):
+    monkeypatch.setattr("engine.text.generation.MAX_RESULT_TOKENS", 10)
+    result = engine.submit("a", n=2, **LONG).result()
+    assert (result.error.code, result.finish_reason) == ("result_too_large", "error")
+    assert 10 < result.usage.completion_tokens < LONG["max_tokens"]
+
+
 def test_output_ends_where_the_cache_does(tiny):
     with Engine(tiny, in_process=True, kv_cache_bytes=20_000) as engine:
         result = engine.submit("Hi", **LONG).result()

@@ -11,6 +11,7 @@ from engine.errors import EngineError
 from engine.options import Options
 from engine.results import Choice, Delta, Result, Snapshot, Suspended, Usage
 from fleet.protocol.jobs import Request
+from fleet.protocol.results import load_result
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
 from fleet.store.tickets import issue_tickets
@@ -65,7 +66,7 @@ class ScriptedBackend:
             raise self.failure
         if prompt in self.refusals:
             raise self.refusals[prompt]
-        self.jobs[prompt] = ScriptedJob(options, listener, resume, urgent, choices)
+        self.jobs[prompt] = ScriptedJob(options, listener, resume, urgent, choices, _tokens_of(resume))
         return prompt
 
     def cancel(self, job_id):
@@ -79,7 +80,8 @@ class ScriptedBackend:
         return self.jobs[job_id].tokens
 
     def has_begun(self, job_id):
-        return self.jobs[job_id].tokens > 0
+        job = self.jobs.get(job_id)
+        return job is not None and job.tokens > _tokens_of(job.resume)
 
     def release(self, session):
         self.released_sessions.append(session)
@@ -121,6 +123,16 @@ class ScriptedBackend:
         for job in list(self.jobs.values()):
             job.listener(self.failure)
         self.jobs.clear()
+
+
+def _tokens_of(snapshot):
+    return len(snapshot.token_ids[0]) if snapshot else 0
+
+
+def outcomes(site):
+    """The error code of each stored result, or its status if it has none, in the order of the jobs."""
+    results = [load_result(outcome) for (outcome,) in site.sql("SELECT outcome FROM results ORDER BY number")]
+    return [result.error.code if result.error else result.status for result in results]
 
 
 def store_chunks(db, *chunks):

@@ -118,10 +118,11 @@ def test_an_engine_is_replaced_and_its_jobs_run_again(duo, fault):
     )
 
 
-def test_sigterm_hands_jobs_back_with_their_tokens(duo):
+def test_sigterm_to_the_whole_process_tree_hands_jobs_back_with_their_tokens(duo):
     with duo.subscribed("tokenmill:stream:term") as read:
         run = Watched(duo, "term")
-        run.lease_holder.terminate()
+        for process in (*run.lease_holder.children(recursive=True), run.lease_holder):
+            process.terminate()
         events = read()
     assert 2 in run.attempts_at_the_end()
     assert all(event["offset"] > 0 for event in events if event["type"] == "delta" and event["attempt"] == 2)

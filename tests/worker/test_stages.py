@@ -6,6 +6,7 @@ import psutil
 
 from benchmarks import faults
 from benchmarks.sandbox import until
+from fleet.protocol.jobs import load_snapshot
 from producer import Client
 
 
@@ -31,3 +32,14 @@ def test_two_hosts_are_one_worker_and_lose_nothing_when_a_stage_dies(idle, tiny,
     with Client() as client, client.session(model=tiny) as session:
         session.generate("Once upon a time", max_new_tokens=8, ignore_eos=True)
         assert session.generate(None, max_new_tokens=8).usage.cached_tokens >= 20
+
+    idle.enqueue([{"prompt": "longer", "max_tokens": 30_000, "ignore_eos": True}], "-m", tiny)
+    [(tokens,)] = until(lambda: idle.sql("SELECT open_tokens FROM chunks WHERE open_tokens > 0"))
+    tree = [process for host in hosts for process in (*host.children(recursive=True), host)]
+    for process in tree:
+        process.terminate()
+    assert [host.wait(60) for host in hosts] == [0, 0]
+    assert idle.sql("SELECT state, crashes, losses FROM chunks") == [("pending", 0, 0)]
+    [(snapshot,)] = idle.sql("SELECT snapshot FROM snapshots")
+    assert len(load_snapshot(snapshot).token_ids[0]) >= tokens
+    assert psutil.wait_procs(tree, timeout=30)[1] == []

@@ -1,5 +1,7 @@
 """The supervisor alone. It counts ticks instead of reading the clock, so minutes pass at once."""
 
+import threading
+
 import pytest
 
 from engine.options import Options
@@ -11,14 +13,14 @@ from worker.backends.supervisor import TICK_S, Supervisor
 class WorkingBackend(ScriptedBackend):
     """It finishes the supervisor's test jobs at once. Only those ignore the EOS token."""
 
-    def start(self, prompt, options, listener):
-        job_id = super().start(prompt, options, listener)
+    def start(self, prompt, options, listener, **more):
+        job_id = super().start(prompt, options, listener, **more)
         if options.ignore_eos:
             self.finish(job_id)
         return job_id
 
 
-def supervise(*backends, stall_timeout_s=None):
+def supervise(*backends, stall_timeout_s=None, reload_timeout_s=None):
     """A supervisor that gets these backends in turn. An error among them is raised instead."""
     remaining = list(backends)
 
@@ -28,7 +30,7 @@ def supervise(*backends, stall_timeout_s=None):
             raise backend
         return backend
 
-    return Supervisor(start_backend, stall_timeout_s)
+    return Supervisor(start_backend, stall_timeout_s, reload_timeout_s)
 
 
 def busy(**settings):
@@ -114,6 +116,41 @@ def test_a_replacement_that_hangs_on_the_test_job_is_closed_and_never_used():
     assert "test job. The engine did not answer in time." in supervisor.fatal_error
     assert hanging.is_closed
     assert supervisor.backend is first
+
+
+def test_a_replacement_that_does_the_trivial_job_but_crashes_on_an_ordinary_one_is_never_used():
+    class Shallow(WorkingBackend):
+        def finish(self, job_id):
+            if self.jobs[job_id].options.max_tokens > 2:
+                self.crash("It fell over.")
+            else:
+                super().finish(job_id)
+
+    supervisor = supervise(ScriptedBackend(), Shallow())
+    crash_repeatedly(supervisor, 1)
+    assert "test job. It fell over." in supervisor.fatal_error
+
+
+@pytest.mark.parametrize(("given_s", "expected_s"), [(20, 20), (None, 1800)])
+def test_a_reload_is_timed_from_when_the_running_jobs_have_ended(given_s, expected_s):
+    backend = busy()
+    backend.reloading = True
+    supervisor = supervise(backend, stall_timeout_s=10_000, reload_timeout_s=given_s)
+    tick_for(supervisor, 2 * expected_s)
+    backend.finish("a")
+    tick_for(supervisor, expected_s - TICK_S)
+    assert not backend.is_closed
+    supervisor.tick()
+    assert f"did not load within {expected_s} s" in str(backend.failure)
+
+
+def test_it_gives_up_on_a_replacement_that_never_loads():
+    never = threading.Event()
+    starts = [ScriptedBackend, never.wait]
+    supervisor = Supervisor(lambda: starts.pop(0)(), None, reload_timeout_s=0.01)
+    crash_repeatedly(supervisor, 1)
+    never.set()
+    assert "raise --reload-timeout" in supervisor.fatal_error
 
 
 def test_a_stopping_worker_starts_no_replacement():

@@ -14,11 +14,6 @@ CHUNKS = "SELECT state, numbers FROM chunks ORDER BY id"
 RESULTS = "SELECT number, status FROM results ORDER BY number"
 
 
-@pytest.fixture
-def worker(fleet, idle):
-    return ScriptedWorker(fleet, idle.redis())
-
-
 def test_a_finished_chunk_is_stored_and_its_run_is_closed_and_announced(worker, fleet, idle):
     store_chunks(fleet.db, "ab")
     summary = worker.take_chunk()
