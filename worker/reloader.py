@@ -8,14 +8,16 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from engine.errors import EngineError, ModelError
-from fleet.errors import InputError
+from fleet.errors import InputError, UnavailableError
 from fleet.store.database import Database
 from fleet.store.reloads import Reload, record_verdict, wanted_reload
 from fleet.store.workers import live_workers
 from fleet.weights import is_commit
 from worker.backends.base import Backend
+from worker.backends.supervisor import MIN_RELOAD_TIMEOUT_S, start_within
 from worker.leases.manager import LeaseManager
 
 log = logging.getLogger(__name__)
@@ -30,9 +32,17 @@ _NO_RELOAD = -1
 class Reloader:
     """Chooses the weights of each new backend, and swaps a running one's weights when the fleet's choice changes."""
 
-    def __init__(self, db: Database, model: str, load_backend: LoadBackend, branch: str | None = None) -> None:
-        """`branch` is the operator's, if the model is on the Hub."""
+    def __init__(
+        self,
+        db: Database,
+        model: str,
+        load_backend: LoadBackend,
+        branch: str | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        """`branch` is the operator's, if the model is on the Hub. `timeout_s` is that of --reload-timeout."""
         self._branch = branch
+        self._timeout_s = timeout_s or MIN_RELOAD_TIMEOUT_S
         self._db = db
         self._model = model
         self._load_backend = load_backend
@@ -98,9 +108,18 @@ class Reloader:
             self._current = latest
             # If they fail, `tick` tries them again once the proven weights have shown that the machine is sound.
             with suppress(InputError):
-                return self._load_backend(self._weights_of(latest))
+                return self._start_on_trial(latest)
         self._current = proven
         return self._load_backend(self._weights_of(proven))
+
+    def _start_on_trial(self, reload: Reload) -> Backend:
+        """If the weights hang, the worker exits. The only worker also refuses them, so that it can start next time."""
+        try:
+            return start_within(partial(self._load_backend, self._weights_of(reload)), self._timeout_s)
+        except TimeoutError as error:
+            if len(live_workers(self._db, self._model)) <= 1:
+                record_verdict(self._db, self._model, reload.number, refusal=str(error))
+            raise UnavailableError(str(error), code="engine_failed") from None
 
     def _start_replacement(self, current: Reload) -> Backend:
         """Load the weights that the failed backend had. This works even while Postgres is unreachable."""

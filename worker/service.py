@@ -69,7 +69,9 @@ class WorkerService:
         registry = self._job_metrics.registry
         registry.register(StateCollector(self._fleet.db, self._health))
         follower = WeightsFollower(self._fleet.db, source)
-        reloader = Reloader(self._fleet.db, self._worker.model, follower.load_backend, source.branch)
+        reloader = Reloader(
+            self._fleet.db, self._worker.model, follower.load_backend, source.branch, self._timeouts.reload_s
+        )
         try:
             with serve_metrics(metrics_address, metrics_port, registry, self._health.describe) as metrics_url:
                 self._health.worker = replace(self._worker, metrics_url=metrics_url)

@@ -1,11 +1,12 @@
 """A worker's part in a reload, with an engine that only names its weights."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from engine import EngineError, ModelError
-from fleet.errors import InputError
+from fleet.errors import InputError, UnavailableError
 from fleet.store.reloads import add_reload, read_reload
 from fleet.store.workers import Worker, beat
 from worker.reloader import Reloader
@@ -84,6 +85,16 @@ def test_weights_that_fail_or_crash_everywhere_are_refused(db):
     number = add_reload(db, "m", "new").number
     assert settle(first, Member(db, "late")) == ["own", "own"]
     assert read_reload(db, "m", number).refusal
+
+
+def test_weights_that_hang_a_starting_worker_are_refused_so_that_its_next_start_works(db):
+    number = add_reload(db, "m", "new").number
+    never = threading.Event()
+    with pytest.raises(UnavailableError, match="did not load within"):
+        Reloader(db, "m", lambda path: never.wait(), timeout_s=0.01).start_backend()
+    never.set()
+    assert read_reload(db, "m", number).refusal
+    assert settle(Member(db, "restarted")) == ["own"]
 
 
 def test_a_reload_of_a_hub_models_own_name_looks_its_branch_up_once(db):

@@ -26,7 +26,7 @@ _SLOWEST_STEP_MULTIPLE = 10
 _WARM_UP_MULTIPLE = 5
 
 # Without --reload-timeout, the timeout is the longer of a minimum and this multiple of the time of the first load.
-_MIN_RELOAD_TIMEOUT_S = 30 * 60
+MIN_RELOAD_TIMEOUT_S = 30 * 60
 _FIRST_LOAD_MULTIPLE = 10
 
 _MAX_CRASHES_IN_A_ROW = 16
@@ -50,7 +50,7 @@ class Supervisor:
         started_at = time.monotonic()
         self.backend = start_backend()
         first_load_s = time.monotonic() - started_at
-        self._reload_timeout_s = reload_timeout_s or max(_MIN_RELOAD_TIMEOUT_S, _FIRST_LOAD_MULTIPLE * first_load_s)
+        self._reload_timeout_s = reload_timeout_s or max(MIN_RELOAD_TIMEOUT_S, _FIRST_LOAD_MULTIPLE * first_load_s)
         self._reloading_s = 0.0
         self.has_finished_a_job = False
         """Whether a user's job has ever succeeded on this worker."""
@@ -114,13 +114,7 @@ class Supervisor:
         self._reloading_s += TICK_S
         if self._reloading_s >= self._reload_timeout_s:
             self._reloading_s = 0
-            self.backend.close(self._describe_hung_load())
-
-    def _describe_hung_load(self) -> str:
-        return (
-            f"The weights did not load within {self._reload_timeout_s:.0f} s, so the worker stopped waiting for them."
-            " If they really take that long, raise --reload-timeout."
-        )
+            self.backend.close(_describe_hung_load(self._reload_timeout_s))
 
     def _stall_timeout_s(self) -> float:
         if self._given_stall_timeout_s:
@@ -143,7 +137,7 @@ class Supervisor:
             return
         replacement = None
         try:
-            replacement = self._start_replacement()
+            replacement = start_within(self._start_backend, self._reload_timeout_s)
             self._run_test_jobs(replacement)
         except (TokenmillError, EngineError, TimeoutError) as error:
             self._give_up("its engine stopped, and a new one could not run even a short test job", error)
@@ -152,13 +146,6 @@ class Supervisor:
         else:
             self.backend = replacement
             self.is_backend_tested = True
-
-    def _start_replacement(self) -> Backend:
-        starting = in_background("backend starter", self._start_backend)
-        done, _ = wait([starting], self._reload_timeout_s)
-        if not done:
-            raise TimeoutError(self._describe_hung_load())
-        return starting.result()
 
     def _run_test_jobs(self, backend: Backend) -> None:
         """Check a new backend before it gets real jobs, so that they are not taken for the cause of its crashes."""
@@ -185,3 +172,19 @@ class Supervisor:
             f"This worker has given up, because {cause}. {detail}"
             " Its jobs stay in the queue. Check the worker's log and its device, and then start it again."
         )
+
+
+def start_within(start_backend: Callable[[], Backend], timeout_s: float) -> Backend:
+    """Start a backend. After a TimeoutError the worker must exit, since only that ends the backend that hangs."""
+    starting = in_background("backend starter", start_backend)
+    done, _ = wait([starting], timeout_s)
+    if not done:
+        raise TimeoutError(_describe_hung_load(timeout_s))
+    return starting.result()
+
+
+def _describe_hung_load(timeout_s: float) -> str:
+    return (
+        f"The weights did not load within {timeout_s:.0f} s, so the worker stopped waiting for them."
+        " If they really take that long, raise --reload-timeout."
+    )

@@ -72,6 +72,7 @@ class HeldChunk:
         self._to_hand_back: dict[int, tuple[Snapshot, Result] | None] = {}
         # These are the snapshots and partial results of unfinished jobs, until they are stored.
         self._checkpoints: dict[int, tuple[Snapshot, Result]] = {}
+        self._last_checkpoint: tuple[Snapshot, Result] | None = None
         self._is_checkpointing = False
         self._preparing: int | None = None
         self._abandoned: set[int] = set()
@@ -291,6 +292,7 @@ class HeldChunk:
 
     def _note_start(self, number: int, job_id: int) -> None:
         with self._lock:
+            self._preparing = None
             if number in self._unfinished:  # A quick job may have ended already.
                 self._unfinished[number] = job_id
                 self._stop_in_backend_if_asked(number)
@@ -342,12 +344,14 @@ class HeldChunk:
         self._unfinished[number] = None
         job = self._jobs[number]
         if _saved_tokens(snapshot) > _saved_tokens(job.snapshot):  # A beam search starts over, and may have fewer.
-            self._checkpoints[number] = (snapshot, partial_result)
+            self._last_checkpoint = (snapshot, partial_result)
+            self._checkpoints[number] = self._last_checkpoint
             self._jobs[number] = replace(job, snapshot=snapshot)
 
     def _hand_back(self, number: int) -> None:
         del self._unfinished[number]
-        self._to_hand_back[number] = self._checkpoints.pop(number, None)
+        self._checkpoints.pop(number, None)
+        self._to_hand_back[number] = self._last_checkpoint
 
     def _withdraw(self, number: int) -> None:
         """Hand back a job that is not in the backend, or end it if it has been cancelled or has expired."""

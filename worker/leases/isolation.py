@@ -88,9 +88,12 @@ class Checkpointer:
         self._first_at: float | None = None
         self._next_at = 0.0
 
-    def tick(self) -> None:
+    def tick(self, is_paused: bool) -> None:
+        """While the worker is paused the job is not resumed, because the backend may be loading other weights."""
         now = time.monotonic()
-        if self._chunk.has_unsubmitted_jobs:
+        if is_paused:
+            self._chunk.hand_back_unprepared()
+        elif self._chunk.has_unsubmitted_jobs:
             self._preparations.submit(self._chunk, on_submitted=lambda: None)
         elif now >= self._next_at and self._chunk.request_checkpoint():
             if self._first_at is None:

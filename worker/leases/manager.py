@@ -28,7 +28,7 @@ from worker.monitoring.job_metrics import JobMetrics
 log = logging.getLogger(__name__)
 
 _RENEWAL_INTERVAL_S = 0.4
-"""This is far shorter than a lease, because a renewal also tells the worker of cancellations and pauses."""
+"""This is far shorter than a lease, because a write also tells the worker of cancellations and pauses."""
 _BACKOFF_AFTER_SHARING_S = 2.0
 """For this long after it has handed jobs to other workers, a worker takes no ticket, or it would get them again."""
 _RUN_ALONE_POLL_S = 0.05
@@ -268,7 +268,8 @@ class LeaseManager:
             return "The chunk was handed back, because the worker is stopping or changing its weights."
         self._isolation.record_trial(grant)
         jobs = read_jobs(self._db, lease.run_id, grant.numbers)
-        chunk = HeldChunk(lease, jobs, backend, self._publisher, self._job_metrics, standing == "trusted")
+        may_fail_poison = standing == "trusted"
+        chunk = HeldChunk(lease, jobs, backend, self._publisher, self._job_metrics, may_fail_poison)
         needs_checkpoints = poison_jobs.may_kill_workers(lease.losses) and len(jobs) == 1
         return self._run_held(chunk, grant.control, on_submitted, needs_checkpoints)
 
@@ -291,7 +292,7 @@ class LeaseManager:
             # What is not stored when the grace period ends goes to another worker when its lease expires.
             while not chunk.released.wait(poll_s) and time.monotonic() < self._drain_deadline:
                 if checkpointer:
-                    checkpointer.tick()
+                    checkpointer.tick(self.is_paused)
         finally:
             self._release(chunk)
         self._on_chunk_end(chunk.lease.run, chunk.jobs)

@@ -74,6 +74,18 @@ def test_a_job_whose_machines_keep_vanishing_gets_on_and_succeeds(new_worker, fl
     assert outcomes(idle) == ["succeeded"]
 
 
+def test_a_job_at_a_checkpoint_is_handed_back_with_its_tokens_if_the_weights_are_about_to_change(worker, fleet, idle):
+    store_chunks(fleet.db, "a")
+    idle.sql("UPDATE chunks SET losses = 4")
+    summary = worker.take_chunk()
+    worker.backend.generate("a")
+    until(worker.backend.stops, PATIENCE_S)
+    worker.manager.pause_leasing()
+    worker.backend.carry_out_stops()
+    assert worker.wait_for(summary) == "1 handed back; 0 tokens"
+    assert idle.sql("SELECT state, losses, number FROM chunks, snapshots") == [("pending", 2, 1)]
+
+
 def test_a_death_does_not_count_against_a_suspect_that_was_still_waiting_to_be_alone(new_worker, fleet, idle):
     store_chunks(fleet.db, "a", "b")
     idle.sql("UPDATE chunks SET losses = 4 WHERE numbers = '{2}'")
