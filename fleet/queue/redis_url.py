@@ -18,10 +18,14 @@ SOCKET_TIMEOUT_S = 5
 
 _TIMEOUTS = {"socket_timeout": SOCKET_TIMEOUT_S, "socket_connect_timeout": SOCKET_TIMEOUT_S}
 
-# A machine that has lost power closes no connections. With these, the kernel gives up one that only listens.
+# A machine that has lost power closes no connections, and no timeout applies to one that waits in an event loop.
+# With these, the kernel gives it up after 5 s of silence. Only Linux has all of them.
+_TCP_OPTIONS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 5000}
 _KEEPALIVE = {
     "socket_keepalive": True,
-    "socket_keepalive_options": {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: 3},
+    "socket_keepalive_options": {
+        getattr(socket, name): value for name, value in _TCP_OPTIONS.items() if hasattr(socket, name)
+    },
 }
 
 _ADDRESS_PARTS = ("connection_class", "host", "port", "path", "db", "username", "password")

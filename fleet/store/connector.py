@@ -22,6 +22,8 @@ _DEFAULTS: dict[str, Any] = {
     "tcp_user_timeout": 8000,
     "client_encoding": "utf8",
 }
+_DESCRIBE_SESSION = "SELECT current_setting('transaction_read_only'), pg_backend_pid()"
+_PREPARE_AFTER_RUNS = 5
 
 
 class Connector:
@@ -83,9 +85,13 @@ def _connect_if_writable(server: dict[str, Any]) -> PostgresConnection | None:
     connection = _connect(server)
     is_writable = False
     try:
-        if connection.execute("SHOW transaction_read_only").fetchone() == ("off",):
+        [(read_only, server_pid)] = connection.execute(_DESCRIBE_SESSION).fetchall()
+        if read_only == "off":
             connection.commit()
             is_writable = True
+        # A pooler tells each client a made-up process id. Without one, prepared statements save the server planning.
+        if server_pid == connection.info.backend_pid:
+            connection.prepare_threshold = _PREPARE_AFTER_RUNS
     finally:
         if not is_writable:
             # The transaction is left open on purpose. A pooler then drops its own connection to that server too.

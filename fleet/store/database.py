@@ -131,8 +131,10 @@ class Database:
 
         try:
             with self._begin_on_live_connection(stall_s) as connection:
-                yield connection
-                connection.commit()
+                transaction = connection.get_transaction()
+                assert transaction is not None
+                with transaction:  # After a rollback this refuses statements, which would lack the settings.
+                    yield connection
         except exc.DBAPIError as error:
             self._raise_for_user(error, error.orig)
         except psycopg.Error as error:

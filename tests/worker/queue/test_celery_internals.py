@@ -2,9 +2,11 @@
 
 import threading
 
+import pytest
 from celery.worker import state
 
 from benchmarks.sandbox import until
+from fleet.errors import UnavailableError
 from fleet.queue.celery_queue import Queue
 from worker.queue.celery_internals import consume, request_stop, waiting_tickets
 
@@ -59,3 +61,14 @@ def test_tickets_are_taken_only_on_demand_and_a_stop_drains(fleet, idle, monkeyp
         worker.join(30)
     assert runner.drained.is_set()
     assert not worker.is_alive()
+
+
+def test_a_consumer_that_fails_is_an_error_and_not_a_stop(fleet, monkeypatch):
+    monkeypatch.setattr(state, "should_stop", None)
+    queue = Queue(fleet.db, fleet.redis_url, "m")
+    runner = Runner()
+    runner.demand = None  # `wants_more` now raises TypeError.
+    with pytest.raises(UnavailableError) as raised:
+        consume(queue.app, "failing@here", [queue.name], 8, runner, dict)
+    assert raised.value.code == "consumer_failed"
+    assert runner.drained.is_set()
