@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import faults
-from benchmarks.chaos.rows import ERROR_CODES, PADDING, Row, kind_of
+from benchmarks.chaos.rows import ERROR_CODES, Row, kind_of, padding
 from benchmarks.chaos.scripted_backend import PROMPT_TOKENS, right_text
 from benchmarks.chaos.worker_process import SCRIPTED_MODEL
 from benchmarks.chaos.workload import AcceptedRun
@@ -84,9 +84,8 @@ def _problem_of_job(run: AcceptedRun, job: dict[str, Any]) -> str | None:
         return None
     if tokens and job["usage"]["prompt_tokens"] != PROMPT_TOKENS:
         return f"has {job['usage']['prompt_tokens']} prompt tokens"
-    padding = " " * PADDING.get(kind, 0)
     for index, choice in enumerate(job["choices"]):
-        if choice["text"] != right_text(row["prompt"], job["seed"], index, tokens // row["n"]) + padding:
+        if choice["text"] != right_text(row["prompt"], job["seed"], index, tokens // row["n"]) + padding(kind):
             return f"has the wrong text in choice {index}"
     return None
 

@@ -21,7 +21,8 @@ Hit work:        faults that came while jobs were generating in their target.
 Jobs redone:     attempts whose tokens were lost, so that the job generated them again.
 Jobs continued:  attempts whose tokens were saved, so that the job went on from them.
 Next chunk:      from the fault until a worker next got jobs, with the servers back. Median / longest.
-Its jobs again:  from the fault until the last job that it interrupted got a token again. Median / longest."""
+Its jobs again:  from the fault until the last job that it interrupted got a token again. Median / longest.
+(no fault):      interruptions with no fault near them, as when a worker makes room to run a suspect job alone."""
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ from benchmarks.chaos.deployments import Deployment, ServerFault
 from benchmarks.chaos.journal import Journal
 from benchmarks.chaos.worker_pool import WorkerPool
 from benchmarks.chaos.worker_process import HANG_ENGINE, KILL_ENGINE, STALL_TIMEOUT_S, engine_processes
-from benchmarks.chaos.workload import AcceptedRun, Workload, acknowledged
+from benchmarks.chaos.workload import Workload, acknowledged
 from benchmarks.sandbox import until
 from fleet.store.database import Database
 from fleet.store.workers import LEASE_S
@@ -26,7 +26,10 @@ from fleet.store.workers import LEASE_S
 log = logging.getLogger(__name__)
 
 _POISONS = (rows.UNREADABLE, rows.KILLS_ENGINE, rows.KILLS_WORKER, rows.LARGE_RESULT, rows.HUGE_RESULT)
-_DOOMED_ROWS = 2000
+_ROWS_OF_POISONED_RUN = (4, 8, 8, 12, 40)
+"""Most are small, because the jobs in a killer's chunk end up with a worker each, which would leave none to hit."""
+_DOOMED_ROWS = 200
+_LONGEST_WAIT_S = 300
 _STALLED_ENQUEUES = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
 
 
@@ -144,23 +147,21 @@ class Injector:
 
     def _add_poisonous_row(self, kind: str, rng: random.Random) -> None:
         jobs_in_progress = self.wait_for_work()
-        run = self._workload.add_run(kind)
+        run = self._workload.add_run(kind, rng.choice(_ROWS_OF_POISONED_RUN))
         self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=run.handle.name))
 
     def _race(self, command: str, kind: str, rng: random.Random) -> None:
-        reserved = until(self._reserve_running_run)
-        assert reserved, "`until` returns only a true value."
-        run, jobs_in_progress = reserved
-        race = races.Race(self._workload, run, command, rng)
-        self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=run.handle.name, commands=race.commands))
-        race.run()
+        """The race has a run of its own, and starts when that is generating."""
+        run = self._workload.add_run(priority="high")
+        name = run.handle.name
 
-    def _reserve_running_run(self) -> tuple[AcceptedRun, int] | None:
-        names = [attempt.run for attempt in self._journal.running(self._pool.unharmed_pids())]
-        for name in reversed(names):
-            if run := self._workload.reserve(name):
-                return run, names.count(name)
-        return None
+        def count_running() -> int:
+            return sum(attempt.run == name for attempt in self._journal.running(self._pool.pids()))
+
+        jobs_in_progress = until(count_running, _LONGEST_WAIT_S)
+        race = races.Race(self._workload, run, command, rng)
+        self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=name, commands=race.commands))
+        race.run()
 
 
 def _signal(pid: int, signal_number: int) -> None:

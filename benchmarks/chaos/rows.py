@@ -3,6 +3,8 @@
 import random
 from typing import Any, NamedTuple, Self
 
+from fleet.protocol.results import MAX_RESULT_BYTES
+
 Row = dict[str, Any]
 
 HARMLESS = "harmless"
@@ -21,8 +23,9 @@ ERROR_CODES = {
 }
 """How the poisonous rows must fail. All other rows must succeed."""
 
-PADDING = {LARGE_RESULT: 8_000_000, HUGE_RESULT: 300_000_000}
-"""How many spaces are added to the text of these rows. The one is within the limit of a result, and the other not."""
+_PADDING_CHARACTER = "\x01"
+_PADDING_CHARACTER_BYTES = 6  # JSON escapes it.
+_PADDING_BYTES = {LARGE_RESULT: 8_000_000, HUGE_RESULT: MAX_RESULT_BYTES}
 
 # An unreadable row is damaged as it is stored, because a later change would race with the workers' claims.
 # A stalling row keeps its producer in the middle of the transaction for long enough to be killed there.
@@ -63,6 +66,11 @@ def make_rows(rng: random.Random, run: str, count: int, token_scale: int, specia
         choice_count = rng.choice([1, 1, 2]) if kind == HARMLESS else 1
         rows.append({"custom_id": str(number), "prompt": prompt, "max_tokens": max_tokens, "n": choice_count})
     return rows
+
+
+def padding(kind: str) -> str:
+    """What is added to the text of such a row. A large result is within the limit, and a huge one is just past it."""
+    return _PADDING_CHARACTER * (_PADDING_BYTES.get(kind, 0) // _PADDING_CHARACTER_BYTES)
 
 
 def kind_of(row: Row) -> str:

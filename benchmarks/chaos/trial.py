@@ -142,7 +142,7 @@ class Trial:
             self._errors.append(f"These runs never ended: {names}.")
 
     def judge(self) -> Outcome:
-        runs = list(self.workload.runs.values())
+        runs = self.workload.runs
         violations = [*self._errors, *self._pool.unexplained_exits, *checks.check_tables(self.db)]
         for run in runs:
             violations += checks.check_run(self.db, run, self._folder)

@@ -74,9 +74,9 @@ class _Watcher:
         if not isinstance(event, Delta):
             saved_tokens = _tokens_in(event.snapshot) if isinstance(event, Suspended) else None
             self._journal.write("ended", id=self._attempt_id, saved_tokens=saved_tokens)
-        if isinstance(event, Result) and self._label.kind in rows.PADDING:
+        if isinstance(event, Result) and (padding := rows.padding(self._label.kind)):
             (choice,) = event.choices
-            event = replace(event, choices=(replace(choice, text=choice.text + " " * rows.PADDING[self._label.kind]),))
+            event = replace(event, choices=(replace(choice, text=choice.text + padding),))
         if isinstance(event, EngineError) or not self._has_killed:
             self._listener(event)
 

@@ -2,15 +2,16 @@
 
 import itertools
 import random
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from benchmarks.chaos.rows import HARMLESS, Row, make_rows
 from fleet.errors import UnavailableError
 from fleet.store.database import Database
+from fleet.store.runs import Priority
 from producer import Client, Run
 
 T = TypeVar("T")
@@ -46,8 +47,6 @@ class AcceptedRun:
 
     handle: Run
     rows: list[Row]
-    is_reserved: bool
-    """Whether it has a poisonous row, a race or a reader. A run has at most one of those."""
     may_have_cancelled_jobs: bool = False
     must_be_cancelled: bool = False
     was_retried: bool = False
@@ -66,8 +65,7 @@ class Workload:
         self._token_scale = token_scale
         self._rng = rng
         self._run_numbers = itertools.count()
-        self._lock = threading.Lock()
-        self.runs: dict[str, AcceptedRun] = {}
+        self.runs: list[AcceptedRun] = []
 
     def top_up(self) -> None:
         """Add a run if so few jobs wait that a worker could run short."""
@@ -76,29 +74,21 @@ class Workload:
             self.add_run()
 
     def add_run(
-        self, special_kind: str = HARMLESS, is_reserved: bool = False, row_count: int | None = None
+        self, special_kind: str = HARMLESS, row_count: int | None = None, priority: Priority = "normal"
     ) -> AcceptedRun:
         name = f"run-{next(self._run_numbers)}"
         is_large = self._rng.random() < _SHARE_OF_LARGE_RUNS
         count = row_count or self._rng.choice(_LARGE_RUN_ROWS if is_large else _SMALL_RUN_ROWS)
         rows = make_rows(self._rng, name, count, self._token_scale, special_kind)
-        run = AcceptedRun(self.enqueue(name, rows), rows, is_reserved or special_kind != HARMLESS)
-        self.runs[name] = run
+        run = AcceptedRun(self.enqueue(name, rows, priority), rows)
+        self.runs.append(run)
         return run
 
-    def enqueue(self, name: str, rows: list[Row]) -> Run:
-        return acknowledged(lambda: self._client.enqueue(rows, self._model, name=name, ignore_eos=True))
-
-    def reserve(self, name: str) -> AcceptedRun | None:
-        """Return the run, unless something else has reserved it."""
-        with self._lock:
-            run = self.runs.get(name)
-            if run is None or run.is_reserved:
-                return None
-            run.is_reserved = True
-            return run
+    def enqueue(self, name: str, rows: list[Row], priority: Priority = "normal") -> Run:
+        enqueue = partial(self._client.enqueue, rows, self._model, name=name, priority=priority, ignore_eos=True)
+        return acknowledged(enqueue)
 
     def follow_a_run(self) -> None:
         """Add a run, and read its stream to the end."""
-        run = self.add_run(is_reserved=True)
+        run = self.add_run()
         run.streamed = acknowledged(lambda: [dict(event) for event in run.handle.stream()])
