@@ -114,7 +114,7 @@ class Trial:
     def cause_faults(self) -> None:
         """Keep the fleet busy, and start each fault in a thread of its own, so that it may overlap with later ones."""
         threads = []
-        with self._repeating(self.workload.top_up), self._repeating(self.workload.follow_a_run):
+        with self._repeating(self.workload.follow_a_run), self._repeating(self.workload.top_up):
             for number, kind in enumerate(self._choose_kinds(), 1):
                 time.sleep(self._rng.uniform(0, 2 * self._plan.interval_s))
                 try:
