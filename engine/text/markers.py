@@ -1,6 +1,8 @@
 """Finds markers, such as `</think>`, in a stream of text, even where one is split between tokens."""
 
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 
 
 class MarkerFinder:
@@ -31,11 +33,17 @@ class MarkerFinder:
         return held
 
 
-def start_of_unfinished(text: str, words: tuple[str, ...]) -> int:
+def start_of_unfinished(text: str, words: Sequence[str]) -> int:
     """Where the longest ending of the text starts that may yet become one of the words. With none, the text's end."""
     earliest = max(len(text) - max(map(len, words)), 0)
+    sorted_words = sorted(words)
     for start in range(earliest, len(text)):
-        ending = text[start:]
-        if any(word.startswith(ending) for word in words):
+        if begins_any(text[start:], sorted_words):
             return start
     return len(text)
+
+
+def begins_any(beginning: str, sorted_words: Sequence[str]) -> bool:
+    """Whether one of the words has this beginning. If so, it is the first word that does not sort before it."""
+    index = bisect_left(sorted_words, beginning)
+    return index < len(sorted_words) and sorted_words[index].startswith(beginning)

@@ -3,10 +3,11 @@
 Special tokens may be skipped in the text. A stop string sees those of them that it contains, and passes over the rest.
 """
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from engine.text.markers import start_of_unfinished
+from engine.text.markers import begins_any, start_of_unfinished
 
 _MAX_SKIPPED_TOKENS = 64  # A model may repeat a special token without end, and each is searched again.
 
@@ -22,13 +23,18 @@ def _first_characters(stop_strings: tuple[str, ...]) -> frozenset[str]:
     return frozenset(stop[0] for stop in stop_strings)
 
 
+@lru_cache(maxsize=256)
+def _in_order(stop_strings: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted(stop_strings))
+
+
 class StopFilter:
     """Passes text on up to the first stop string, and holds back an ending that may yet become one."""
 
     __slots__ = ("_first_characters", "_skipped", "_stop_strings", "held", "includes_stop", "stopped")
 
     def __init__(self, stop_strings: tuple[str, ...], includes_stop: bool = False) -> None:
-        self._stop_strings = stop_strings
+        self._stop_strings = _in_order(stop_strings)
         self._first_characters = _first_characters(stop_strings)
         self._skipped: tuple[_SkippedToken, ...] = ()
         self.includes_stop = includes_stop
@@ -55,13 +61,10 @@ class StopFilter:
         if matches:
             return self._stop(text, matches)
         for start, character in enumerate(text):
-            if character in self._first_characters and self._may_become_stop_string(text[start:]):
+            if character in self._first_characters and begins_any(text[start:], self._stop_strings):
                 self.held = text[start:]
                 return text[:start]
         return text
-
-    def _may_become_stop_string(self, ending: str) -> bool:
-        return any(stop.startswith(ending) for stop in self._stop_strings)
 
     def _stop(self, text: str, matches: list[tuple[int, int]]) -> str:
         """Cut the text at the first match. Each is given by its start and its end."""
@@ -73,12 +76,12 @@ class StopFilter:
     def _search_with_skipped_tokens(self, text: str) -> str:
         matches = []
         unfinished_starts = []
-        for stop in self._stop_strings:
-            seen, offsets = self._as_seen_by(stop, text)
-            if stop in seen:
-                start = seen.index(stop)
-                matches.append((offsets[start], offsets[start + len(stop)]))
-            start = start_of_unfinished(seen, (stop,))
+        for visible_tokens, stops in self._stops_by_visible_tokens().items():
+            seen, offsets = self._with_tokens(text, visible_tokens)
+            for stop in stops:
+                if (start := seen.find(stop)) >= 0:
+                    matches.append((offsets[start], offsets[start + len(stop)]))
+            start = start_of_unfinished(seen, stops)
             if start < len(seen):
                 unfinished_starts.append(offsets[start])
         if matches:
@@ -89,12 +92,20 @@ class StopFilter:
         self.held = text[safe:]
         return text[:safe]
 
-    def _as_seen_by(self, stop: str, text: str) -> tuple[str, list[int]]:
-        """The text with the skipped tokens that the stop string contains, and the text's offset at each place in it."""
+    def _stops_by_visible_tokens(self) -> dict[frozenset[str], list[str]]:
+        """Stop strings that contain the same skipped tokens see the same text, so they are searched for together."""
+        token_texts = {token.text for token in self._skipped}
+        groups = defaultdict(list)
+        for stop in self._stop_strings:
+            groups[frozenset(text for text in token_texts if text in stop)].append(stop)
+        return groups
+
+    def _with_tokens(self, text: str, visible_tokens: frozenset[str]) -> tuple[str, list[int]]:
+        """The text with some of the skipped tokens, and the text's offset at each place in it."""
         seen = text
         offsets = list(range(len(text) + 1))
         for offset, token_text in reversed(self._skipped):
-            if token_text in stop:
+            if token_text in visible_tokens:
                 seen = seen[:offset] + token_text + seen[offset:]
                 offsets[offset:offset] = [offset] * len(token_text)
         return seen, offsets
