@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 
 from engine.limits import OverLimitError, check_time, checking_at_each_call
 from engine.text import template_sizes
-from engine.text.template_sizes import Estimate, check_bits, check_size, own_size, printed_size
+from engine.text.template_sizes import MAX_CHARACTERS, Estimate, check_bits, check_size, own_size, printed_size
 
 _MAX_BYTES_IN_ALL = 200_000_000
 _LONG_TEXT = 1_000_000
@@ -74,7 +74,8 @@ class _CheckInserter(NodeTransformer):
         super().generic_visit(node)
         match node:
             case nodes.For():
-                node.body.insert(0, _statement(_tick))
+                if not _begins_with_tick(node.body):
+                    node.body.insert(0, _statement(_tick))
                 if isinstance(node.test, nodes.Expr):
                     node.test = _through(_tick, node.test)
             case nodes.Output():
@@ -87,6 +88,13 @@ class _CheckInserter(NodeTransformer):
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") if not _has_slice(node):
                 return _through(_hold, node)
         return node
+
+
+def _begins_with_tick(body: list[nodes.Node]) -> bool:
+    match body:
+        case [nodes.ExprStmt(node=nodes.Filter(name=name)), *_]:
+            return name == _tick.__name__
+    return False
 
 
 def _is_computed(node: nodes.Node) -> bool:
@@ -114,17 +122,24 @@ def _begin(_context: Context, _value: None) -> None:
     _totals.made_bytes = 0
 
 
+# The next two run for every part of every template, so they make as few calls as they can.
+
+
 @pass_context
 def _tick(_context: Context, value: object, written_characters: int = 0) -> object:
     check_time()
-    if written_characters:
-        _count_written(written_characters)
+    total = _totals.written_characters = _totals.written_characters + written_characters
+    if total > MAX_CHARACTERS:
+        check_size(total)
     return value
 
 
 @pass_context
 def _write(_context: Context, value: object) -> object:
-    _count_written(len(value) if type(value) is str else printed_size(value))
+    characters = len(value) if type(value) is str else printed_size(value)
+    total = _totals.written_characters = _totals.written_characters + characters
+    if total > MAX_CHARACTERS:
+        check_size(total)
     return value
 
 
@@ -143,11 +158,6 @@ def _concatenate(context: Context, parts: list[object]) -> object:
     return _check_result(join(parts))
 
 
-def _count_written(characters: int) -> None:
-    _totals.written_characters += characters
-    check_size(_totals.written_characters)
-
-
 def _count_made(size: int) -> None:
     _totals.made_bytes += size
     if _totals.made_bytes > _MAX_BYTES_IN_ALL:
@@ -161,6 +171,8 @@ def _count_kept(item: object) -> object:
 
 def _check_result(result: object) -> object:
     """Most results are soon dropped, so only the long ones count towards the total."""
+    if type(result) is str and len(result) <= _MANY_CHARACTERS:
+        return result
     check_time()
     if type(result) is int:
         check_bits(result.bit_length())
@@ -208,9 +220,10 @@ def _limited_filter(original: SandboxedEnvironment, name: str) -> Callable[..., 
 
     @pass_context
     def limited(context: Context, value: Any, /, *arguments: Any, **keywords: Any) -> object:
+        check_time()
         if estimate:
             value = _without_laziness(value)
-        if may_print:
+        if may_print and type(value) is not str:
             check_size(printed_size(value))
         if estimate:
             _check_estimate(estimate, value, *arguments, **keywords)

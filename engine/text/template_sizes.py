@@ -15,6 +15,7 @@ _MAX_INTEGER_BITS = 100_000
 _CHARACTERS_PER_ITEM = 4  # An item of a list takes as much memory as a few characters, and is printed with a few.
 _CHARACTERS_PER_OBJECT = 16  # A character that becomes a string of its own takes this much more memory.
 _CHARACTERS_PER_WORD = 10
+_BITS_PER_DIGIT = 3
 _PERCENT_FIELD = re.compile(r"%(?:\([^)]{0,200}\))?([-+ #\d.*]*)")
 _NUMBER = re.compile(r"\d+")
 _TEXTS = (str, bytes)
@@ -38,6 +39,8 @@ def printed_size(value: object, indent: int = 0) -> int:
     """About how long a value is as text. A list can hold one long text many times, and still take little memory."""
     if isinstance(value, _TEXTS):
         return len(value)
+    if isinstance(value, int):
+        return value.bit_length() // _BITS_PER_DIGIT
     size = 0
     pending = [((value,), 0)]
     while pending and size <= MAX_CHARACTERS:
@@ -52,7 +55,7 @@ def printed_size(value: object, indent: int = 0) -> int:
             if kind is str or kind is bytes:
                 size += len(item)
             elif kind is int:
-                size += item.bit_length() // 3
+                size += item.bit_length() // _BITS_PER_DIGIT
             elif isinstance(item, dict):
                 pending += ((item.keys(), depth + 1), (item.values(), depth + 1))  # type: ignore[arg-type]
             elif isinstance(item, _SEQUENCES):

@@ -15,7 +15,7 @@ def check_conversation_size(messages: Sequence[Message], inputs: TemplateInputs)
     """Raise RequestError for too many messages, or for too many JSON values in them, the tools and the variables."""
     check_message_count(len(messages))
     count = 0
-    pending: list[Any] = [inputs.tools, inputs.variables, *messages]
+    pending: list[Any] = [*filter(None, (inputs.tools, inputs.variables)), *messages]
     while pending:
         container = pending.pop()
         count += len(container)

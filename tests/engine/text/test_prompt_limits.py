@@ -91,3 +91,11 @@ def test_a_row_that_makes_the_chat_template_slow_fails_and_leaves_no_trace(monke
         model.text(chat(("user", "Hi")), chat_template_kwargs={"k": 3000})
     assert refusal.value.code == "chat_template"
     assert model.text(chat(("user", "Hi"))) == front_end().text(chat(("user", "Hi")))
+
+
+def test_a_job_whose_result_must_be_too_large_is_refused_before_it_runs(monkeypatch):
+    monkeypatch.setattr("engine.text.request.MAX_RESULT_TOKENS", 1000)
+    assert front_end().resolve("a", n=10, max_tokens=200)
+    with pytest.raises(RequestError) as refusal:
+        front_end().resolve("a", n=10, max_tokens=200, ignore_eos=True)
+    assert refusal.value.code == "result_too_large"

@@ -5,6 +5,7 @@ from jinja2 import TemplateSyntaxError, meta
 from tokenizers import Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, CodeLlamaTokenizer
 
+from engine.limits import OverLimitError
 from engine.text import transformers_internals
 from tests.models import byte_tokenizer
 
@@ -56,3 +57,13 @@ def test_a_null_can_reach_a_template():
     tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content is none }}{{ tone }}"
     messages = [{"role": "assistant", "content": None}]
     assert transformers_internals.render_with_nulls(tokenizer, messages, {"tone": "!"}) == "<s>True!"
+
+
+def test_transformers_renders_with_the_limits_and_with_its_own_extensions():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% generation %}{{ messages[0].content * k }}{% endgeneration %}{{ ['é'] | tojson }}"
+    messages = [{"role": "user", "content": "a"}]
+    transformers_internals.limit_chat_template(tokenizer.chat_template)
+    assert tokenizer.apply_chat_template(messages, tokenize=False, k=2) == 'aa["é"]'
+    with pytest.raises(OverLimitError):
+        tokenizer.apply_chat_template(messages, tokenize=False, k=30_000_000)
