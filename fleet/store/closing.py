@@ -42,6 +42,8 @@ _MARK_FINISHED = f"""
 _MARK_FINISHED_IN_SWEEP = text(_MARK_FINISHED.format(run_ids=f"ARRAY({_RUNS_TO_SWEEP})"))
 _MARK_FINISHED_OF_LIST = text(_MARK_FINISHED.format(run_ids="CAST(:runs AS bigint[])"))
 
+_IS_FINISHED = text("SELECT finished_at IS NOT NULL FROM runs WHERE id = :run")
+
 _ALLOW_LONG_STALL = text(f"SET LOCAL idle_in_transaction_session_timeout = '{_STALL_WITH_PARTIAL_RESULTS_S}s'")
 
 # The first jobs are chosen by number, not by when they ended, because a job fails far sooner than it succeeds.
@@ -77,11 +79,18 @@ def close_runs(db: Database, model: str, run_ids: Collection[int] | None = None)
 
 
 def close_stopped_run(db: Database, run: StoredRun) -> None:
-    """Like `close_runs` for one run, but wait for a process that is closing it, so that its results are complete."""
+    """Close a cancelled or an expired run, unless a worker still holds one of its jobs.
+
+    Unlike `close_runs`, this waits for a process that is closing the run. It also stores the texts that a worker with
+    a lapsed lease has saved since the run was closed. So the run's results are complete afterwards.
+    """
     with db.transaction() as connection:
-        lock_run(connection, run)
-        for row in connection.execute(_MARK_FINISHED_OF_LIST, {"runs": [run.id]}).all():
-            store_partial_results(connection, {row.id: row.run_state})
+        run_state = lock_run(connection, run)
+        if run_state not in STOPPED_STATES:
+            return
+        connection.execute(_MARK_FINISHED_OF_LIST, {"runs": [run.id]})
+        if connection.scalar(_IS_FINISHED, {"run": run.id}):
+            store_partial_results(connection, {run.id: run_state})
 
 
 def halt_failing(db: Database, run_ids: list[int]) -> None:

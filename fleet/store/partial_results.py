@@ -12,6 +12,11 @@ from fleet.store.runs import RunState
 
 _PAGE_BYTES = 8 * 2**20
 
+# A worker whose lease has lapsed may still be writing the same jobs, and takes its locks on them in another order.
+_LOCK_LEASED_CHUNKS = text("""
+    SELECT 1 FROM chunks WHERE run_id = ANY(CAST(:runs AS bigint[])) AND state = 'leased' ORDER BY id FOR UPDATE
+""")
+
 _SIZES = text("""
     SELECT run_id, number, octet_length(partial) FROM snapshots WHERE run_id = ANY(CAST(:runs AS bigint[]))
     ORDER BY run_id, number
@@ -28,7 +33,9 @@ def store_partial_results(connection: Connection, state_by_run: dict[int, RunSta
 
     No snapshot is left, and one that cannot be read counts as absent. The caller must have locked the runs.
     """
-    for run_id, numbers in _pages(connection, list(state_by_run)):
+    run_ids = list(state_by_run)
+    connection.execute(_LOCK_LEASED_CHUNKS, {"runs": run_ids})
+    for run_id, numbers in _pages(connection, run_ids):
         saved = connection.execute(_TAKE_PARTIAL_RESULTS, {"run": run_id, "numbers": numbers})
         results = []
         for number, round_number, partial_json in saved:

@@ -1,7 +1,7 @@
 """Ties each run to one set of weights, so that no other weights generate for it. `fleet/weights.py` names them.
 
-A run gets its weights at enqueue if they are known by then, and otherwise from the first worker that is offered one of
-its chunks. Sessions have none. After a `fleet reload` the operator has chosen the weights of all the model's runs, so
+A run gets its weights at enqueue if they are known by then, and otherwise from the first worker that finds its ticket
+in the queue. Sessions have none. After a `fleet reload` the operator has chosen the weights of all the model's runs, so
 its workers name no weights, and take any run.
 """
 
@@ -33,10 +33,18 @@ WORTH_A_TICKET = f"""(
 """SQL for whether to issue tickets for a run of `:model`. It is pointless if every ready worker would refuse them."""
 
 # Only the first worker's weights count. A run that is not active gives it nothing to generate, so it is left alone.
+_NEEDS_WEIGHTS = f"model = %(model)s AND weights IS NULL AND {ACTIVE_RUN} AND {NOT_A_SESSION}"
+
 _ADOPT_WEIGHTS = f"""
     UPDATE runs SET weights = %(weights)s
-    WHERE id = (SELECT run_id FROM chunks WHERE id = %(chunk)s) AND model = %(model)s AND weights IS NULL
-        AND {ACTIVE_RUN} AND {NOT_A_SESSION}
+    WHERE id = (SELECT run_id FROM chunks WHERE id = %(chunk)s) AND {_NEEDS_WEIGHTS} RETURNING id
+"""
+
+# Otherwise each of many small runs would cost a refused claim, which takes as long as to run a few jobs.
+_ADOPT_WEIGHTS_IN_QUEUE = f"""
+    UPDATE runs SET weights = %(weights)s WHERE id = ANY(ARRAY(
+        SELECT id FROM runs WHERE id = ANY(ARRAY(SELECT run_id FROM chunks WHERE state = 'queued')) AND {_NEEDS_WEIGHTS}
+        FOR NO KEY UPDATE SKIP LOCKED))
 """
 
 # queued -> pending. The chunk gets a new ticket at once, instead of when this one lapses.
@@ -63,8 +71,9 @@ _WEIGHTS_OF_RUN = "SELECT weights FROM runs WHERE id = %(run)s"
 
 
 def adopt_weights(db: Database, model: str, chunk: int, weights: str) -> None:
-    """Tie the chunk's run to these weights, unless it has some."""
-    db.rows(_ADOPT_WEIGHTS, model=model, chunk=chunk, weights=weights)
+    """Tie the chunk's run to these weights, unless it has some. Then do so for the others that have a ticket."""
+    if db.rows(_ADOPT_WEIGHTS, model=model, chunk=chunk, weights=weights):
+        db.rows(_ADOPT_WEIGHTS_IN_QUEUE, model=model, weights=weights)
 
 
 def turn_down_ticket(db: Database, chunk: int, epoch: int, loaded: str) -> bool:

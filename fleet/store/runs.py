@@ -131,7 +131,7 @@ _MODELS_KEPT_WAITING = f"""
 """
 
 _RUNS_WITH_SNAPSHOTS = f"""
-    SELECT {RUN_COLUMNS} FROM runs WHERE id = ANY(%(runs)s::bigint[]) AND finished_at IS NULL
+    SELECT {RUN_COLUMNS} FROM runs WHERE id = ANY(%(runs)s::bigint[])
         AND EXISTS (SELECT FROM snapshots WHERE run_id = runs.id)
 """
 
@@ -250,7 +250,7 @@ def models_kept_waiting(db: Database, seconds: float) -> set[str]:
 
 
 def runs_with_saved_text(db: Database, runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """Those of these runs that are unfinished, and have a job that was handed back with its partial text."""
+    """Those of these runs that have a job which was handed back with its partial text, and has no result yet."""
     if not runs:
         return []
     return db.rows_as(StoredRun, _RUNS_WITH_SNAPSHOTS, runs=[run.id for run in runs])

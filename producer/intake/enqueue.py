@@ -83,7 +83,7 @@ def publish_tickets(fleet: Fleet, run: StoredRun) -> None:
 
             Queue(fleet.db, fleet.redis_url, run.model).publish(tickets)
     except UnavailableError as error:
-        log.warning("The run is stored, and the workers will queue it when they can reach Redis. %s", error)
+        log.warning("The run is stored, and the workers will queue it as soon as they can. %s", error)
 
 
 def only_served_model(db: Database) -> str:

@@ -15,7 +15,7 @@ from fleet.store.leases import claim, write_updates
 from fleet.store.records import read_records
 from fleet.store.retry_candidates import RetryFilter
 from fleet.store.retrying import open_round
-from fleet.store.run_weights import weights_of_active_runs
+from fleet.store.run_weights import adopt_weights, weights_of_active_runs
 from fleet.store.runs import list_runs, open_runs, progress_of_runs, queued_jobs
 from fleet.store.tickets import issue_tickets
 from tests.fleet.store.test_leases import lapse, new_run, take, update
@@ -73,7 +73,8 @@ def test_feeding_and_closing_read_far_fewer_rows_than_there_are_runs(idle, prepa
         assert weights_of_active_runs(db, "m") == ["weights-0", "weights-1"]
         lease = claim(db, "a", "m", tickets[0].chunk, tickets[0].epoch).lease
         write_updates(db, "a", [update(lease, {1: "x"}, [])])
-        assert [run.name for run in close_runs(db, "m", [lease.run_id])] == ["small-1"]
+        (progress,) = progress_of_runs(db, close_runs(db, "m", [lease.run_id]))
+        assert (progress.run.name, progress.state) == ("small-1", "done")
 
     assert rows_read(idle, feed) < RUNS / 2
 
@@ -106,6 +107,13 @@ def test_urgent_chunks_and_high_priorities_go_ahead_of_a_full_window(fleet, idle
     idle.sql("UPDATE chunks SET recovered = true WHERE id = (SELECT max(id) FROM chunks)")
     new_run(fleet.db, "high", priority=0)
     assert [(ticket.run, ticket.lane) for ticket in issue_tickets(fleet.db, "m")] == [("small-100", 0), ("high", 1)]
+
+
+def test_one_refused_claim_gives_weights_to_all_the_runs_that_have_a_ticket(fleet, idle):
+    idle.sql(ADD_SMALL_RUNS, 100)
+    idle.sql("UPDATE runs SET weights = CASE name WHEN 'small-2' THEN 'theirs' END")
+    adopt_weights(fleet.db, "m", issue_tickets(fleet.db, "m")[0].chunk, "ours")
+    assert dict(idle.sql("SELECT weights, count(*) FROM runs GROUP BY 1")) == {"ours": 63, "theirs": 1, None: 36}
 
 
 def test_sweeps_close_stopped_runs_at_once_and_forgotten_ones_in_the_end(fleet, idle):

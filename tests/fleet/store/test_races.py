@@ -26,6 +26,7 @@ from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets
 from fleet.store.workers import Worker, beat
 from producer import Client
+from producer.statuses import read_statuses
 from tests.fleet.store.test_leases import SAVED, new_run, take, update
 
 PATIENCE_S = 30
@@ -36,6 +37,7 @@ FATES = (
     Result((Choice(0, "cut", "length"),), Usage(3, 4, 7)),
 )
 CANCELLED = SAVED[1]
+LAPSE_LEASES = "UPDATE chunks SET expires_at = now() WHERE id IN (SELECT id FROM chunks FOR UPDATE SKIP LOCKED)"
 EXPECTED_REFUSALS = {"run_not_found", "run_deleted", "run_ended", "run_not_retryable", "job_not_found"}
 
 
@@ -134,6 +136,25 @@ def test_a_retry_right_after_a_cancel_counts_the_saved_text_and_does_not_go_on_f
     assert read_progress(fleet.db, run).completion_tokens == 2
 
 
+def test_text_that_a_frozen_worker_saves_after_its_run_was_closed_is_kept(fleet, idle):
+    run = new_run(fleet.db)
+    lease, _ = take(fleet.db)
+    change_state(fleet.db, run, "cancelled")
+    idle.sql(LAPSE_LEASES)
+    assert close_runs(fleet.db, "m") == [run]
+    write_updates(fleet.db, "a", [update(lease, {}, [], returned=[[1, 2]], snapshots={1: SAVED})])
+    assert [progress.completion_tokens for progress in read_statuses(fleet.db, [run])] == [2]
+
+
+def test_a_worker_that_claims_its_own_lapsed_chunk_writes_only_under_the_new_lease(fleet, idle):
+    new_run(fleet.db)
+    old, _ = take(fleet.db)
+    idle.sql("UPDATE chunks SET state = 'pending'")
+    new, _ = take(fleet.db)
+    write_updates(fleet.db, "a", [update(old, {1: "stale"}, [2]), update(new, {}, [1, 2])])
+    assert idle.sql("SELECT 1 FROM results") == []
+
+
 def test_a_job_that_has_expired_cannot_be_cancelled(fleet, idle):
     run = new_run(fleet.db)
     idle.sql("UPDATE runs SET deadline_at = now()")
@@ -175,7 +196,7 @@ class RandomWorker:
         self.held = {}  # By lease: the jobs, and the last control message.
 
     def step(self):
-        issue_tickets(self.db, "m")
+        issue_tickets(self.db, "m", tickets_in_redis=[])
         for chunk, epoch in self.db.rows("SELECT id, epoch FROM chunks WHERE state = 'queued' ORDER BY id")[:2]:
             if claimed := claim(self.db, self.name, "m", chunk, epoch):
                 self.held[claimed.lease] = [job.number for job in claimed.jobs], claimed.control
@@ -208,12 +229,12 @@ class RandomWorker:
         return LeaseUpdate(lease, results, kept, [returned] if returned else [], dict.fromkeys(returned, SAVED))
 
 
-def give_random_commands(settings, seed, count):
+def give_random_commands(site, seed, count):
     """Return how often each command took effect."""
     generator = random.Random(seed)
     rows = [{"prompt": str(number)} for number in range(24)]
     done = Counter()
-    with Client(settings) as client:
+    with Client(site.settings) as client:
         commands = {
             "enqueue": lambda name: client.enqueue(rows, "m", name=name, priority="low"),
             "enqueue with a deadline": lambda name: client.enqueue(rows, "m", name=name, deadline=0.1),
@@ -224,9 +245,10 @@ def give_random_commands(settings, seed, count):
             "retry": lambda name: client.run(name).retry(),
             "retry by reason": lambda name: client.run(name).retry(finish_reason="length"),
             "delete": lambda name: client.run(name).delete(),
+            "let the leases lapse": lambda _: site.sql(LAPSE_LEASES),
             "read": lambda name: (client.statuses(), client.run(name).details(), list(client.run(name).read())),
         }
-        for label in generator.choices(list(commands), weights=[4, 1, 2, 3, 1, 2, 4, 2, 1, 1], k=count):
+        for label in generator.choices(list(commands), weights=[4, 1, 2, 3, 1, 2, 4, 2, 1, 2, 1], k=count):
             try:
                 commands[label](generator.choice("ab"))
                 done[label] += 1
@@ -264,7 +286,7 @@ def test_random_commands_and_workers_keep_every_invariant(fleet, idle, backgroun
         RandomWorker(db, name, f"{seed} {name}").work_until(is_over.is_set)
 
     def command(_db, name):
-        return give_random_commands(idle.settings, f"{seed} {name}", 40)
+        return give_random_commands(idle, f"{seed} {name}", 40)
 
     workers = [background(work, name) for name in "xy"]
     try:
