@@ -78,6 +78,11 @@ _SERVED_RUNS = text(f"""
     ) AS busy ORDER BY priority, id
 """)
 
+_NEWEST_RUNS_WITH_A_LEASE = text("""
+    SELECT priority, max(id) AS id FROM runs
+    WHERE id = ANY(ARRAY(SELECT run_id FROM chunks WHERE state = 'leased')) AND model = :model GROUP BY priority
+""")
+
 # pending -> queued, for each served run's oldest chunks that fit into the window, and for the urgent chunks of any run.
 # The new epoch makes every earlier ticket and lease of the chunk worthless.
 _ISSUE_TICKETS = text(f"""
@@ -135,7 +140,7 @@ class _Window:
         limit = max(_MIN_RUNS_AT_ONCE, self._size)
         runs = [_ServedRun._make(row) for row in connection.execute(_SERVED_RUNS, {"model": model, "limit": limit})]
         self._runs = {run.id: run for run in runs}
-        self._crowded_priority = runs[-1].priority if len(runs) == limit else None
+        self._overtaken_priorities = _priorities_of_overtaken_runs(connection, model, runs)
 
     def room_by_run(self) -> dict[int, int]:
         """How many more tickets each run may have."""
@@ -152,13 +157,24 @@ class _Window:
         """The lane of a ticket that is not urgent. `turn` is its position among the new tickets of its run."""
         run = self._runs[run_id]
         front_lane = URGENT_LANE + 1 + _LANES_PER_PRIORITY * run.priority
-        # While more runs wait than are served, the front lane would never empty, and the larger runs would starve.
-        if run.priority == self._crowded_priority:
+        # A steady supply of new runs would keep the front lane from emptying, and the older runs would starve.
+        if run.priority in self._overtaken_priorities:
             return front_lane + 1
         # A small run is cut into one chunk for each worker, so this lets all of it go ahead of a large one.
         if not run.under_way and turn < self._workers:
             return front_lane
         return front_lane + 1
+
+
+def _priorities_of_overtaken_runs(connection: Connection, model: str, runs: list[_ServedRun]) -> set[int]:
+    """A run is overtaken if it has tickets but no lease, while a newer run of its priority has a lease."""
+    unserved = [run for run in runs if run.queued and run.queued == run.under_way]
+    if not unserved:
+        return set()
+    newest_by_priority = {
+        row.priority: row.id for row in connection.execute(_NEWEST_RUNS_WITH_A_LEASE, {"model": model})
+    }
+    return {run.priority for run in unserved if run.id < newest_by_priority.get(run.priority, 0)}
 
 
 def issue_tickets(db: Database, model: str, tickets_in_redis: list[tuple[int, int]] | None = None) -> list[Ticket]:

@@ -92,13 +92,20 @@ def test_exporting_retrying_and_deleting_read_each_job_only_a_few_times(idle, pr
     assert rows_read(idle, export_retry_and_delete) < 12 * jobs
 
 
-def test_an_older_large_run_keeps_its_share_among_many_small_ones(fleet, idle):
+def test_a_steady_supply_of_small_runs_does_not_starve_a_large_one(fleet):
     new_run(fleet.db, "large", chunks=100)
-    for ticket in issue_tickets(fleet.db, "m"):
-        claim(fleet.db, "a", "m", ticket.chunk, ticket.epoch)
-    idle.sql(ADD_SMALL_RUNS, 100)
-    tickets = issue_tickets(fleet.db, "m")
-    assert (tickets[0].run, len({ticket.lane for ticket in tickets})) == ("large", 1)
+    queue = issue_tickets(fleet.db, "m")
+    served = []
+    held = []
+    for number in range(16):
+        new_run(fleet.db, f"small-{number}")
+        queue += issue_tickets(fleet.db, "m")
+        write_updates(fleet.db, "a", [update(lease, {job.number: "x" for job in jobs}, []) for lease, jobs, _ in held])
+        ticket = min(queue, key=lambda ticket: ticket.lane)
+        queue.remove(ticket)
+        held = [claim(fleet.db, "a", "m", ticket.chunk, ticket.epoch)]
+        served.append(ticket.run.partition("-")[0])
+    assert min(served.count("large"), served.count("small")) >= 4
 
 
 def test_urgent_chunks_and_high_priorities_go_ahead_of_a_full_window(fleet, idle):
