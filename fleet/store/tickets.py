@@ -171,9 +171,8 @@ def _priorities_of_overtaken_runs(connection: Connection, model: str, runs: list
     unserved = [run for run in runs if run.queued and run.queued == run.under_way]
     if not unserved:
         return set()
-    newest_by_priority = {
-        row.priority: row.id for row in connection.execute(_NEWEST_RUNS_WITH_A_LEASE, {"model": model})
-    }
+    newest_runs = connection.execute(_NEWEST_RUNS_WITH_A_LEASE, {"model": model})
+    newest_by_priority = {run.priority: run.id for run in newest_runs}
     return {run.priority for run in unserved if run.id < newest_by_priority.get(run.priority, 0)}
 
 
