@@ -1,7 +1,8 @@
 """Reading the jobs of a leased chunk. A job that cannot be read is no reason to give up on the others."""
 
-import json
 import logging
+
+from pydantic_core import from_json
 
 from engine.errors import RequestError
 from engine.results import Snapshot
@@ -56,8 +57,8 @@ def read_custom_id(db: Database, run_id: int, number: int) -> str:
 def _load_custom_id(custom_id_json: str | None, number: int) -> str:
     """A worker needs the id only for streams and logs, where the job's number can stand in for it."""
     try:
-        return str(json.loads(custom_id_json or ""))
-    except (ValueError, RecursionError):
+        return str(from_json(custom_id_json or ""))
+    except ValueError:
         return str(number)
 
 

@@ -39,7 +39,7 @@ def test_two_hosts_are_one_worker_and_lose_nothing_when_a_stage_dies(idle, tiny,
     for process in tree:
         process.terminate()
     assert [host.wait(60) for host in hosts] == [0, 0]
-    assert idle.sql("SELECT state, crashes, losses FROM chunks") == [("pending", 0, 0)]
+    assert idle.sql("SELECT worker, crashes, losses FROM chunks") == [(None, 0, 0)]
     [(snapshot,)] = idle.sql("SELECT snapshot FROM snapshots")
     assert len(load_snapshot(snapshot).token_ids[0]) >= tokens
     assert psutil.wait_procs(tree, timeout=30)[1] == []

@@ -7,12 +7,12 @@ failure. So an outage or a full disk fails no job. Snapshots are treated as resu
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engine.errors import RequestError
-from engine.results import Result, Snapshot
+from engine.results import Result, Snapshot, TokenLogprob
 from fleet.store.database import Database
 from fleet.store.leases import ControlMessage, LeaseUpdate, write_updates
 from fleet.store.payload import Payload
@@ -67,7 +67,9 @@ class ChunkWriter:
         if self._is_unreachable:
             self._write_without_entries(chunks)
         updates = _pending_updates(chunks)
-        entries = [entry for entry in _entries_of(updates) if (entry.chunk, entry.job.number) not in self._retries]
+        entries = _entries_of(updates)
+        if self._retries:
+            entries = [entry for entry in entries if (entry.chunk, entry.job.number) not in self._retries]
         entries.sort(key=lambda entry: _weight(entry.job.result))
         try:
             payload, entries = self._encode(entries)
@@ -181,7 +183,14 @@ def _entries_of(updates: dict[HeldChunk, LeaseUpdate]) -> list[_Entry]:
 def _weight(result: Result) -> int:
     """About how many tokens and log-probabilities a result has, which can be told without encoding it."""
     weight = result.usage.total_tokens
-    for logprobs in (result.prompt_logprobs, *[choice.logprobs for choice in result.choices]):
-        if logprobs and logprobs[-1]:
-            weight += len(logprobs) * (1 + len(logprobs[-1].top_logprobs))
+    if result.prompt_logprobs:
+        weight += _count_alternatives(result.prompt_logprobs)
+    for choice in result.choices:
+        if choice.logprobs:
+            weight += _count_alternatives(choice.logprobs)
     return weight
+
+
+def _count_alternatives(logprobs: Sequence[TokenLogprob | None]) -> int:
+    last = logprobs[-1]
+    return len(logprobs) * len(last.top_logprobs) if last else 0
