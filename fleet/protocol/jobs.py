@@ -1,6 +1,7 @@
 """A job and its request, and the JSON in which requests and snapshots are stored."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NotRequired, Self, TypedDict
 
 from orjson import Fragment
@@ -15,6 +16,7 @@ from fleet.protocol.json_text import to_fragment, to_json, to_json_with_fragment
 CHUNK_JOBS = 64
 """The most jobs in a chunk, which is the group of jobs that travels as one Celery task."""
 
+_LONGEST_CACHED_OPTIONS = 4096
 _KEY_OF_PROMPT_TYPE: dict[type, str] = {Chat: "messages", Turns: "turns", Continuation: "continuation"}
 
 
@@ -58,7 +60,7 @@ class Request:
         idle_s = stored.get("idle_s")
         return cls(
             prompt=load_prompt(stored),
-            options=Options.model_validate(stored["options"]),
+            options=_load_options(stored["options"]),
             stream=stored["stream"],
             choices=_lists_to_tuples(stored.get("choices")),
             idle_s=None if idle_s is None else float(idle_s),
@@ -150,6 +152,19 @@ def _common_fields(prompt: Prompt, options_json: str, stream: bool, warnings: tu
     if warnings:
         fields["warnings"] = warnings
     return fields
+
+
+def _load_options(fields: dict[str, Any]) -> Options:
+    """Most of a run's jobs have the same options, so those are validated once."""
+    options_json = to_json(fields)
+    if len(options_json) > _LONGEST_CACHED_OPTIONS:
+        return Options.model_validate(fields)
+    return _parse_options(options_json)
+
+
+@lru_cache(maxsize=64)
+def _parse_options(options_json: str) -> Options:
+    return Options.model_validate(from_json(options_json))
 
 
 def _load_continuation(fields: dict[str, Any]) -> Continuation:

@@ -125,6 +125,10 @@ class Lease:
     created_at: datetime | None = None
     """When the chunk was created."""
 
+    def __hash__(self) -> int:
+        """A lease is looked up for each result, and hashing all its fields would be slow."""
+        return self.chunk
+
 
 @dataclass(frozen=True, slots=True)
 class ControlMessage:
@@ -265,7 +269,7 @@ def write_updates(
         with db.transaction(stall_s=stall_s) as connection:
             reserved = _fence(connection, _RESERVE_CHUNKS, worker, updates)
             updates = [update for update in updates if update.lease in reserved]
-            payload.insert(connection, worker, [update.lease.chunk for update in updates])
+            payload.insert(connection, worker, [update.lease for update in updates])
             _add_worker_time(connection, worker, updates)
             locked = _fence(connection, _LOCK_CHUNKS, worker, updates)
             if len(locked) < len(reserved):  # A run has been deleted meanwhile.
@@ -282,9 +286,9 @@ def _encode(db: Database, updates: list[LeaseUpdate]) -> Payload:
     for update in updates:
         lease = update.lease
         for job in update.job_results():
-            payload.add_result(lease.chunk, job)
+            payload.add_result(lease, job)
         for number, (snapshot, partial) in update.snapshots.items():
-            payload.add_snapshot(lease.chunk, JobResult(lease.run_id, number, lease.round, partial), snapshot)
+            payload.add_snapshot(lease, JobResult(lease.run_id, number, lease.round, partial), snapshot)
     return payload
 
 

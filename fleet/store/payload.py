@@ -1,7 +1,7 @@
 """The results and snapshots of one write by a worker. They are encoded before its transaction begins."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from sqlalchemy import Connection, text
 
@@ -27,7 +27,7 @@ _SAVE_SNAPSHOT = text("""
 
 
 class Payload:
-    """JSON that is ready to be inserted, by the id of its chunk. `jobs` has every result that may be added.
+    """JSON that is ready to be inserted, by its lease. `jobs` has every result that may be added.
 
     The methods that add raise RequestError for a job that is too large, or that JSON cannot hold.
     """
@@ -36,14 +36,14 @@ class Payload:
         self.size = 0
         """The bytes of all the JSON."""
         self._earlier = EarlierResults(db.rows, jobs)
-        self._results: defaultdict[int, list[EncodedResult]] = defaultdict(list)
-        self._snapshots: defaultdict[int, list[dict[str, object]]] = defaultdict(list)
+        self._results: defaultdict[Hashable, list[EncodedResult]] = defaultdict(list)
+        self._snapshots: defaultdict[Hashable, list[dict[str, object]]] = defaultdict(list)
 
     @property
     def is_full(self) -> bool:
         return self.size >= WRITE_BYTES
 
-    def add_result(self, chunk: int, job: JobResult) -> None:
+    def add_result(self, lease: Hashable, job: JobResult) -> None:
         earlier_json = self._earlier.json_of(job)
         try:
             encoded = encode_result(job, earlier_json)
@@ -55,9 +55,9 @@ class Payload:
         if not is_bare_failure:
             _check_size(size)
         self.size += size
-        self._results[chunk].append(encoded)
+        self._results[lease].append(encoded)
 
-    def add_snapshot(self, chunk: int, partial: JobResult, snapshot: Snapshot) -> None:
+    def add_snapshot(self, lease: Hashable, partial: JobResult, snapshot: Snapshot) -> None:
         """`partial` is the result to use if the job never goes on."""
         try:
             snapshot_json = to_json(snapshot)
@@ -68,12 +68,12 @@ class Payload:
         _check_size(max(sizes))
         self.size += sum(sizes)
         row = {"run": partial.run_id, "number": partial.number, "snapshot": snapshot_json, "partial": partial_json}
-        self._snapshots[chunk].append(row)
+        self._snapshots[lease].append(row)
 
-    def insert(self, connection: Connection, worker: str, chunks: list[int]) -> None:
-        """Insert what belongs to these chunks."""
-        insert_encoded_results(connection, worker, [result for chunk in chunks for result in self._results[chunk]])
-        snapshots = [row for chunk in chunks for row in self._snapshots[chunk]]
+    def insert(self, connection: Connection, worker: str, leases: Sequence[Hashable]) -> None:
+        """Insert what belongs to these leases. A worker may also have a lost lease on the same chunk."""
+        insert_encoded_results(connection, worker, [result for lease in leases for result in self._results[lease]])
+        snapshots = [row for lease in leases for row in self._snapshots[lease]]
         if snapshots:
             connection.execute(_SAVE_SNAPSHOT, snapshots)
 

@@ -136,9 +136,9 @@ class ChunkWriter:
             chunk, job, snapshot = entry
             try:
                 if snapshot is None:
-                    payload.add_result(chunk.lease.chunk, job)
+                    payload.add_result(chunk.lease, job)
                 else:
-                    payload.add_snapshot(chunk.lease.chunk, job, snapshot)
+                    payload.add_snapshot(chunk.lease, job, snapshot)
             except RequestError as error:
                 entry.give_up(RequestError(error.message, error.code))
             else:

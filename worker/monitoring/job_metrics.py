@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -31,6 +32,7 @@ class JobMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self._jobs = Counter("tokenmill_jobs", "The results that were stored.", ["status"], registry=self.registry)
+        self._jobs_with_status = cache(self._jobs.labels)
         self._queue_wait = self._histogram(
             "queue_wait_seconds", "The time from a job's enqueue until a worker takes it.", _QUEUE_WAIT_BUCKETS_S
         )
@@ -49,7 +51,7 @@ class JobMetrics:
 
     def record(self, result: Result, times: JobTimes) -> None:
         """Count a stored result. Its length and its latencies count only if the job generated a token."""
-        self._jobs.labels(result.status).inc()
+        self._jobs_with_status(result.status).inc()
         self._queue_wait.observe(times.queued_s)
         prefill_s = result.usage.time_to_first_token_s
         if prefill_s is None or not times.ended_at:

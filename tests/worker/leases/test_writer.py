@@ -164,3 +164,12 @@ def test_no_job_is_dropped_or_doubled_when_a_write_is_repeated_with_more_in_it(f
     write_updates(fleet.db, "a", [LeaseUpdate(lease, {}, [1, 2, 3], [[4]])])
     write_updates(fleet.db, "a", [update(lease, {1: "x"}, [2], returned=[[3, 4]])])
     assert idle.sql(CHUNKS) == [("leased", [2]), ("pending", [4]), ("pending", [3])]
+
+
+def test_a_lost_leases_results_are_not_stored_under_the_same_workers_new_lease(fleet, idle):
+    new_run(fleet.db)
+    lost, _ = take(fleet.db)
+    idle.sql("UPDATE chunks SET state = 'pending'")
+    held, _ = take(fleet.db)
+    write_updates(fleet.db, "a", [update(lost, {1: "late"}, [2]), update(held, {2: "x"}, [1])])
+    assert idle.sql(STORED) == [(2,)]
