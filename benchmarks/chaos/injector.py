@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -30,6 +31,7 @@ _ROWS_OF_POISONED_RUN = (4, 8, 8, 12, 40)
 """Most are small, because the jobs in a killer's chunk end up with a worker each, which would leave none to hit."""
 _DOOMED_ROWS = 200
 _LONGEST_WAIT_S = 300
+_POLL_S = 0.2
 _STALLED_ENQUEUES = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
 
 
@@ -122,15 +124,22 @@ class Injector:
     def _kill_producer(self, kind: str, rng: random.Random) -> None:
         """Kill `producer enqueue` while it is copying rows into Postgres. No worker serves the model of its run."""
         with self._producer_lock:
-            name = f"doomed-{len(self.faults)}"
-            doomed_rows = rows.make_rows(rng, name, _DOOMED_ROWS, 1, rows.STALLS_ENQUEUE)
-            file = self._box.write(doomed_rows, "doomed.jsonl")
-            producer = self._box.start_logged("producer", "enqueue", file, "-m", "another", "--name", name)
-            until(lambda: producer.poll() is not None or acknowledged(lambda: self._db.rows(_STALLED_ENQUEUES)))
-            jobs_in_progress = _DOOMED_ROWS if producer.poll() is None else 0
-            self._record(Fault(kind, time.monotonic(), jobs_in_progress, run=name))
+            producer = until(partial(self._start_stalled_producer, rng), _LONGEST_WAIT_S)
+            assert producer, "`until` returns only a true value."
+            self._record(Fault(kind, time.monotonic(), _DOOMED_ROWS))
             producer.kill()
             producer.wait()
+
+    def _start_stalled_producer(self, rng: random.Random) -> subprocess.Popen[str] | None:
+        """It returns None if the producer has ended before it was seen to stall, as when a server is away."""
+        name = f"doomed-{rng.getrandbits(32)}"
+        file = self._box.write(rows.make_rows(rng, name, _DOOMED_ROWS, 1, rows.STALLS_ENQUEUE), "doomed.jsonl")
+        producer = self._box.start_logged("producer", "enqueue", file, "-m", "another", "--name", name)
+        while producer.poll() is None:
+            if acknowledged(lambda: self._db.rows(_STALLED_ENQUEUES)):
+                return producer
+            time.sleep(_POLL_S)
+        return None
 
     def _harm_server(self, server_fault: ServerFault, kind: str, rng: random.Random) -> None:
         with self._server_lock:
