@@ -1,5 +1,7 @@
 """Tickets, leases and the writes under them, and how runs are stopped, on the real store."""
 
+from contextlib import closing
+
 import pytest
 
 from benchmarks.sandbox import until
@@ -10,6 +12,7 @@ from fleet.protocol.results import failed_result
 from fleet.store.cancelling import cancel_job
 from fleet.store.closing import close_runs, halt_failing
 from fleet.store.control import change_state, delete_run
+from fleet.store.database import Database
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
 from fleet.store.leases import LeaseUpdate, claim, write_updates
@@ -194,3 +197,15 @@ def test_a_run_halts_if_nearly_all_its_first_jobs_fail_and_only_once(fleet, fail
     change_state(fleet.db, run, "active")
     halt_failing(fleet.db, [run.id])
     assert not read_progress(fleet.db, run).halted
+
+
+def test_a_process_that_has_just_lost_postgres_takes_back_no_lease(fleet, idle):
+    new_run(fleet.db)
+    take(fleet.db)
+    lapse(idle)
+    with closing(Database(f"{fleet.db.url}&application_name=cut-off")) as db:
+        assert issue_tickets(db, "m") == []
+        idle.sql("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE application_name = 'cut-off'")
+        assert issue_tickets(db, "m", tickets_in_redis=[]) == []
+    with closing(Database(fleet.db.url)) as db:
+        assert len(issue_tickets(db, "m", tickets_in_redis=[])) == 1
