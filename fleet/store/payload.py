@@ -44,6 +44,8 @@ class Payload:
         return self.size >= WRITE_BYTES
 
     def add_result(self, lease: Hashable, job: JobResult) -> None:
+        # No other thread can run while a text is encoded, so one that is too long by itself is not even tried.
+        _check_size(sum([len(choice.text) for choice in job.result.choices]))
         earlier_json = self._earlier.json_of(job)
         try:
             encoded = encode_result(job, earlier_json)
@@ -87,7 +89,7 @@ def _byte_count(json: str) -> int:
 def _check_size(size: int) -> None:
     if size > MAX_RESULT_BYTES:
         raise RequestError(
-            f"the result has {size:,} bytes, and the limit is {MAX_RESULT_BYTES:,};"
+            f"the result has at least {size:,} bytes, and the limit is {MAX_RESULT_BYTES:,};"
             " lower n, max_tokens or top_logprobs",
             "result_too_large",
         )
