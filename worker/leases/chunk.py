@@ -6,7 +6,6 @@ A job is known here by its number, which is its place in the run. The backend kn
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,14 +15,15 @@ from engine.errors import EngineError, RequestError
 from engine.results import Delta, Result, Snapshot, Suspended
 from fleet.protocol.jobs import Job, UnrunnableJob
 from fleet.protocol.results import failed_result, for_storage, stopped_result
-from fleet.store.leases import ControlMessage, Lease, LeaseUpdate
-from fleet.streams.frames import JobStream
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.leases import ControlMessage, Lease
 from fleet.streams.publisher import Publisher
-from fleet.wording import plural
 from worker.backends.base import Backend, Event
 from worker.leases import poison_jobs
+from worker.leases.chunk_report import ChunkReport
+from worker.leases.outbox import Outbox, SavedTokens
 from worker.leases.setup_record import describe_setup
-from worker.monitoring.job_metrics import JobMetrics, JobTimes
+from worker.monitoring.job_metrics import JobMetrics
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ class HeldChunk:
     """The state of each job in a chunk, which three threads share.
 
     A thread of the chunk's own submits the jobs, the backend's thread reports their events, and the lease manager's
-    thread stores what has ended. Until it is stored, a job is in exactly one of `_unfinished`, `_results` and
-    `_to_hand_back`. `may_fail_poison` says whether a crash of the backend can be trusted to be a job's fault.
+    thread stores what has ended. Until it is stored, a job is either in `_unfinished` or has ended in `_outbox`.
+    `may_fail_poison` says whether a crash of the backend can be trusted to be a job's fault.
     """
 
     def __init__(
@@ -55,33 +55,19 @@ class HeldChunk:
         self._jobs = {job.number: job for job in jobs if isinstance(job, Job)}
         self._job_count = len(jobs)
         self._may_fail_poison = may_fail_poison
-        self._publisher = publisher
-        self._job_metrics = job_metrics
+        self._report = ChunkReport(lease, jobs, publisher, job_metrics)
         self._setup = describe_setup(backend.info)
-        self._times = {job.number: JobTimes(lease.waited_s) for job in jobs}
-        self._streams = {
-            job.number: JobStream(lease.run, job.custom_id, job.number, lease.attempt, _forces_job_channel(job))
-            for job in jobs
-        }
 
         self._lock = threading.RLock()
         # The value is the job's id in the backend, or None until the job is submitted.
         self._unfinished: dict[int, int | None] = {job.number: None for job in jobs}
-        self._results: dict[int, Result] = {}
-        # The value is the job's snapshot and its partial result, or None if there are no tokens to save.
-        self._to_hand_back: dict[int, tuple[Snapshot, Result] | None] = {}
-        # These are the snapshots and partial results of unfinished jobs, until they are stored.
-        self._checkpoints: dict[int, tuple[Snapshot, Result]] = {}
-        self._last_checkpoint: tuple[Snapshot, Result] | None = None
+        self._outbox = Outbox()
+        self._last_checkpoint: SavedTokens | None = None
         self._is_checkpointing = False
         self._preparing: int | None = None
         self._abandoned: set[int] = set()
         self._stop_reasons: dict[int, StopReason] = {}
         self._was_in_crash = False
-        self._unstored_worker_s = 0.0
-        self._stored_statuses: Counter[str] = Counter()
-        self._stored_tokens = 0
-        self._has_postponed_results = False
         for job in jobs:
             if isinstance(job, UnrunnableJob):
                 self._fail(job.number, job.error)
@@ -93,12 +79,12 @@ class HeldChunk:
 
     @property
     def needs_write_now(self) -> bool:
-        """Whether there are jobs to hand back, tokens to save or results that did not fit, or the last job has ended.
+        """Whether the outbox has something urgent, or the last job has ended.
 
         Other results wait for the lease's next renewal, which stores them at no extra cost.
         """
-        has_just_finished = bool(self._results) and not self._unfinished
-        return has_just_finished or self._has_postponed_results or bool(self._to_hand_back or self._checkpoints)
+        has_just_finished = bool(self._outbox.results) and not self._unfinished
+        return has_just_finished or self._outbox.is_urgent
 
     @property
     def is_stopping(self) -> bool:
@@ -112,11 +98,11 @@ class HeldChunk:
 
     @property
     def unstored_job_count(self) -> int:
-        return len(self._unfinished) + len(self._results) + len(self._to_hand_back)
+        return len(self._unfinished) + len(self._outbox.results) + len(self._outbox.to_hand_back)
 
     def add_worker_time(self, seconds: float) -> None:
         """Count some of the worker's time towards this chunk's run, for the usage report."""
-        self._unstored_worker_s += seconds
+        self._outbox.worker_s += seconds
 
     def submit(self) -> None:
         """Start each job that is not in the backend. A job that the backend refuses fails alone."""
@@ -208,59 +194,42 @@ class HeldChunk:
                 for number in list(self._unfinished):
                     self._fail(number, RequestError(message, "engine_crash"))
             for number in list(self._unfinished):
-                self._hand_back(number)
+                self._hand_back(number, self._last_checkpoint)
 
     def pending_update(self) -> LeaseUpdate:
         """All that is not stored yet. The chunk keeps it until `mark_stored`, so a failed write can be repeated."""
         with self._lock:
             requeue = self._plan_requeue()
-            snapshots = {number: saved for number, saved in self._to_hand_back.items() if saved}
             return LeaseUpdate(
                 self.lease,
-                results=dict(self._results),
+                results=dict(self._outbox.results),
                 kept=list(self._unfinished),
-                returned=requeue.chunks if self._to_hand_back else [],
-                snapshots=self._checkpoints | snapshots,
+                returned=requeue.chunks if self._outbox.to_hand_back else [],
+                snapshots=self._outbox.snapshots,
                 crashes=requeue.crashes,
                 open_tokens=sum(self.backend.completion_tokens(job_id) for job_id in self._submitted_job_ids()),
-                seconds=self._unstored_worker_s,
+                seconds=self._outbox.worker_s,
                 setup=self._setup,
             )
 
     def mark_stored(self, update: LeaseUpdate) -> None:
         """Forget what Postgres has committed. Only now are the results announced on the streams and counted."""
         with self._lock:
-            self._unstored_worker_s -= update.seconds
+            self._outbox.remove_stored(update)
             for number, result in update.results.items():
-                del self._results[number]
-                self._stored_statuses[result.status] += 1
-                self._stored_tokens += result.usage.completion_tokens
-                self._publisher.add(self._streams[number], result)
-                self._job_metrics.record(result, self._times[number])
-                if result.error:
-                    # The error's message may quote the prompt, so only its code is logged.
-                    message = "A job failed with the error code %s. Its result has the full message."
-                    log.warning(message, result.error.code, extra=self._log_fields(number))
-            for numbers in update.returned:
-                for number in numbers:
-                    del self._to_hand_back[number]
-            for number, saved in update.snapshots.items():
-                if self._checkpoints.get(number) is saved:
-                    del self._checkpoints[number]
-            self._has_postponed_results = not self._results.keys().isdisjoint(update.kept)
+                self._report.add_stored_result(number, result)
 
     def replace_result(self, number: int, error: RequestError) -> None:
         """Fail a job whose result cannot be stored."""
         with self._lock:
-            self._results[number] = self.failure(error)
+            self._outbox.results[number] = self.failure(error)
 
     def drop_snapshot(self, number: int, error: RequestError) -> None:
         """A job whose snapshot cannot be stored only loses those tokens."""
         with self._lock:
-            self._checkpoints.pop(number, None)
-            if number in self._to_hand_back:
-                self._to_hand_back[number] = None
-        log.warning("A job's tokens so far could not be saved (%s).", error.code, extra=self._log_fields(number))
+            self._outbox.drop_snapshot(number)
+        fields = self._report.log_fields(number)
+        log.warning("A job's tokens so far could not be saved (%s).", error.code, extra=fields)
 
     def failure(self, error: RequestError) -> Result:
         """The result of a job of this chunk that fails without output."""
@@ -268,11 +237,7 @@ class HeldChunk:
 
     def summary(self) -> str:
         """What became of the jobs, such as "60 succeeded, 4 handed back; 900 tokens"."""
-        counts = [f"{count} {status}" for status, count in self._stored_statuses.items()]
-        handed_back = self._job_count - self._stored_statuses.total()
-        if handed_back:
-            counts.append(f"{handed_back} handed back")
-        return f"{', '.join(counts)}; {plural(self._stored_tokens, 'token')}"
+        return self._report.summary()
 
     def _start(self, job: Job) -> int:
         request = job.request
@@ -282,7 +247,7 @@ class HeldChunk:
         has_same_weights = request.kept_from in (None, self.backend.info.revision)
         choices = request.choices if has_same_weights else None
         listener = partial(self._on_event, job.number)
-        times = self._times[job.number]
+        times = self._report.times[job.number]
         times.submit_began_at = time.monotonic()
         job_id = self.backend.start(
             request.prompt, options, listener, resume=job.snapshot, urgent=self.lease.urgent, choices=choices
@@ -302,11 +267,8 @@ class HeldChunk:
     def _on_event(self, number: int, event: Event) -> None:
         """The listener of every job. It runs on the backend's thread for each token, so it must be quick."""
         if isinstance(event, Delta):
-            times = self._times[number]
-            if not times.first_text_at:
-                times.first_text_at = time.monotonic()
-            if number in self._unfinished and not self.released.is_set():
-                self._publisher.add(self._streams[number], event)
+            is_held = number in self._unfinished and not self.released.is_set()
+            self._report.add_delta(number, event, is_held)
         elif isinstance(event, EngineError):
             self._was_in_crash = True
             self.handle_backend_failure()
@@ -317,7 +279,7 @@ class HeldChunk:
                 self._fail_unexpectedly(number, error)
 
     def _on_job_end(self, number: int, event: Result | Suspended) -> None:
-        self._times[number].ended_at = time.monotonic()
+        self._report.times[number].ended_at = time.monotonic()
         backend_result = event.partial if isinstance(event, Suspended) else event
         request = self._jobs[number].request
         result = for_storage(backend_result, self.lease.attempt, request.prompt, request.warnings)
@@ -327,17 +289,15 @@ class HeldChunk:
             if isinstance(event, Suspended) and self._is_checkpointing and number not in self._stop_reasons:
                 self._keep_checkpoint(number, event.snapshot, result)
                 return
-            del self._unfinished[number]
-            self._checkpoints.pop(number, None)
             # The lease manager suspends unstarted jobs directly in the backend, so those have no reason here.
             reason = self._stop_reasons.get(number, "suspended")
             if isinstance(event, Suspended) and reason == "suspended":
                 has_tokens = result.usage.completion_tokens > 0
-                self._to_hand_back[number] = (event.snapshot, result) if has_tokens else None
+                self._hand_back(number, (event.snapshot, result) if has_tokens else None)
             elif result.status == "cancelled":
-                self._results[number] = stopped_result(result, reason)
+                self._end(number, stopped_result(result, reason))
             else:
-                self._results[number] = result
+                self._end(number, result)
 
     def _keep_checkpoint(self, number: int, snapshot: Snapshot, partial_result: Result) -> None:
         self._is_checkpointing = False
@@ -345,29 +305,27 @@ class HeldChunk:
         job = self._jobs[number]
         if _saved_tokens(snapshot) > _saved_tokens(job.snapshot):  # A beam search starts over, and may have fewer.
             self._last_checkpoint = (snapshot, partial_result)
-            self._checkpoints[number] = self._last_checkpoint
+            self._outbox.checkpoints[number] = self._last_checkpoint
             self._jobs[number] = replace(job, snapshot=snapshot)
 
-    def _hand_back(self, number: int) -> None:
+    def _hand_back(self, number: int, saved: SavedTokens | None) -> None:
         del self._unfinished[number]
-        self._checkpoints.pop(number, None)
-        self._to_hand_back[number] = self._last_checkpoint
+        self._outbox.hand_back(number, saved)
 
     def _withdraw(self, number: int) -> None:
         """Hand back a job that is not in the backend, or end it if it has been cancelled or has expired."""
         reason = self._stop_reasons.get(number, "suspended")
         if reason == "suspended":
-            self._hand_back(number)
+            self._hand_back(number, self._last_checkpoint)
         else:
             self._end(number, stopped_result(Result(status="cancelled", attempt=self.lease.attempt), reason))
 
     def _end(self, number: int, result: Result) -> None:
         del self._unfinished[number]
-        self._checkpoints.pop(number, None)
-        self._results[number] = result
+        self._outbox.add_result(number, result)
 
     def _fail_unexpectedly(self, number: int, error: BaseException) -> None:
-        log.error("A job has failed with an unexpected error.", exc_info=error, extra=self._log_fields(number))
+        log.error("A job has failed with an unexpected error.", exc_info=error, extra=self._report.log_fields(number))
         self._fail(number, RequestError(f"{error!r:.500}", "internal_error"))
 
     def _fail(self, number: int, error: RequestError) -> None:
@@ -386,21 +344,13 @@ class HeldChunk:
             self.backend.cancel(job_id)
 
     def _plan_requeue(self) -> poison_jobs.Requeue:
-        numbers = list(self._to_hand_back)
+        numbers = list(self._outbox.to_hand_back)
         if self._was_in_crash:
             return poison_jobs.requeue_after_crash(self.lease.crashes, numbers)
         return poison_jobs.Requeue([numbers], self.lease.crashes)
 
     def _submitted_job_ids(self) -> list[int]:
         return [job_id for job_id in self._unfinished.values() if job_id is not None]
-
-    def _log_fields(self, number: int) -> dict[str, object]:
-        return {"run": self.lease.run, "job": self._streams[number].custom_id}
-
-
-def _forces_job_channel(job: Job | UnrunnableJob) -> bool:
-    """A request that cannot be read may have asked for it, as a session's step does."""
-    return isinstance(job, UnrunnableJob) or job.request.stream
 
 
 def _saved_tokens(snapshot: Snapshot | None) -> int:

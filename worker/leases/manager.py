@@ -4,24 +4,25 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import partial
 
 from fleet.errors import UnavailableError
 from fleet.protocol.jobs import CHUNK_JOBS, Job
-from fleet.store import closing, leases, run_weights
+from fleet.store import leases, run_weights
 from fleet.store.chunk_jobs import read_jobs
 from fleet.store.database import Database
-from fleet.store.runs import progress_of_runs
+from fleet.store.lease_update import LeaseUpdate
 from fleet.store.workers import Worker
 from fleet.streams.publisher import Publisher
 from worker.backends.base import Backend
 from worker.backends.supervisor import Supervisor
 from worker.leases import poison_jobs
 from worker.leases.chunk import HeldChunk
+from worker.leases.holdings import Holdings
 from worker.leases.isolation import Checkpointer, Isolation
 from worker.leases.preparation import Preparations
+from worker.leases.run_closer import RunCloser
 from worker.leases.writer import ChunkWriter
 from worker.monitoring.job_metrics import JobMetrics
 
@@ -36,8 +37,6 @@ _PATIENCE_BEFORE_EVICTING_S = 5.0
 """A chunk that must run alone waits this long for the others to end. They are then handed back with their tokens."""
 _POSTPONEMENT_S = 1.0
 _GRACE_POLL_S = 1.0
-_LONGEST_SILENCE_S = 300
-"""A lease under which nothing could be written for this long is left to lapse, so that another worker can try."""
 
 
 class LeaseManager:
@@ -74,15 +73,11 @@ class LeaseManager:
         self.urgent_ticket_waiting = False
         """The feeder sets this when a ticket waits for which even a full worker makes room, such as a dead worker's."""
         self._lock = threading.Lock()
-        self._chunks: list[HeldChunk] = []  # The oldest is first.
-        # This has every lease, even before its jobs are read. The value is the time of the last write under it.
-        self._leases: dict[leases.Lease, float] = {}
-        self._suspects: set[leases.Lease] = set()
+        self._held = Holdings()
         self._isolation = Isolation(db, worker, supervisor)
         self._preparations = Preparations()
         self._writer = ChunkWriter(db, worker.name, self._after_write)
-        self._released_runs: set[int] = set()
-        self._runs_with_early_failures: set[int] = set()
+        self._run_closer = RunCloser(db, worker.model, publisher)
         self._next_renewal_at = 0.0
         self._backoff_until = 0.0
         self._drain_deadline = math.inf
@@ -116,16 +111,14 @@ class LeaseManager:
 
     @property
     def leases_to_renew(self) -> list[leases.Lease]:
-        """Reading this takes no lock."""
-        silent_since = time.monotonic() - _LONGEST_SILENCE_S
-        return [lease for lease, written_at in self._leases.copy().items() if written_at > silent_since]
+        return self._held.leases_to_renew
 
     def wants_more(self) -> bool:
         """Whether Celery should take another ticket from Redis."""
         backend = self._supervisor.backend
         if self.draining or self.is_paused or backend.failure or time.monotonic() < self._backoff_until:
             return False
-        if self._suspects or self._preparations.are_many_slow:
+        if self._held.suspects or self._preparations.are_many_slow:
             return False
         if backend.wants_more:
             return True
@@ -141,7 +134,7 @@ class LeaseManager:
             self.tickets_taken += 1
             if grant is None:
                 return "The ticket was outdated or was for other weights, so nothing was run."
-            with self._holding(grant.lease):
+            with self._held.holding(grant.lease):
                 return self._run_lease(grant, backend, on_submitted)
         except UnavailableError:
             self._backoff_until = time.monotonic() + _RENEWAL_INTERVAL_S
@@ -149,7 +142,7 @@ class LeaseManager:
 
     def cancel_chunk(self, chunk_id: int) -> None:
         """Cancel a chunk's jobs, because its Celery task was terminated."""
-        for chunk in list(self._chunks):
+        for chunk in self._held.chunks:
             if chunk.lease.chunk == chunk_id:
                 chunk.stop("cancelled")
 
@@ -157,7 +150,7 @@ class LeaseManager:
         """Hand back enough of the newest unstarted jobs that this worker and its peers get equal parts."""
         backend = self._supervisor.backend
         unstarted: list[int] = []
-        for chunk in list(self._chunks):
+        for chunk in self._held.chunks:
             if chunk.backend is backend:
                 unstarted += chunk.job_ids_without_tokens()
         waiting_count = min(len(unstarted), backend.load.waiting)
@@ -175,7 +168,7 @@ class LeaseManager:
         """Take no more chunks, and hand back the jobs that have not started. The running jobs finish."""
         with self._lock:
             self.is_paused = True
-            for chunk in self._chunks:
+            for chunk in self._held.chunks:
                 for job_id in chunk.job_ids_without_tokens():
                     chunk.backend.suspend(job_id, only_unstarted=True)
 
@@ -184,13 +177,13 @@ class LeaseManager:
         self._supervisor.stop_restarting()
         with self._lock:
             self._drain_deadline = min(self._drain_deadline, time.monotonic() + self._grace_s)
-            for chunk in self._chunks:
+            for chunk in self._held.chunks:
                 chunk.stop("suspended")
 
     def tick(self) -> None:
         """Store the chunks that have ended, and renew the leases when due. If a write fails, the next tick retries."""
         now = time.monotonic()
-        chunks = list(self._chunks)
+        chunks = self._held.chunks
         self._account_for_time(chunks, now)
         for chunk in chunks:
             if chunk.backend.failure:
@@ -201,18 +194,11 @@ class LeaseManager:
         self._writer.write(to_write)
         if is_renewal_due:
             self._next_renewal_at = now + _RENEWAL_INTERVAL_S
-        if self._runs_with_early_failures:
-            closing.halt_failing(self._db, list(self._runs_with_early_failures))
-            self._runs_with_early_failures.clear()
-        if self._released_runs:
-            self.close_finished_runs(self._released_runs)
-            self._released_runs.clear()
+        self._run_closer.check_noted_runs()
 
     def close_finished_runs(self, run_ids: Collection[int] | None = None) -> None:
         """Mark these runs, or all the model's, as finished if they have no work left. Announce it on their streams."""
-        finished = closing.close_runs(self._db, self._worker.model, run_ids)
-        for progress in progress_of_runs(self._db, finished):
-            self._publisher.add_run_end(progress)
+        self._run_closer.close(run_ids)
 
     def _claim(self, chunk_id: int, epoch: int) -> leases.Grant | None:
         weights = self._current_weights()
@@ -226,17 +212,6 @@ class LeaseManager:
             self._backoff_until = time.monotonic() + _RENEWAL_INTERVAL_S  # Leave the next ticket to another worker.
             return None
         return claim()
-
-    @contextmanager
-    def _holding(self, lease: leases.Lease) -> Iterator[None]:
-        """Have the lease renewed within the block. If an error ends the block, the lease lapses."""
-        self._release_chunk_with_id(lease.chunk)  # The claim shows that any earlier lease on the chunk is lost.
-        self._leases[lease] = time.monotonic()
-        try:
-            yield
-        finally:
-            del self._leases[lease]
-            self._suspects.discard(lease)
 
     def _run_lease(self, grant: leases.Grant, backend: Backend, on_submitted: Callable[[], None]) -> str:
         if poison_jobs.must_run_alone(grant.lease.crashes, grant.lease.losses):
@@ -262,7 +237,7 @@ class LeaseManager:
             time.sleep(_POSTPONEMENT_S)
             self._isolation.hand_back(grant)
             return "The chunk was handed back, so that other jobs can first show whether the engine works."
-        self._suspects.add(lease)
+        self._held.suspects.add(lease)
         if not self._wait_until_alone():
             self._isolation.hand_back(grant)
             return "The chunk was handed back, because the worker is stopping or changing its weights."
@@ -282,7 +257,7 @@ class LeaseManager:
     ) -> str:
         chunk.apply_control(control)
         with self._lock:
-            self._chunks.append(chunk)
+            self._held.add(chunk)
             if self.draining or self.is_paused:
                 chunk.stop("suspended")
         try:
@@ -294,7 +269,7 @@ class LeaseManager:
                 if checkpointer:
                     checkpointer.tick(self.is_paused)
         finally:
-            self._release(chunk)
+            self._held.release(chunk)
         self._on_chunk_end(chunk.lease.run, chunk.jobs)
         summary = chunk.summary()
         log.debug("Chunk %d has ended: %s.", chunk.lease.chunk, summary, extra={"run": chunk.lease.run})
@@ -307,10 +282,10 @@ class LeaseManager:
         """
         evict_at = time.monotonic() + _PATIENCE_BEFORE_EVICTING_S
         while not self.draining and not self.is_paused:
-            if not self._chunks:
+            if not self._held.chunks:
                 return True
             if time.monotonic() >= evict_at:
-                for chunk in list(self._chunks):
+                for chunk in self._held.chunks:
                     chunk.stop("suspended")
             time.sleep(_RUN_ALONE_POLL_S)
         return False
@@ -318,7 +293,7 @@ class LeaseManager:
     def _account_for_time(self, chunks: list[HeldChunk], now: float) -> None:
         """Note whether the worker is busy, and divide the time since the last tick among the chunks by their jobs."""
         backend = self._supervisor.backend
-        if self._leases or backend.failure or backend.reloading:
+        if self._held.has_leases or backend.failure or backend.reloading:
             self._last_busy_at = now
         elapsed_s = now - self._last_tick_at
         self._last_tick_at = now
@@ -326,50 +301,18 @@ class LeaseManager:
         for chunk in chunks:
             chunk.add_worker_time(elapsed_s * chunk.unstored_job_count / job_count)
 
-    def _after_write(self, chunk: HeldChunk, update: leases.LeaseUpdate, control: leases.ControlMessage | None) -> None:
+    def _after_write(self, chunk: HeldChunk, update: LeaseUpdate, control: leases.ControlMessage | None) -> None:
         """Release a chunk that is done, or whose lease is lost, in which case there is no `control`."""
         if control is None:
-            _log_lost_lease(chunk.lease)
-        else:
-            chunk.mark_stored(update)
-            chunk.apply_control(control)
-            self._note_results(update)
-            with self._lock:
-                if not chunk.released.is_set():
-                    self._leases[chunk.lease] = time.monotonic()
-        if control is None or not update.kept:
-            self._release(chunk)
-            self._released_runs.add(chunk.lease.run_id)
-
-    def _note_results(self, update: leases.LeaseUpdate) -> None:
-        """Tell the supervisor of successes. Note failures among a run's first jobs, too many of which halt the run."""
-        for number, result in update.results.items():
-            if result.status == "succeeded":
-                self._supervisor.note_success()
-            elif result.status == "failed" and number <= closing.WATCHED_JOBS:
-                self._runs_with_early_failures.add(update.lease.run_id)
-
-    def _release_chunk_with_id(self, chunk_id: int) -> None:
-        for chunk in list(self._chunks):
-            if chunk.lease.chunk == chunk_id:
-                _log_lost_lease(chunk.lease)
-                self._release(chunk)
-
-    def _release(self, chunk: HeldChunk) -> None:
-        """Let the chunk's Celery task return, and remove its remaining jobs from the backend."""
-        with self._lock:
-            if chunk.released.is_set():
-                return
-            self._chunks.remove(chunk)
-            self._suspects.discard(chunk.lease)
-            chunk.released.set()
-        chunk.stop("suspended")
-
-
-def _log_lost_lease(lease: leases.Lease) -> None:
-    log.warning(
-        "This worker lost its lease on chunk %d, because the lease expired or the run was deleted."
-        " It drops the chunk's unfinished jobs. If the run still needs them, they are queued again.",
-        lease.chunk,
-        extra={"run": lease.run},
-    )
+            self._held.release_lost(chunk)
+            self._run_closer.note_release(chunk.lease.run_id)
+            return
+        chunk.mark_stored(update)
+        chunk.apply_control(control)
+        if any(result.status == "succeeded" for result in update.results.values()):
+            self._supervisor.note_success()
+        self._run_closer.note_results(update)
+        self._held.note_write(chunk)
+        if not update.kept:
+            self._held.release(chunk)
+            self._run_closer.note_release(chunk.lease.run_id)

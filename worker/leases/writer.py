@@ -14,7 +14,9 @@ from typing import NamedTuple
 from engine.errors import RequestError
 from engine.results import Result, Snapshot, TokenLogprob
 from fleet.store.database import Database
-from fleet.store.leases import ControlMessage, LeaseUpdate, write_updates
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.lease_writes import write_updates
+from fleet.store.leases import ControlMessage
 from fleet.store.payload import Payload
 from fleet.store.results import JobResult
 from worker.leases.chunk import HeldChunk

@@ -15,7 +15,9 @@ from fleet.store.control import change_state, delete_run
 from fleet.store.database import Database
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
-from fleet.store.leases import LeaseUpdate, claim, write_updates
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.lease_writes import write_updates
+from fleet.store.leases import claim
 from fleet.store.records import read_records
 from fleet.store.runs import read_progress
 from fleet.store.tickets import issue_tickets

@@ -11,7 +11,8 @@ from benchmarks.sandbox import until
 from fleet.store.closing import close_runs
 from fleet.store.control import change_state, delete_run
 from fleet.store.database import Database
-from fleet.store.leases import claim, write_updates
+from fleet.store.lease_writes import write_updates
+from fleet.store.leases import claim
 from fleet.store.records import read_records
 from fleet.store.retry_candidates import RetryFilter
 from fleet.store.retrying import open_round

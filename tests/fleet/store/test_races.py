@@ -19,7 +19,9 @@ from fleet.store.closing import close_runs
 from fleet.store.control import change_state, delete_run
 from fleet.store.database import Database
 from fleet.store.intake import EncodedJobs, NewRun, store_run
-from fleet.store.leases import LeaseUpdate, claim, write_updates
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.lease_writes import write_updates
+from fleet.store.leases import claim
 from fleet.store.retry_candidates import RetryFilter
 from fleet.store.retrying import open_round
 from fleet.store.runs import read_progress

@@ -7,7 +7,7 @@ from fleet.protocol.jobs import dump_request
 from fleet.store.control import change_state
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
-from fleet.store.leases import write_updates
+from fleet.store.lease_writes import write_updates
 from fleet.store.records import read_records
 from fleet.store.results import JobResult, insert_results
 from fleet.store.retry_candidates import RetryFilter

@@ -10,7 +10,9 @@ from engine.errors import RequestError
 from engine.results import Choice, Result, Usage
 from fleet.protocol.results import failed_result
 from fleet.store.cancelling import cancel_job
-from fleet.store.leases import Lease, LeaseUpdate, claim, write_updates
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.lease_writes import write_updates
+from fleet.store.leases import Lease, claim
 from fleet.store.records import read_records
 from fleet.store.retry_candidates import RetryFilter
 from fleet.store.retrying import open_round

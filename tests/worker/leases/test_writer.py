@@ -12,7 +12,9 @@ from engine.results import Alternative, Choice, Result, TokenLogprob, Usage
 from fleet.protocol.results import dump_result, load_result
 from fleet.store import payload, results
 from fleet.store.database import Database
-from fleet.store.leases import LeaseUpdate, renew_leases, write_updates
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.lease_writes import write_updates
+from fleet.store.leases import renew_leases
 from tests.fleet.store.test_leases import new_run, take, update
 from tests.worker.scripted import PATIENCE_S, outcomes, store_chunks
 from worker.leases import writer

@@ -1,0 +1,44 @@
+"""Halts or closes the runs that a worker's writes may have brought to an end."""
+
+from collections.abc import Collection
+
+from fleet.store import closing
+from fleet.store.database import Database
+from fleet.store.lease_update import LeaseUpdate
+from fleet.store.runs import progress_of_runs
+from fleet.streams.publisher import Publisher
+
+
+class RunCloser:
+    """Any thread may call `close`. The other methods are for the thread that writes."""
+
+    def __init__(self, db: Database, model: str, publisher: Publisher) -> None:
+        self._db = db
+        self._model = model
+        self._publisher = publisher
+        self._released_runs: set[int] = set()
+        self._runs_with_early_failures: set[int] = set()
+
+    def note_results(self, update: LeaseUpdate) -> None:
+        """Note failures among a run's first jobs, too many of which halt the run."""
+        for number, result in update.results.items():
+            if result.status == "failed" and number <= closing.WATCHED_JOBS:
+                self._runs_with_early_failures.add(update.lease.run_id)
+
+    def note_release(self, run_id: int) -> None:
+        self._released_runs.add(run_id)
+
+    def check_noted_runs(self) -> None:
+        """If this fails, the next call checks the same runs."""
+        if self._runs_with_early_failures:
+            closing.halt_failing(self._db, list(self._runs_with_early_failures))
+            self._runs_with_early_failures.clear()
+        if self._released_runs:
+            self.close(self._released_runs)
+            self._released_runs.clear()
+
+    def close(self, run_ids: Collection[int] | None = None) -> None:
+        """Mark these runs, or all the model's, as finished if they have no work left. Announce it on their streams."""
+        finished = closing.close_runs(self._db, self._model, run_ids)
+        for progress in progress_of_runs(self._db, finished):
+            self._publisher.add_run_end(progress)
