@@ -30,6 +30,11 @@ _FILTERS_THAT_PRINT_NOTHING = frozenset(
     {"attr", "batch", "count", "d", "default", "dictsort", "first", "items", "last", "length", "list", "map", "max"}
     | {"min", "random", "reject", "rejectattr", "reverse", "select", "selectattr", "slice", "sort", "sum", "unique"}
 )
+# These take one quick step even with a long text. Checking at each call would slow all threads for nothing.
+_QUICK_FILTERS = frozenset(
+    {"capitalize", "count", "d", "default", "e", "escape", "first", "fromjson", "last", "length", "lower"}
+    | {"replace", "safe", "string", "tojson", "trim", "truncate", "upper"}
+)
 
 
 class _Totals(threading.local):
@@ -227,7 +232,7 @@ def _limited_filter(original: SandboxedEnvironment, name: str) -> Callable[..., 
             check_size(printed_size(value))
         if estimate:
             _check_estimate(estimate, value, *arguments, **keywords)
-        if _is_long(value) or name == "pprint":
+        if _may_be_slow(name, value):
             with checking_at_each_call():
                 result = original.call_filter(name, value, arguments, keywords, context, context.eval_ctx)
         else:
@@ -250,9 +255,11 @@ def _limited_test(test: Any) -> Callable[..., object]:
     return limited
 
 
-def _is_long(value: object) -> bool:
+def _may_be_slow(filter_name: str, value: object) -> bool:
+    if filter_name == "pprint":
+        return True
     if isinstance(value, str):
-        return len(value) > _MANY_CHARACTERS
+        return len(value) > _MANY_CHARACTERS and filter_name not in _QUICK_FILTERS
     return isinstance(value, (list, tuple, dict)) and len(value) > _MANY_ITEMS
 
 

@@ -23,10 +23,10 @@ Encode = Callable[[str], tuple[int, ...]]
 
 def encode_within_context(text: str, encode: Encode, context_tokens: int) -> EncodedPrompt:
     """The tokens of the text, or those of an end that more than fills the context. Raises RequestError."""
-    if len(text) * _MAX_BYTES_PER_CHARACTER <= _MAX_BYTES_TOKENISED_UNCOUNTED:
-        return EncodedPrompt(encode(text), text)
-    check_unicode(text)
     with untimed():
+        if len(text) * _MAX_BYTES_PER_CHARACTER <= _MAX_BYTES_TOKENISED_UNCOUNTED:
+            return EncodedPrompt(encode(text), text)
+        check_unicode(text)
         start = _start_of_end_that_fills(text, encode, context_tokens)
         tokens = encode(text[start:])
         if start and len(tokens) <= context_tokens:  # The pieces misled us, as they could with an unusual tokenizer.

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from engine.job_warnings import WarningCode
-from engine.limits import LimitError, OverLimitError, TimeLimit
+from engine.limits import LimitError, OverLimitError, TimeLimit, untimed
 from engine.options import Options
 from engine.prompts import Chat
 from engine.text.chat.control_tokens import ControlTokens
@@ -99,7 +99,8 @@ class ChatEncoder:
 
     @cached_property
     def _masked_text_encoder(self) -> MaskedTextEncoder:
-        return MaskedTextEncoder(self._pretrained, self._control_tokens)
+        with untimed():
+            return MaskedTextEncoder(self._pretrained, self._control_tokens)
 
     def _warnings(
         self, messages: Sequence[Message], options: Options, inputs: TemplateInputs, dialect: Dialect

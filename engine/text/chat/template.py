@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import meta, nodes
 
 from engine.errors import RequestError
-from engine.limits import OverLimitError, check_time
+from engine.limits import OverLimitError, check_time, untimed
 from engine.options import Options
 from engine.text import transformers_internals
 from engine.text.chat.tool_calls import Message, calls_of, with_arguments_as_text
@@ -152,6 +152,7 @@ def _with_null_content(message: Message) -> Message:
 
 
 @lru_cache(maxsize=16)
+@untimed()
 def _read_source(template: str) -> TemplateSource:
     tree = transformers_internals.parse_chat_template(template)
     strings = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
