@@ -3,7 +3,12 @@
 from typing import Literal
 
 WarningCode = Literal[
-    "tools_ignored", "template_variable_ignored", "already_answered", "column_ignored", "chat_markers_cut"
+    "tools_ignored",
+    "template_variable_ignored",
+    "already_answered",
+    "column_ignored",
+    "chat_markers_cut",
+    "truncated_tokens_estimated",
 ]
 
 EXPLANATIONS: dict[WarningCode, str] = {
@@ -26,6 +31,10 @@ EXPLANATIONS: dict[WarningCode, str] = {
     "chat_markers_cut": (
         "truncate_prompt_tokens leaves no room for the chat template's own text, so the model saw only the last tokens"
         " of the conversation. Raise truncate_prompt_tokens."
+    ),
+    "truncated_tokens_estimated": (
+        "The prompt was so far beyond the context that only its end was tokenised, so truncated_tokens is an estimate."
+        " For an exact number, shorten the prompt to 500,000 bytes."
     ),
 }
 """What each code means, and what to do about it."""

@@ -25,6 +25,11 @@ class EncodedPrompt:
     def length(self) -> int:
         return len(self.tokens) + self.unread_tokens
 
+    @property
+    def warnings_if_cut(self) -> tuple[WarningCode, ...]:
+        """The warnings of a prompt that is made by truncating this one."""
+        return (*self.warnings, "truncated_tokens_estimated") if self.unread_tokens else self.warnings
+
     def describe_length(self) -> str:
         if self.unread_tokens:
             return f"about {self.length} tokens"

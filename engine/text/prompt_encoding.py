@@ -38,7 +38,8 @@ def keep_end(whole: EncodedPrompt, options: Options, context_tokens: int) -> Enc
     kept = _tokens_to_keep(whole.length, options, context_tokens)
     if kept == whole.length or kept > len(whole.tokens):  # In the second case, the prompt will be refused anyway.
         return whole
-    return replace(whole, tokens=whole.tokens[-kept:], text=None, truncated_tokens=whole.length - kept, unread_tokens=0)
+    end = replace(whole, tokens=whole.tokens[-kept:], text=None, unread_tokens=0)
+    return replace(end, truncated_tokens=whole.length - kept, warnings=whole.warnings_if_cut)
 
 
 def _encode_chat(chat: Chat, options: Options, tokenizer: Tokenizer, context_tokens: int) -> EncodedPrompt:

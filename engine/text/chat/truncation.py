@@ -43,7 +43,7 @@ def shorten_chat(
     for cut_starts, min_length in (({longest: starts[longest]}, _MIN_CHARACTERS_IF_CUT_ALONE), (starts, 1)):
         prompt = _longest_that_fits(partial(encode_cut, cut_starts), min_length, lengths[longest], whole, max_tokens)
         if prompt:
-            return replace(prompt, truncated_tokens=whole.length - prompt.length)
+            return replace(prompt, truncated_tokens=whole.length - prompt.length, warnings=whole.warnings_if_cut)
     return None
 
 

@@ -2,11 +2,13 @@
 
 import pytest
 
+from engine import limits
 from engine.errors import RequestError
 from engine.options import Options
 from engine.prompts import Chat, Continuation
 from engine.text import long_texts
 from engine.text.chat import encoder
+from tests.engine.fake_time import FakeTime
 from tests.engine.text.chat.prompting import CONTEXT, PLAIN, chat, each_message, front_end, turn
 
 LONG = "First. " + "word " * 400_000 + "Last."
@@ -55,6 +57,7 @@ def test_such_a_prompt_is_cut_as_a_shorter_one_is(tokenised_lengths, make_prompt
     short = front_end().resolve(make_prompt(LONG[:5002] + LONG[-5005:]), truncate_prompt=True)
     assert long.spec.prompt == short.spec.prompt
     assert long.truncated_tokens == pytest.approx(len(LONG) - CONTEXT // 2, rel=0.01)
+    assert (long.warnings, short.warnings) == (("truncated_tokens_estimated",), ())
 
 
 def test_a_long_text_that_fits_the_context_is_tokenised_whole():
@@ -91,6 +94,22 @@ def test_a_row_that_makes_the_chat_template_slow_fails_and_leaves_no_trace(monke
         model.text(chat(("user", "Hi")), chat_template_kwargs={"k": 3000})
     assert refusal.value.code == "chat_template"
     assert model.text(chat(("user", "Hi"))) == front_end().text(chat(("user", "Hi")))
+
+
+def test_tokenising_does_not_count_towards_the_time_of_a_chat(monkeypatch):
+    clock = FakeTime()
+    monkeypatch.setattr(limits, "time", clock)
+
+    def slow_encode(text):
+        for _ in range(3):
+            clock.seconds += 10
+            limits.check_time()
+        return (1,)
+
+    with encoder.chat_limits():
+        for text in ("Short.", "Short.", LONG[:200_000]):
+            assert long_texts.encode_within_context(text, slow_encode, CONTEXT).tokens == (1,)
+            limits.check_time()
 
 
 def test_a_job_whose_result_must_be_too_large_is_refused_before_it_runs(monkeypatch):
