@@ -23,18 +23,20 @@ _JSON_RULES: Any = {
 }
 _SPECIAL_TOKEN = re.compile(r'(?<!\?P)(?<!\(\?)<[^<>\s"\\]+>')
 _TOKEN_OF_ANY_MODEL = "<[1]>"
+_SHORT_SCHEMA_CHARACTERS = 8192
+_KEYWORD_OF_EXPRESSION = re.compile("pattern|format|Length|imum|multipleOf")  # These become regular expressions.
 
 
 def compile_grammar(kind: str, definition_json: str) -> str:
     """Return the grammar after doing what the step loop will do with it. Raises ValueError if it is invalid."""
     grammar = _build_grammar(kind, definition_json)
-    if _compiles(grammar):
+    if not _is_plain_schema(kind, definition_json) and _compiles(grammar):
         return grammar
     problem = LLMatcher.validate_grammar(grammar)
     if problem:
         raise ValueError(problem)
     # It may name a model's special tokens. Only that model can tell whether they exist, but the cost shows without it.
-    if _SPECIAL_TOKEN.search(grammar):
+    if kind != "json" and _SPECIAL_TOKEN.search(grammar):
         _compiles(_SPECIAL_TOKEN.sub(_TOKEN_OF_ANY_MODEL, grammar))
     return grammar
 
@@ -48,6 +50,12 @@ def _build_grammar(kind: Any, definition_json: str) -> str:
         alternatives = " | ".join(json.dumps(text, ensure_ascii=False) for text in definition)
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {alternatives}")
     return grammar_from(kind, definition)
+
+
+def _is_plain_schema(kind: str, definition_json: str) -> bool:
+    """Such a schema is safe once it is valid. Each row may have its own, and a matcher would triple the cost."""
+    is_short_schema = kind == "json" and len(definition_json) <= _SHORT_SCHEMA_CHARACTERS
+    return is_short_schema and not _KEYWORD_OF_EXPRESSION.search(definition_json)
 
 
 def _compiles(grammar: str) -> bool:

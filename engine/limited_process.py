@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from engine.limits import OverLimitError
@@ -116,8 +117,17 @@ def _call(function: Callable[..., object], arguments: tuple[object, ...]) -> tup
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
+def _address_space() -> int:
+    """The bytes that this process has mapped. A locale archive or a preloaded allocator can be most of them."""
+    try:
+        pages = Path("/proc/self/statm").read_text().split()[0]
+    except OSError:
+        return 0
+    return int(pages) * resource.getpagesize()
+
+
 def _serve_parent() -> None:
-    _lower_limit(resource.RLIMIT_AS, _MAX_MEGABYTES * 10**6)
+    _lower_limit(resource.RLIMIT_AS, _address_space() + _MAX_MEGABYTES * 10**6)
     _lower_limit(resource.RLIMIT_STACK, _MAX_STACK_BYTES)
     _lower_limit(resource.RLIMIT_CORE, 0)
     # A process inherits the signals that its parent ignores or blocks.
