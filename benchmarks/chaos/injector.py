@@ -31,6 +31,7 @@ _ROWS_OF_POISONED_RUN = (4, 8, 8, 12, 40)
 """Most are small, because the jobs in a killer's chunk end up with a worker each, which would leave none to hit."""
 _DOOMED_ROWS = 200
 _LONGEST_WAIT_S = 300
+"""This allows for a real engine that has to compile its kernels first."""
 _POLL_S = 0.2
 _STALLED_ENQUEUES = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
 
@@ -83,7 +84,7 @@ class Injector:
 
     def wait_for_work(self) -> int:
         """Wait until jobs are generating in workers that no fault is acting on, and return how many."""
-        return len(until(lambda: self._journal.running(self._pool.unharmed_pids())))
+        return len(until(lambda: self._journal.running(self._pool.unharmed_pids()), _LONGEST_WAIT_S))
 
     def _record(self, fault: Fault) -> Fault:
         log.info("%s", fault)
@@ -92,7 +93,7 @@ class Injector:
 
     def _hit_worker(self, kind: str, rng: random.Random) -> int:
         """Choose a worker that is generating, and record a fault in it. The caller causes that at once."""
-        running = until(lambda: self._journal.running(self._pool.unharmed_pids()))
+        running = until(lambda: self._journal.running(self._pool.unharmed_pids()), _LONGEST_WAIT_S)
         pid = rng.choice(running).pid
         self._record(Fault(kind, time.monotonic(), sum(attempt.pid == pid for attempt in running), pids=[pid]))
         return pid
