@@ -86,8 +86,9 @@ def _find_cause(
             in_worker += [(crash.at, fault) for fault in faults if fault.run == crash.run]
     if in_worker:
         return min(in_worker, key=lambda cause: cause[0])
-    in_run = [fault for fault in faults if fault.run == attempt.run and fault.commands and fault.at <= end]
-    in_servers = [fault for fault in faults if fault.is_in_server and start - LEASE_S <= fault.at <= end]
+    recent = [fault for fault in faults if start - LEASE_S <= fault.at <= end]
+    in_run = [fault for fault in recent if fault.run == attempt.run and fault.commands]
+    in_servers = [fault for fault in recent if fault.is_in_server]
     candidates = in_run or in_servers
     return (candidates[-1].at, candidates[-1]) if candidates else None
 
