@@ -8,7 +8,10 @@ Run each from the root of the repository, as `python -m benchmarks.NAME`:
     perplexity     the quality that quantisation loses
     host           the CPU time that scheduling, detokenising and streaming cost
     scale          the fleet's own cost for each job, without a model
+    many_runs      the commands and a worker while thousands of small runs are open
+    limits         the time and memory that it takes to refuse an input that is past a limit
     reaction       how soon workers obey a cancellation, and replace a killed worker
+    failover       how soon work goes on after a failover of Postgres or Redis
     chaos          whether every result survives random faults, and what each kind of fault costs
     gpu            output tokens/s on a GPU, beside transformers
     gpu.check      the correctness, tuning and speed of everything that runs on a GPU
