@@ -86,7 +86,7 @@ def write_updates(
         with db.transaction(stall_s=stall_s) as connection:
             reserved = _fence(connection, _RESERVE_CHUNKS, worker, updates)
             updates = [update for update in updates if update.lease in reserved]
-            payload.insert(connection, worker, [update.lease for update in updates])
+            payload.insert(connection, worker, {lease: chunk.numbers for lease, chunk in reserved.items()})
             _add_worker_time(connection, worker, updates)
             locked = _fence(connection, _LOCK_CHUNKS, worker, updates)
             if len(locked) < len(reserved):  # A run has been deleted meanwhile.

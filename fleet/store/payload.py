@@ -1,7 +1,7 @@
 """The results and snapshots of one write by a worker. They are encoded before its transaction begins."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping
 
 from sqlalchemy import Connection, text
 
@@ -37,7 +37,7 @@ class Payload:
         """The bytes of all the JSON."""
         self._earlier = EarlierResults(db.rows, jobs)
         self._results: defaultdict[Hashable, list[EncodedResult]] = defaultdict(list)
-        self._snapshots: defaultdict[Hashable, list[dict[str, object]]] = defaultdict(list)
+        self._snapshots: defaultdict[Hashable, dict[int, dict[str, object]]] = defaultdict(dict)
 
     @property
     def is_full(self) -> bool:
@@ -70,12 +70,18 @@ class Payload:
         _check_size(max(sizes))
         self.size += sum(sizes)
         row = {"run": partial.run_id, "number": partial.number, "snapshot": snapshot_json, "partial": partial_json}
-        self._snapshots[lease].append(row)
+        self._snapshots[lease][partial.number] = row
 
-    def insert(self, connection: Connection, worker: str, leases: Sequence[Hashable]) -> None:
-        """Insert what belongs to these leases. A worker may also have a lost lease on the same chunk."""
+    def insert(self, connection: Connection, worker: str, leases: Mapping[Hashable, Container[int]]) -> None:
+        """Insert what belongs to these leases. A worker may also have a lost lease on the same chunk.
+
+        Each lease comes with the jobs that its chunk still has. Another job may have ended elsewhere since an earlier
+        write whose reply was lost, and a retry of it would then go on from the old snapshot.
+        """
         insert_encoded_results(connection, worker, [result for lease in leases for result in self._results[lease]])
-        snapshots = [row for lease in leases for row in self._snapshots[lease]]
+        snapshots = [
+            row for lease in leases for number, row in self._snapshots[lease].items() if number in leases[lease]
+        ]
         if snapshots:
             connection.execute(_SAVE_SNAPSHOT, snapshots)
 

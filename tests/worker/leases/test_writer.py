@@ -8,15 +8,16 @@ import psycopg
 import pytest
 
 from benchmarks.sandbox import until
-from engine.results import Alternative, Choice, Result, TokenLogprob, Usage
+from engine.results import Alternative, Choice, Result, Snapshot, TokenLogprob, Usage
 from fleet.protocol.results import dump_result, load_result
 from fleet.store import payload, results
 from fleet.store.database import Database
 from fleet.store.lease_update import LeaseUpdate
 from fleet.store.lease_writes import write_updates
-from fleet.store.leases import renew_leases
+from fleet.store.leases import claim, renew_leases
+from fleet.store.tickets import issue_tickets
 from tests.fleet.store.test_leases import new_run, take, update
-from tests.worker.scripted import PATIENCE_S, outcomes, store_chunks
+from tests.worker.scripted import MODEL, PATIENCE_S, outcomes, store_chunks
 from worker.leases import writer
 
 CHUNKS = "SELECT state, numbers FROM chunks ORDER BY id"
@@ -175,3 +176,18 @@ def test_a_lost_leases_results_are_not_stored_under_the_same_workers_new_lease(f
     held, _ = take(fleet.db)
     write_updates(fleet.db, "a", [update(lost, {1: "late"}, [2]), update(held, {2: "x"}, [1])])
     assert idle.sql(STORED) == [(2,)]
+
+
+def test_a_repeated_write_saves_no_tokens_for_a_job_that_has_ended_elsewhere_meanwhile(fleet, idle):
+    def take(worker):
+        (ticket,) = issue_tickets(fleet.db, MODEL)
+        return claim(fleet.db, worker, MODEL, ticket.chunk, ticket.epoch).lease
+
+    store_chunks(fleet.db, "ab")
+    saved = (Snapshot("r1", ((7,),), 1.0, 0, None), Result(status="cancelled"))
+    hand_back = LeaseUpdate(take("first"), {}, kept=[2], returned=[[1]], snapshots={1: saved})
+    write_updates(fleet.db, "first", [hand_back])
+    write_updates(fleet.db, "second", [LeaseUpdate(take("second"), {1: Result(status="succeeded")}, kept=[])])
+    write_updates(fleet.db, "first", [hand_back])
+    assert idle.sql("SELECT number FROM snapshots") == []
+    assert idle.sql("SELECT numbers FROM chunks") == [([2],)]
