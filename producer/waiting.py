@@ -1,9 +1,10 @@
 """Waits for a run by polling Postgres: until the whole run has ended, or job by job."""
 
-import re
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from fleet.errors import InputError
@@ -86,17 +87,16 @@ def records_as_finished(
 def _records_as_finished(
     db: Database, run: StoredRun, read_status: Callable[[], Progress], workers: WorkerWatch
 ) -> Generator[JobRecord, None, None]:
-    was_yielded = bytearray(run.total + 1)
-    was_yielded[0] = True  # Jobs are numbered from 1.
-    while remaining := _ranges_of_zeros(was_yielded):
+    remaining = [range(1, run.total + 1)] if run.total else []
+    while remaining:
         progress = read_status()
-        batches = remaining if progress.ended else [ended_in(db, run, remaining)]
+        batches = remaining.copy() if progress.ended else [ended_in(db, run, remaining)]
         has_yielded = False
         for numbers in batches:
             for record in read_records(db, run, numbers):
                 # A retry, or a failover that lost the last commits, may have reopened the job since it was seen to end.
                 if record.outcome_json not in _RESULTS_OF_OPEN_JOBS:
-                    was_yielded[record.number] = True
+                    remove_number(remaining, record.number)
                     has_yielded = True
                     yield record
         if has_yielded:
@@ -107,8 +107,11 @@ def _records_as_finished(
         time.sleep(_POLL_S / 2)
 
 
-def _ranges_of_zeros(flags: bytearray) -> list[range]:
-    return [range(match.start(), match.end()) for match in re.finditer(b"\0+", flags)]
+def remove_number(ranges: list[range], number: int) -> None:
+    """Take a number out of the sorted ranges, one of which has it. No empty range is left."""
+    index = bisect_right(ranges, number, key=attrgetter("start")) - 1
+    found = ranges[index]
+    ranges[index : index + 1] = filter(None, (range(found.start, number), range(number + 1, found.stop)))
 
 
 def _raise_first_failure(db: Database, run: StoredRun) -> None:
