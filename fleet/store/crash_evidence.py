@@ -17,15 +17,14 @@ _OTHER_CHUNKS = f"""
 
 _EVIDENCE = text(f"""
     SELECT EXISTS (SELECT FROM usage WHERE run_id = :run AND status = 'succeeded'),
-           EXISTS ({_OTHER_CHUNKS}), EXISTS ({_OTHER_CHUNKS} AND crashes < :crashes)
+           EXISTS ({_OTHER_CHUNKS} AND crashes < :crashes)
 """)
 
 
 class CrashEvidence(NamedTuple):
     run_has_a_success: bool
-    has_other_jobs: bool
-    """Whether the worker could take any job besides those of the lease."""
     has_less_suspect_jobs: bool
+    """Only the jobs that the worker could take count."""
 
 
 def read_crash_evidence(db: Database, model: str, weights: str | None, lease: Lease, crashes: int) -> CrashEvidence:

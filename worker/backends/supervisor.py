@@ -11,6 +11,7 @@ from engine.errors import EngineError, RequestError
 from engine.job_handle import Handle
 from engine.options import Options
 from engine.prompts import Prompt
+from engine.results import Result
 from fleet.errors import TokenmillError
 from worker.backends.base import Backend
 from worker.background import in_background
@@ -55,7 +56,9 @@ class Supervisor:
         self.has_finished_a_job = False
         """Whether a user's job has ever succeeded on this worker."""
         self.is_backend_tested = False
-        """Whether the backend has passed the test jobs, as every backend but the first has."""
+        """Whether the backend has survived the test jobs, as every backend but the first has."""
+        self.have_test_jobs_succeeded = False
+        """Whether their results were successes, too."""
         self.fatal_error: str | None = None
         """Why the supervisor has given up. Once this is set, the worker must exit."""
         self.stalled_s = 0.0
@@ -138,29 +141,30 @@ class Supervisor:
         replacement = None
         try:
             replacement = start_within(self._start_backend, self._reload_timeout_s)
-            self._run_test_jobs(replacement)
+            results = self._run_test_jobs(replacement)
         except (TokenmillError, EngineError, TimeoutError) as error:
             self._give_up("its engine stopped, and a new one could not run even a short test job", error)
             if replacement:
                 replacement.close()
         else:
+            self.have_test_jobs_succeeded = all(result.status == "succeeded" for result in results)
             self.backend = replacement
             self.is_backend_tested = True
 
-    def _run_test_jobs(self, backend: Backend) -> None:
+    def _run_test_jobs(self, backend: Backend) -> list[Result]:
         """Check a new backend before it gets real jobs, so that they are not taken for the cause of its crashes."""
-        self._run_test_job(backend, _TEST_PROMPT, _TEST_OPTIONS)
+        results = [self._run_test_job(backend, _TEST_PROMPT, _TEST_OPTIONS)]
         with suppress(RequestError):  # The model's context may be too short for this one.
-            self._run_test_job(backend, _ORDINARY_PROMPT, _ORDINARY_OPTIONS)
+            results.append(self._run_test_job(backend, _ORDINARY_PROMPT, _ORDINARY_OPTIONS))
+        return results
 
-    def _run_test_job(self, backend: Backend, prompt: Prompt, options: Options) -> None:
+    def _run_test_job(self, backend: Backend, prompt: Prompt, options: Options) -> Result:
         """Wait for the job as long as the backend makes steps."""
         handle = Handle(partial(backend.start, prompt, options), backend.cancel)
         while True:
             step_count = backend.load.steps
             try:
-                handle.result(self._stall_timeout_s())
-                return
+                return handle.result(self._stall_timeout_s())
             except TimeoutError:
                 if backend.load.steps == step_count:
                     raise

@@ -54,15 +54,18 @@ class Isolation:
     def standing_of_backend(self, grant: Grant, weights: str | None) -> Standing:
         """Whether the backend is known to work for other jobs, so that its next crash would be this chunk's fault.
 
-        It must have passed the test jobs. Some user's job must also have succeeded, unless there is none to try.
+        It must have survived the test jobs. Some user's job must also have succeeded. Once every other job has crashed
+        an engine alone too, there is none left to try, and it is enough that the test jobs have succeeded.
         """
         if not poison_jobs.is_poison(grant.lease.crashes, len(grant.numbers)):
             return "unproven"
         if not self._supervisor.has_finished_a_job:
             model = self._worker.model
             evidence = read_crash_evidence(self._db, model, weights, grant.lease, poison_jobs.CRASHES_BEFORE_VERDICT)
-            if evidence.has_other_jobs and not evidence.run_has_a_success:
-                return "try_others_first" if evidence.has_less_suspect_jobs else "unproven"
+            if not evidence.run_has_a_success:
+                if evidence.has_less_suspect_jobs:
+                    return "try_others_first"
+                return "trusted" if self._supervisor.have_test_jobs_succeeded else "unproven"
         return "trusted" if self._supervisor.is_backend_tested else "unproven"
 
     def record_trial(self, grant: Grant) -> None:

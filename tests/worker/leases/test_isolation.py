@@ -111,10 +111,10 @@ def test_a_suspect_does_not_wait_long_for_the_other_jobs_which_keep_their_tokens
     assert idle.sql("SELECT state, losses FROM chunks ORDER BY id") == [("pending", 0), ("leased", 3)]
 
 
-def serve_until_idle_or_given_up(worker, site, poison):
-    """Every backend passes the test jobs, and crashes on the prompts in `poison`."""
+def serve_until_idle_or_given_up(worker, site, poison, start_backend=WorkingBackend):
+    """Every backend crashes on the prompts in `poison`."""
     supervisor = worker.supervisor
-    supervisor._start_backend = WorkingBackend
+    supervisor._start_backend = start_backend
     while site.sql("SELECT 1 FROM chunks") and not supervisor.fatal_error:
         summary = take_next(worker, site)
         backend = supervisor.backend
@@ -131,24 +131,47 @@ def _no_postponement(monkeypatch):
     monkeypatch.setattr(manager, "_POSTPONEMENT_S", 0)
 
 
+class CrashingBackend(WorkingBackend):
+    """It does only the shortest test job."""
+
+    def start(self, prompt, options, listener, **more):
+        if options.ignore_eos and options.max_tokens > 2:
+            self.crash()
+        return super().start(prompt, options, listener, **more)
+
+
+class FailingBackend(WorkingBackend):
+    """It survives the test jobs, but they fail."""
+
+    def finish(self, *job_ids):
+        for job_id in job_ids:
+            job = self.jobs.pop(job_id)
+            job.listener(job.result("failed", "error"))
+
+
 @pytest.mark.usefixtures("_no_postponement")
-def test_an_engine_that_crashes_on_every_job_fails_none_however_often_its_worker_is_restarted(new_worker, fleet, idle):
+@pytest.mark.parametrize("start_backend", [CrashingBackend, FailingBackend])
+def test_an_engine_that_can_do_no_job_fails_none_however_often_its_worker_is_restarted(
+    new_worker, fleet, idle, start_backend
+):
     store_chunks(fleet.db, "abc")
+    idle.sql("UPDATE chunks SET crashes = 2")
     for _ in range(2):
         worker = new_worker()
-        serve_until_idle_or_given_up(worker, idle, poison="abc")
-        assert "failed 16 times in a row" in worker.supervisor.fatal_error
+        serve_until_idle_or_given_up(worker, idle, "abc", start_backend)
+        assert worker.supervisor.fatal_error
     assert outcomes(idle) == []
     serve_until_idle_or_given_up(new_worker(), idle, poison="")
     assert outcomes(idle) == ["succeeded"] * 3
 
 
 @pytest.mark.usefixtures("_no_postponement")
-@pytest.mark.parametrize("prompts", ["!", "!?#a"])
-def test_poison_jobs_fail_if_another_job_succeeds_or_there_is_none(worker, fleet, idle, prompts):
+@pytest.mark.parametrize("prompts", ["!", "!?", "!?#", "!?#a"])
+def test_poison_jobs_fail_once_every_other_job_has_been_tried(worker, fleet, idle, prompts):
     store_chunks(fleet.db, prompts)
     serve_until_idle_or_given_up(worker, idle, poison="!?#")
     assert outcomes(idle) == ["succeeded" if prompt == "a" else "engine_crash" for prompt in prompts]
+    assert not worker.supervisor.fatal_error
 
 
 def test_an_untested_engine_fails_no_job(worker, fleet, idle):
