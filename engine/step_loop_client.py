@@ -87,7 +87,7 @@ class StepLoopClient:
 
 
 def _start_thread(loop_connection: Connection) -> None:
-    from engine.step_loop_process import serve  # This imports torch.
+    from engine.step_loop_process import serve
 
     threading.Thread(target=serve, args=(loop_connection,), name="step-loop", daemon=True).start()
 

@@ -7,6 +7,7 @@ import threading
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 from engine.config import EngineConfig
@@ -15,7 +16,6 @@ from engine.core.messages import ReloadRefused
 from engine.core.scheduler import Scheduler
 from engine.errors import EngineError, ModelError
 from engine.executor.base import Executor
-from engine.executor.factory import start_executor
 
 _FRONT_END_GONE = (EOFError, ConnectionError)
 
@@ -25,6 +25,8 @@ def serve(front_end: Connection, own_process: bool = False) -> None:
 
     `own_process` says that this is not a thread of the caller's process, so the garbage collector may be tuned.
     """
+    from engine.executor.factory import start_executor  # This imports torch.
+
     with front_end, suppress(*_FRONT_END_GONE):
         try:
             config = front_end.recv()
@@ -77,10 +79,19 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _import_libraries() -> None:
+    """Import torch and transformers out of the garbage collector's sight, whose passes over them would take seconds."""
+    gc.disable()
+    import_module("engine.executor.factory")
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
     """The only argument is the file descriptor of the pipe to the front end."""
     (descriptor,) = sys.argv[1:]
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _import_libraries()
     serve(Connection(int(descriptor)), own_process=True)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -69,3 +70,10 @@ def modules_cache(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     for name in [name for name in sys.modules if name.partition(".")[0] == "transformers_modules"]:
         del sys.modules[name]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collections():
+    """Loading a model collects garbage several times. Frozen objects, such as all the imports, are passed over."""
+    gc.collect()
+    gc.freeze()
