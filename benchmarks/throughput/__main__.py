@@ -1,135 +1,160 @@
 """Measures the fleet's output tokens/s and peak memory on the CPU, beside the bare engine and its peers.
 
-The peers are OpenVINO, vLLM and transformers. Each takes part if `--peers` holds a virtual environment with its name.
-Every contestant runs every workload in turn, for several rounds, and the medians are printed as a table.
+Every contestant runs every workload in turn, for several rounds. Each measurement is appended to a results file at
+once, and the medians are printed at the end. `benchmarks.throughput.install` sets the peers up.
 
-    python -m benchmarks.throughput [WORKLOAD.jsonl ...]
+    python -m benchmarks.throughput [WORKLOAD.jsonl ...] [--contestants NAME,NAME,...]
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, median
 from typing import Annotated
 
+import psutil
 import torch
 import typer
 
 from benchmarks.roofline import Peaks, measure_peaks, roofline_s
-from benchmarks.throughput.chart import Speeds, draw_chart
-from benchmarks.throughput.peer import PEERS
-from benchmarks.throughput.runners import Setup, Timing, running_peer, time_engine, time_fleet
+from benchmarks.throughput.contestants import (
+    BARE_ENGINE,
+    CONTESTANTS,
+    FLEET,
+    TOKENMILL_SETTINGS,
+    Contestant,
+    find_contestants,
+)
+from benchmarks.throughput.environments import DEFAULT_FOLDER, Environment
+from benchmarks.throughput.lineup import Lineup
+from benchmarks.throughput.peer_process import running_peer
+from benchmarks.throughput.peers.base import PeerSettings
+from benchmarks.throughput.report import report
+from benchmarks.throughput.results import Measurement, append_measurement
+from benchmarks.throughput.runners import running_engine, running_fleet
+from benchmarks.throughput.timing import Setup, TimeCase, Timing
 from benchmarks.workloads import DEFAULT_MODEL, Case, made_up_workloads, read_workload, tokenise_workloads
 from engine.kernels.disk_cache import use_kernel_cache
 from fleet.settings import Settings, model_name
 
-_FLEET = "Tokenmill"
-_ENGINE = "bare engine"
 _PEAK_MATRIX_SIZE = 1024
+_KV_CACHE_GIB = 4
+_GIB_BESIDES_KV_CACHE = 3
+"""About what one turn of the hungriest contestant needs, with a small model."""
 
-Contestant = Callable[[Case], Timing]
-
-
-@dataclass(frozen=True, slots=True)
-class Measurements:
-    timings: dict[tuple[str, str], list[Timing]]
-    """The timing of each round, by workload and contestant."""
-    peaks: Peaks
-    """The best of all rounds. A peak that was measured in a slow moment would flatter the share of the roofline."""
-
-    def median_speeds(self) -> Speeds:
-        speeds: Speeds = defaultdict(dict)
-        for (workload, contestant), timings in self.timings.items():
-            speeds[workload][contestant] = median(timing.tokens_per_s for timing in timings)
-        return speeds
-
-    def roofline_share(self, case: Case) -> float:
-        """Return the fleet's speed as a share of the best that this processor allows."""
-        fleet_s = median(timing.seconds for timing in self.timings[case.name, _FLEET])
-        return roofline_s(case, torch.float32.itemsize, self.peaks) / fleet_s
+_CONTESTANTS_HELP = (
+    f"Names with commas between them, out of {', '.join(CONTESTANTS)}."
+    " By default, all that run in float32 and are installed."
+)
 
 
 def main(
     workloads: Annotated[list[Path] | None, typer.Argument(help="JSONL files; by default three are made up.")] = None,
+    contestants: Annotated[list[str] | None, typer.Option("--contestants", "-c", help=_CONTESTANTS_HELP)] = None,
     model: str = DEFAULT_MODEL,
-    rounds: int = 3,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
     jobs: Annotated[int, typer.Option(help="Rows in the largest made-up workload.")] = 96,
-    peers: Annotated[Path, typer.Option(help="A folder with an environment for each peer.")] = Path(".peers"),
+    peers: Annotated[Path, typer.Option(help="A folder with an environment for each peer.")] = DEFAULT_FOLDER,
     threads: int = len(os.sched_getaffinity(0)),
+    kv_cache_gib: Annotated[int, typer.Option(min=1, help="The size of each engine's KV cache.")] = _KV_CACHE_GIB,
     quantize: Annotated[str | None, typer.Option(help="Also run the fleet with this quantisation.")] = None,
-    engine: Annotated[bool, typer.Option(help="Also run the engine without the fleet.")] = True,
+    engine: Annotated[bool, typer.Option(help="Without --contestants, also run the engine without the fleet.")] = True,
+    results: Annotated[Path | None, typer.Option(help="A JSONL file to append to; by default a new one.")] = None,
     chart: Annotated[Path | None, typer.Option(help="An SVG file to draw.")] = None,
 ) -> None:
-    # Under ignore_eos a small model soon repeats itself, which would flatter speculation.
-    setup = Setup(model_name(model), threads, settings={"speculate": False})
-    rows = {path.stem: read_workload(path) for path in workloads or ()}
-    if not rows:
-        rows = made_up_workloads(jobs)
-
-    contestants: dict[str, Contestant] = {_FLEET: partial(time_fleet, setup)}
-    if engine:
-        contestants[_ENGINE] = partial(time_engine, setup)
+    names = ",".join(contestants).split(",") if contestants else _default_names(peers, engine)
     if quantize:
-        quantised_setup = replace(setup, settings=setup.settings | {"quantize": quantize})
-        contestants[quantize] = partial(time_fleet, quantised_setup)
+        names.append(f"{FLEET}-{quantize}")
+    chosen = find_contestants(names)
+    _require_installed(chosen, peers)
+    rows = {path.stem: read_workload(path) for path in workloads or ()}
+    # Under ignore_eos a small model soon repeats itself, which would flatter speculation.
+    setup = Setup(model_name(model), threads, settings={"speculate": False}, kv_cache_gib=kv_cache_gib)
+    cases = tokenise_workloads(setup.model, rows or made_up_workloads(jobs))
+    results = results or peers / "results" / time.strftime("%Y-%m-%d-%H%M%S.jsonl")
+    results.parent.mkdir(parents=True, exist_ok=True)
+    print(f"The measurements are appended to {results}.", flush=True)
 
     use_kernel_cache(Settings.from_environment().kernel_cache)
     torch.set_num_threads(threads)
-    installed_peers = [name for name in PEERS if (peers / name).exists()]
-    with ExitStack() as stack:
-        for name in installed_peers:
-            contestants[name] = stack.enter_context(running_peer(peers / name, setup))
-        cases = tokenise_workloads(setup.model, rows)
-        measurements = _run_rounds(contestants, cases, rounds)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Otherwise suspended contestants would stay for ever.
+    needed_bytes = (kv_cache_gib + _GIB_BESIDES_KV_CACHE) * 2**30
+    lineup = Lineup(partial(_start, setup, peers), lambda: psutil.virtual_memory().available < needed_bytes)
+    remaining = list(chosen)
+    with closing(lineup):
+        for case, least_seconds in _turns(cases, rounds):
+            for contestant in list(remaining):
+                timing = _take_turn(lineup, contestant, case)
+                if not timing:
+                    remaining.remove(contestant)
+                    continue
+                labels = (contestant.name, case.name, setup.model, threads)
+                append_measurement(results, Measurement(*labels, roofline_s=least_seconds, **asdict(timing)))
 
-    _print_report(measurements, cases, installed_peers)
-    if chart:
-        draw_chart(measurements.median_speeds(), [_FLEET, *installed_peers], chart)
+    if remaining:
+        report([results], chart)
+    if failed := [contestant.name for contestant in chosen if contestant not in remaining]:
+        raise SystemExit(f"These contestants failed, for the reasons above: {', '.join(failed)}.")
 
 
-def _run_rounds(contestants: dict[str, Contestant], cases: list[Case], rounds: int) -> Measurements:
-    timings: dict[tuple[str, str], list[Timing]] = defaultdict(list)
-    best_flops_per_s = 0.0
-    best_bytes_per_s = 0.0
+def _default_names(peers: Path, with_bare_engine: bool) -> list[str]:
+    names = [f"{FLEET}-float32"]
+    if with_bare_engine:
+        names.append(f"{BARE_ENGINE}-float32")
+    for name, contestant in CONTESTANTS.items():
+        if contestant.is_peer and contestant.group == "float32" and (peers / contestant.engine).exists():
+            names.append(name)
+    return names
+
+
+def _require_installed(contestants: list[Contestant], peers: Path) -> None:
+    for contestant in contestants:
+        if contestant.is_peer and not (peers / contestant.engine).exists():
+            command = f"python -m benchmarks.throughput.install {contestant.engine} --peers {peers}"
+            raise SystemExit(f"{contestant.engine} is not in {peers}. Set it up with `{command}`.")
+
+
+def _start(setup: Setup, peers: Path, contestant: Contestant) -> AbstractContextManager[TimeCase]:
+    if contestant.is_peer:
+        settings = PeerSettings(setup.model, contestant.mode, setup.threads, setup.kv_cache_gib or _KV_CACHE_GIB)
+        return running_peer(Environment(peers.absolute() / contestant.engine), settings)
+    setup = replace(setup, settings=setup.settings | TOKENMILL_SETTINGS[contestant.mode])
+    if contestant.engine == FLEET:
+        return running_fleet(setup)
+    return running_engine(setup)
+
+
+def _turns(cases: list[Case], rounds: int) -> Iterator[tuple[Case, float]]:
+    """Yield each case of each round, with its roofline at the best rates that the processor has reached so far."""
+    best = Peaks(0, 0)
     for round_number in range(1, rounds + 1):
         for case in cases:
             peaks = measure_peaks("cpu", torch.float32, _PEAK_MATRIX_SIZE)
-            best_flops_per_s = max(best_flops_per_s, peaks.flops_per_s)
-            best_bytes_per_s = max(best_bytes_per_s, peaks.bytes_per_s)
+            best = Peaks(max(best.flops_per_s, peaks.flops_per_s), max(best.bytes_per_s, peaks.bytes_per_s))
             rates = f"{peaks.flops_per_s / 1e9:.0f} GFLOP/s, {peaks.bytes_per_s / 1e9:.0f} GB/s"
-            print(f"Round {round_number}, {case.name}: {rates}")
-
-            for name, contestant in contestants.items():
-                timing = contestant(case)
-                if timing.tokens != case.output_tokens:
-                    raise SystemExit(f"{name} generated {timing.tokens} tokens instead of {case.output_tokens}.")
-                timings[case.name, name].append(timing)
-                print(f"  {name}: {timing.tokens_per_s:.1f} tokens/s", flush=True)
-    return Measurements(timings, Peaks(best_flops_per_s, best_bytes_per_s))
+            print(f"Round {round_number}, {case.name}: {rates}", flush=True)
+            yield case, roofline_s(case, torch.float32.itemsize, best)
 
 
-def _print_report(measurements: Measurements, cases: list[Case], peers: list[str]) -> None:
-    speeds = measurements.median_speeds()
-    print("\n| Workload | Contestant | Tokens/s | Tokenmill's ratio | Peak memory |\n|---|---|---|---|---|")
-    for (workload, contestant), timings in measurements.timings.items():
-        speed = speeds[workload][contestant]
-        ratio = speeds[workload][_FLEET] / speed
-        peak_gb = max(timing.peak_bytes for timing in timings) / 1e9
-        print(f"| {workload} | {contestant} | {speed:.0f} | {ratio:.2f} | {peak_gb:.1f} GB |")
-
-    shares = [f"{case.name} {measurements.roofline_share(case):.0%}" for case in cases]
-    print(f"\nShare of the roofline: {', '.join(shares)}")
-
-    if peers:
-        ratios = []
-        for by_contestant in speeds.values():
-            best_peer_speed = max(by_contestant[peer] for peer in peers)
-            ratios.append(by_contestant[_FLEET] / best_peer_speed)
-        print(f"Against the fastest peer: {geometric_mean(ratios):.2f}, as the geometric mean")
+def _take_turn(lineup: Lineup, contestant: Contestant, case: Case) -> Timing | None:
+    """Time the case and print the speed. If the contestant fails, say why and return None, so that the rest go on."""
+    started = time.perf_counter()
+    try:
+        timing = lineup.time_case(contestant, case)
+        if timing.tokens != case.output_tokens:
+            raise RuntimeError(f"It generated {timing.tokens} tokens instead of {case.output_tokens}.")
+    except Exception as error:
+        print(f"  {contestant.name} failed, and takes no more turns. {type(error).__name__}: {error}", flush=True)
+        lineup.stop(contestant)
+        return None
+    untimed_s = time.perf_counter() - started - timing.seconds
+    details = f"{timing.seconds:.1f} s and {untimed_s:.0f} s untimed, {timing.peak_bytes / 1e9:.1f} GB"
+    print(f"  {contestant.name}: {timing.tokens_per_s:.1f} tokens/s ({details}; {timing.precision})", flush=True)
+    return timing
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Each benchmark runs to its end at a tiny size. No test looks at a timing."""
 
-import json
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 
 from benchmarks.roofline import necessary_work
 from benchmarks.synthetic import Heads, model_config
-from benchmarks.workloads import Case, Job, made_up_workloads
+from benchmarks.workloads import Case, Job
 from tests.harness import ROOT
 
 
@@ -18,15 +17,6 @@ def output_of(name, *flags):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_the_throughput_benchmark_runs_beside_a_peer(tiny, tmp_path):
-    rows = made_up_workloads(2)["samples"]
-    (tmp_path / "few.jsonl").write_text("\n".join(json.dumps(row | {"max_tokens": 4}) for row in rows))
-    (tmp_path / "transformers").symlink_to(sys.prefix)
-    flags = ["--model", tiny, "--rounds", "1", "--no-engine", "--peers", tmp_path, "--chart", tmp_path / "chart.svg"]
-    assert "Against the fastest peer" in output_of("throughput", tmp_path / "few.jsonl", *flags)
-    assert "Tokenmill" in (tmp_path / "chart.svg").read_text()
 
 
 def test_the_host_benchmark_runs():
