@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from engine.config import BLOCK_TOKENS
 from engine.kernels.inputs import SPAN_TOKENS, AttentionMetadata, AttentionSpec, KvShape, Rotary, SamplingBatch
+from engine.kernels.linear import LinearParameters
 from engine.kernels.noise import choice_key, step_keys
 from engine.kernels.reference import Kernels
 from engine.model.layers.kv_cache import KvCache, PagedPass
@@ -183,12 +184,12 @@ def check_fp8(kernels: Kernels, width: int, dtype: torch.dtype = torch.float32, 
 
     expected = x.float() @ weight.float().T
     typical_size = weight.float().norm(dim=1) * x.float().norm(dim=2, keepdim=True) / width**0.5
-    quantised_product = kernels.projection(weight, None)
+    quantised_product = kernels.linear(LinearParameters(weight))
     error = ((quantised_product(x) - expected) / typical_size).abs().max()
     # An error that is too small means that nothing was quantised.
     assert 0.02 < error < 0.5, f"The product is wrong by {error:.1%}, but fp8 should make it wrong by 2% to 50%."
 
-    exact_product = kernels.projection(weight, None, exact=True)
+    exact_product = kernels.linear(LinearParameters(weight), exact=True)
     assert_near(exact_product(x), x @ weight.T)
 
 

@@ -1,13 +1,15 @@
-"""Measures the quality that quantisation loses, as the rise in a model's perplexity.
+"""Measures the quality that a lower precision loses, as the rise in a model's perplexity.
 
-The engine scores paragraphs of Python's language reference twice: without quantisation, and with it.
+The engine scores paragraphs of Python's language reference twice: with the device's default settings, and with those
+that are given.
 
     python -m benchmarks.perplexity --quantize int8
+    python -m benchmarks.perplexity --dtype bfloat16 --quantize w8a8
 """
 
 import math
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -16,17 +18,27 @@ from engine import Engine
 from fleet.settings import Settings
 
 
-def main(model: str = DEFAULT_MODEL, quantize: str = "int8", paragraphs: int = 80) -> None:
+def main(
+    model: str = DEFAULT_MODEL,
+    dtype: str | None = None,
+    quantize: Annotated[str | None, typer.Option(help="Without --dtype, the default is int8.")] = None,
+    paragraphs: int = 80,
+) -> None:
+    if not dtype and not quantize:
+        quantize = "int8"
     texts = english_paragraphs()[:paragraphs]
-    logprobs = _prompt_logprobs(model, texts)
-    unquantised = _perplexity(logprobs)
-    quantised = _perplexity(_prompt_logprobs(model, texts, quantize=quantize))
-    rise = quantised / unquantised - 1
-    print(f"Over {len(logprobs):,} tokens: {unquantised:.2f}, and with {quantize} {quantised:.2f} ({rise:+.1%})")
+    default_precision, logprobs = _prompt_logprobs(model, texts)
+    precision, rounded_logprobs = _prompt_logprobs(model, texts, dtype=dtype, quantize=quantize)
+    before = _perplexity(logprobs)
+    after = _perplexity(rounded_logprobs)
+    print(
+        f"Over {len(logprobs):,} tokens: {before:.2f} in {default_precision},"
+        f" and {after:.2f} in {precision} ({after / before - 1:+.1%})"
+    )
 
 
-def _prompt_logprobs(model: str, texts: list[str], **settings: Any) -> list[float]:
-    """Return the log-probability of every token in the texts, except each text's first, which has none."""
+def _prompt_logprobs(model: str, texts: list[str], **settings: Any) -> tuple[str, list[float]]:
+    """Return the engine's precision, and the log-probability of every token except each text's first."""
     kernel_cache = str(Settings.from_environment().kernel_cache)
     logprobs: list[float] = []
     with Engine(model, kernel_cache=kernel_cache, **settings) as engine:
@@ -34,7 +46,7 @@ def _prompt_logprobs(model: str, texts: list[str], **settings: Any) -> list[floa
         for handle in handles:
             tokens = handle.result().prompt_logprobs or ()
             logprobs.extend(token.logprob for token in tokens if token)
-    return logprobs
+    return engine.info.precision, logprobs
 
 
 def _perplexity(logprobs: list[float]) -> float:

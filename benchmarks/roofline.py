@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.workloads import Case, Job
+from engine.kernels.linear import LinearParameters
 
 _TRIALS = 4
 _CALLS_PER_TRIAL = 10
@@ -42,7 +43,7 @@ def measure_peaks(device: str, dtype: torch.dtype, matrix_size: int) -> Peaks:
     if device == "cpu" and dtype == torch.float32:
         from engine.kernels.cpu.kernels import CpuKernels
 
-        own_product = CpuKernels(torch.get_num_threads()).projection(right, None)
+        own_product = CpuKernels(torch.get_num_threads()).linear(LinearParameters(right))
         product_s = min(product_s, _best_time(lambda: own_product(left)))
     copy_s = _best_time(lambda: target.copy_(source))
     return Peaks(flops_per_s=2 * matrix_size**3 / product_s, bytes_per_s=2 * source.nbytes / copy_s)

@@ -41,7 +41,7 @@ class EngineConfig:
     max_model_len: int | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
-    quantize: Literal["int8", "fp8"] | None = None
+    quantize: Literal["int8", "w8a8", "fp8"] | None = None
     speculate: bool | None = None
     strict: bool = False
     """Whether falling back to a slower path is an error instead of a warning."""
@@ -65,8 +65,10 @@ class EngineConfig:
             raise ModelError(f"gpu_memory_fraction must be above 0 and at most 1, but it is {fraction}.")
         if self.kernels not in ("tuned", "triton", "reference"):
             raise ModelError(f"kernels must be 'tuned', 'triton' or 'reference', but it is {self.kernels!r}.")
-        if self.quantize not in (None, "int8", "fp8"):
-            raise ModelError(f"quantize must be 'int8' for a CPU or 'fp8' for a GPU, but it is {self.quantize!r}.")
+        if self.quantize not in (None, "int8", "w8a8", "fp8"):
+            raise ModelError(
+                f"quantize must be 'int8' or 'w8a8' for a CPU, or 'fp8' for a GPU, but it is {self.quantize!r}."
+            )
         if self.hf_overrides is not None:
             check_overrides(self.hf_overrides)
 
@@ -108,6 +110,8 @@ class ModelInfo:
     """How many rows a step computes in the time that reading the weights takes. It is 0 if speculation is off."""
     overrides: str = ""
     """A digest of `hf_overrides`, which is empty if there are none."""
+    faster_dtype: str | None = None
+    """A dtype that would be much faster on this device. It is None if there is none, or if a dtype was chosen."""
 
     @property
     def precision(self) -> str:

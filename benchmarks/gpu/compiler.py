@@ -23,8 +23,10 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.kernel_checks import sampling_batch
 from engine.kernels.gpu import kernels as gpu
+from engine.kernels.gpu import launcher
 from engine.kernels.gpu.tiles import Card, TileTable, read_tiles
 from engine.kernels.inputs import AttentionSpec, Rotary
+from engine.kernels.linear import LinearParameters
 from engine.model.layers.kv_cache import KvCache, PagedPass
 from engine.model.paged.inputs import InputBuffer
 
@@ -103,7 +105,7 @@ def compile_launches(capability: int, work: Callable[[], object]) -> list[Compil
             compiled_by_hash[binary.hash] = _inspect(binary, constants)
 
     triton.runtime.driver.set_active(_StubDriver(capability))
-    with patch.object(gpu, "launch", compile_launch):
+    with patch.object(launcher, "launch", compile_launch):
         work()
     return list(compiled_by_hash.values())
 
@@ -197,7 +199,7 @@ def launch_every_kernel(capability: int, every_shape: bool) -> None:
     for logits_dtype in (dtype, torch.float32):
         logits = torch.zeros(2, vocab_size, dtype=logits_dtype)
         kernels.sample(logits, sampling_batch(torch.arange(2), temperature=1.0, top_k=20, top_p=0.9))
-    kernels.projection(zeros(16, intermediate_size), None)
+    kernels.linear(LinearParameters(zeros(16, intermediate_size)))
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from benchmarks.gpu.machine import Machine
 from benchmarks.kernel_checks import REFERENCE, sampling_batch
 from engine.config import BLOCK_TOKENS
 from engine.kernels.inputs import AttentionMetadata, KvShape, Rotary
+from engine.kernels.linear import LinearParameters
 from engine.model.paged.inputs import InputBuffer, Tokens
 
 
@@ -166,7 +167,7 @@ def _fp8_products(machine: Machine) -> Iterator[_Microbenchmark]:
     out_features = 64 if machine.smoke else 28672
     token_counts = [4] if machine.smoke else [16, 1024, 8192]
     weight = _random(machine, out_features, in_features)
-    fp8_product = machine.kernels(quantize=True).projection(weight, None)
+    fp8_product = machine.kernels(quantize=True).linear(LinearParameters(weight))
     for tokens in token_counts:
         x = _random(machine, tokens, in_features)
         weight_bytes = weight.numel()

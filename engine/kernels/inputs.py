@@ -100,13 +100,6 @@ class Rotary:
     sin: Tensor
 
 
-class Linear(NamedTuple):
-    """A linear layer's parameters. The weight is [outputs, inputs]."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-
 class Norm(NamedTuple):
     """An RMSNorm's parameters."""
 
@@ -126,15 +119,6 @@ class LayerSpec:
     mlp_norm: Norm
     head_norms: tuple[Norm, Norm] | None
     """The norms of each query head and of each key head, if the model has them."""
-
-
-class LayerMatrices(NamedTuple):
-    """A Llama-style decoder layer's projections. Those that read the same input are stacked into one."""
-
-    qkv: Linear
-    out: Linear
-    gate_up: Linear
-    down: Linear
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +14,23 @@ from engine.kernels.inputs import (
     AttentionMetadata,
     AttentionSpec,
     KvShape,
-    LayerMatrices,
     LayerSpec,
     Norm,
     Pages,
     Rotary,
     SamplingBatch,
 )
+from engine.kernels.linear import GatedLinear, LayerLinears, Linear, LinearMethod, LinearParameters, TorchLinearMethod
 from engine.kernels.noise import exponentials
 
-Projection = Callable[[Tensor], Tensor]
-"""A linear layer whose weights are prepared for the device."""
 Layer = Callable[[Tensor, Rotary, Pages, AttentionMetadata], None]
 """A decoder layer. It adds its outputs to the hidden states, which are [tokens, width], in place."""
 
 # These two bound the temporary memory.
 _QUERIES_AT_ONCE = 512  # Each query has a score for every head and every key.
 _SAMPLED_ROWS_AT_ONCE = 32  # Each row takes several int64 copies of the vocabulary.
+
+_TORCH_METHOD = TorchLinearMethod()
 
 
 class Kernels:
@@ -40,9 +40,11 @@ class Kernels:
     needs_spans = False
     """Whether `attend` needs `AttentionMetadata.spans`."""
     quantize = False
-    """Whether `projection` and `layer` quantise their weights."""
+    """Whether linear layers are quantised."""
     quantizes_head = False
     """Whether the language-model head should be quantised with the other weights."""
+    faster_dtype: str | None = None
+    """A dtype in which these kernels would be much faster on this device, if there is one."""
 
     def new_pages(self, blocks: int, shape: KvShape, dtype: torch.dtype, device: torch.device) -> Pages:
         """Allocate a KV cache of `blocks` blocks, in the layout that these kernels read."""
@@ -80,22 +82,26 @@ class Kernels:
                 out[start:end] = _attend(query[start:end], keys, values, spec)
         return out
 
-    def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
-        """Prepare `x @ weight.T + bias` once, for many calls. An `exact` projection is never quantised."""
-        return partial(functional.linear, weight=weight, bias=bias)
+    def linear_method(self, parameters: LinearParameters, exact: bool) -> LinearMethod[Any]:
+        """Choose how to store and multiply a weight. An `exact` one is never quantised."""
+        return _TORCH_METHOD
 
-    def layer(self, spec: LayerSpec, matrices: LayerMatrices) -> Layer:
+    def linear(self, parameters: LinearParameters, exact: bool = False, keep_precision: bool = False) -> Linear:
+        """Prepare a linear layer for these kernels."""
+        return Linear(parameters, self.linear_method(parameters, exact), keep_precision)
+
+    def gated_linear(self, parameters: LinearParameters) -> Linear:
+        """Prepare a layer that gives `silu(gate) * up`, from the gate and up projections, stacked in that order."""
+        return GatedLinear(parameters, self.linear_method(parameters, exact=False), self.gated_silu)
+
+    def layer(self, spec: LayerSpec, linears: LayerLinears) -> Layer:
         """Prepare a Llama-style decoder layer, which runs as four matrix products and five passes over memory."""
-        qkv_proj = self.projection(matrices.qkv.weight, matrices.qkv.bias)
-        out_proj = self.projection(matrices.out.weight, matrices.out.bias)
-        gate_up_proj = self.projection(matrices.gate_up.weight, matrices.gate_up.bias)
-        down_proj = self.projection(matrices.down.weight, matrices.down.bias)
         head_counts = (spec.heads, spec.kv.heads, spec.kv.heads)
 
         def run(hidden: Tensor, rotary: Rotary, pages: Pages, batch: AttentionMetadata) -> None:
             # Each result takes its input's name, so that the input's memory is freed as early as it can be.
             x = self.rms_norm(hidden, spec.attention_norm.weight, spec.attention_norm.eps)
-            x = qkv_proj(x).view(len(hidden), sum(head_counts), -1)
+            x = linears.qkv(x).view(len(hidden), sum(head_counts), -1)
             query, key, value = x.split_with_sizes(head_counts, dim=1)
             if spec.head_norms:
                 query_norm, key_norm = spec.head_norms
@@ -103,12 +109,11 @@ class Kernels:
                 key = self._rms_norm_heads(key, key_norm)
             query = self.store(query, key, value, rotary, pages, batch)
             x = self.attend(query, pages, batch, spec.attention)
-            x = out_proj(x.flatten(1))
+            x = linears.out(x.flatten(1))
 
             x = self.rms_norm(hidden, spec.mlp_norm.weight, spec.mlp_norm.eps, add=x)
-            x = gate_up_proj(x)
-            x = self.gated_silu(x)
-            hidden += down_proj(x)
+            x = linears.gate_up(x)
+            hidden += linears.down(x)
 
         return run
 

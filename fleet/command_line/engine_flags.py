@@ -36,7 +36,7 @@ class EngineFlags:
 
     revision: Annotated[str | None, _model("REVISION", "A branch, tag or commit on the Hub.")] = None
     dtype: Annotated[str | None, _model("DTYPE", "The default is bfloat16 on a GPU, and float32 on a CPU.")] = None
-    quantize: Annotated[str | None, _model("QUANTIZE", "int8 on a CPU, or fp8 on a GPU. Faster, less exact.")] = None
+    quantize: Annotated[str | None, _model("QUANTIZE", "int8 or w8a8 on a CPU, or fp8 on a GPU. Less exact.")] = None
     max_model_len: Annotated[int | None, _model("MAX_MODEL_LEN", "The most tokens in a prompt and its answer.")] = None
     chat_template: Annotated[str | None, _model("CHAT_TEMPLATE", "A Jinja file, or the template's text.")] = None
     hf_overrides: Annotated[

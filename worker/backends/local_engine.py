@@ -1,5 +1,6 @@
 """Starts Tokenmill's own engine as a worker's backend, and logs what it loaded."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -68,3 +69,15 @@ def _log_loaded_model(info: ModelInfo, load_s: float) -> None:
         parameter_counts = " + ".join(f"{count:,}" for count in info.stage_weights)
         log.info("The model's %d stages hold %s parameters.", len(info.stage_weights), parameter_counts)
     log.info("The model uses %s, because %s.", _RUNNER_NAMES[info.path], info.path_reason)
+    if info.faster_dtype:
+        _suggest_dtype(info.faster_dtype)
+
+
+@functools.cache
+def _suggest_dtype(dtype: str) -> None:
+    """It is cached so that a worker says this once, however often its engine starts again."""
+    log.warning(
+        "This processor has %s instructions, so `--dtype %s` would be faster. Its results differ slightly.",
+        dtype,
+        dtype,
+    )

@@ -1,14 +1,18 @@
-"""Applies rotary position embeddings (RoPE) on the CPU, and writes keys and values into the paged KV cache.
+"""Applies rotary position embeddings (RoPE) on the CPU, and writes keys and values into the cache of `pages.py`."""
 
-The key cache is [block, KV head, width, 16 tokens], and the value cache is [block, KV head, 16 tokens, padded width].
-`attention.py` gives the reasons.
-"""
+from typing import Any
 
 import numpy as np
-from numba import prange
+import torch
+from numba import prange, types
+from numba.extending import overload
 
-from engine.kernels.cpu.jit import Array, inlined, parallel_kernel
+from engine.kernels.cpu.bfloat16 import narrow_number, store_half
+from engine.kernels.cpu.jit import Array, cached_parallel, inlined
+from engine.kernels.cpu.numba_internals import WITHOUT_REFERENCE_COUNTING
 from engine.kernels.cpu.simd import LANES, load, splat, store
+
+_BFLOAT16_MAX = np.float32(torch.finfo(torch.bfloat16).max)
 
 
 @inlined
@@ -40,18 +44,37 @@ def _rotate(heads: Array, cos: Array, sin: Array) -> None:
             head[feature + half] = high * cos[feature + half] + low * sin[feature + half]
 
 
-@parallel_kernel(
-    [
-        "f4[:,:,:]",  # query: [tokens, query heads, key width]
-        "f4[:,:,:]",  # key: [tokens, KV heads, key width]
-        "f4[:,:,:]",  # value: [tokens, KV heads, value width]
-        "f4[:,::1]",  # cos: [tokens, key width]
-        "f4[:,::1]",  # sin: [tokens, key width]
-        "i4[::1]",  # slot_mapping: [tokens]
-        "f4[:,:,:,::1]",  # key_cache
-        "f4[:,:,:,::1]",  # value_cache
-    ]
-)
+def _store_float32(key: Array, value: Array, key_page: Array, value_page: Array, index_in_block: int) -> None:
+    for feature in range(len(key)):
+        key_page[feature, index_in_block] = key[feature]
+    copy_scaled(value, np.float32(1), value_page[index_in_block, : len(value)])
+
+
+def _store_bfloat16(key: Array, value: Array, key_page: Array, value_page: Array, index_in_block: int) -> None:
+    """Write single bfloat16s, because another thread may be writing the other token of a pair.
+
+    Attention also reads the values after a sequence's end, with a weight of zero. Those may be another job's, so none
+    may be infinite or NaN.
+    """
+    for feature in range(len(key)):
+        pair = feature // 2 * LANES + index_in_block
+        store_half(key_page, pair, feature % 2, narrow_number(key[feature]))
+    first_pair = index_in_block // 2 * value_page.shape[1]
+    for feature in range(len(value)):
+        finite = value[feature] if abs(value[feature]) <= _BFLOAT16_MAX else np.float32(0)
+        store_half(value_page, first_pair + feature, index_in_block % 2, narrow_number(finite))
+
+
+def _store(key: Array, value: Array, key_page: Array, value_page: Array, index_in_block: int) -> None:
+    """Cache one head of one token. numba puts the overload below in its place, chosen by the type of the cache."""
+
+
+@overload(_store, strict=False, jit_options={"forceinline": True, **WITHOUT_REFERENCE_COUNTING})
+def _choose_by_cache_type(key: Any, value: Any, key_page: Any, value_page: Any, index_in_block: Any) -> Any:
+    return _store_float32 if key_page.dtype == types.float32 else _store_bfloat16
+
+
+@cached_parallel
 def rotate_and_store(
     query: Array,
     key: Array,
@@ -64,7 +87,8 @@ def rotate_and_store(
 ) -> None:
     """Rotate `query` and `key` in place, unless `cos` is empty, and then cache `key` and `value`.
 
-    Each head's features must be adjacent in memory. Padding tokens, whose slot mapping is negative, are skipped.
+    The first three arguments are [tokens, heads, width], and each head's features must be adjacent in memory. Padding
+    tokens, whose slot mapping is negative, are skipped.
     """
     for token in prange(len(slot_mapping)):
         if slot_mapping[token] < 0:
@@ -74,7 +98,6 @@ def rotate_and_store(
             _rotate(key[token], cos[token], sin[token])
         block, index_in_block = divmod(slot_mapping[token], LANES)
         for head in range(key.shape[1]):
-            for feature in range(key.shape[2]):
-                key_cache[block, head, feature, index_in_block] = key[token, head, feature]
-            cached_value = value_cache[block, head, index_in_block, : value.shape[2]]
-            copy_scaled(value[token, head], np.float32(1), cached_value)
+            key_page = key_cache[block, head]
+            value_page = value_cache[block, head]
+            _store(key[token, head], value[token, head], key_page, value_page, index_in_block)

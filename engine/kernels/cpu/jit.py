@@ -19,13 +19,5 @@ parallel: Decorator = njit(nogil=True, error_model="numpy", parallel=True)
 """For a function with a `prange` loop, whose iterations are shared among threads."""
 cached: Decorator = njit(nogil=True, error_model="numpy", cache=True)
 """For a function that Python calls. Its machine code, with all that it calls, is kept on disk."""
-
-
-def parallel_kernel(argument_types: list[str]) -> Any:
-    """Make a decorator that is both `parallel` and `cached`, for a function that returns nothing.
-
-    The types are in numba's notation, where "f4[:,::1]" is a contiguous float32 matrix. With them the function is
-    compiled once, and not again for each way in which its arguments happen to lie in memory.
-    """
-    signature = f"void({', '.join(argument_types)})"
-    return njit(signature, nogil=True, error_model="numpy", parallel=True, cache=True)
+cached_parallel: Decorator = njit(nogil=True, error_model="numpy", parallel=True, cache=True)
+"""For a function with a `prange` loop that Python calls."""

@@ -7,6 +7,7 @@ step.
 import numpy as np
 
 from engine.kernels.cpu.attention import attend
+from engine.kernels.cpu.bfloat16 import widened, write_back
 from engine.kernels.cpu.cache_write import rotate_and_store
 from engine.kernels.cpu.jit import Array, cached
 from engine.kernels.cpu.matmul import PackedWeights, add_projection, project
@@ -14,13 +15,13 @@ from engine.kernels.cpu.norm import NormArrays, rms_norm, rms_norm_heads
 
 BatchArrays = tuple[Array, Array, Array, Array, Array]
 """The slot mapping, positions, query starts, slots and block table of an `AttentionMetadata`."""
-AttentionOptions = tuple[float, int, float, Array]
+AttentionOptions = tuple[np.float32, int, np.float32, Array]
 """The scale, window, softcap and sinks of an `AttentionSpec`."""
 
 
 @cached
 def run_layer(
-    hidden: Array,
+    hidden_states: Array,
     rotary: tuple[Array, Array],
     caches: tuple[Array, Array],
     batch: BatchArrays,
@@ -29,11 +30,14 @@ def run_layer(
     options: AttentionOptions,
     threads: int,
 ) -> None:
-    """Add the outputs of attention and of the MLP to `hidden`, which is [tokens, width], in place.
+    """Add the outputs of attention and of the MLP to `hidden_states`, which is [tokens, width], in place.
 
+    Those and `rotary` are float32 or bfloat16. Within the layer, only the operands of products are ever rounded.
     The last norm has a row of weights for each query head and each key head, or no rows if heads are not normalised.
     """
-    cos, sin = rotary
+    hidden = widened(hidden_states)
+    cos = widened(rotary[0])
+    sin = widened(rotary[1])
     key_cache, value_cache = caches
     slot_mapping, positions, query_starts, slots, block_table = batch
     qkv_proj, out_proj, gate_up_proj, down_proj = matrices
@@ -41,7 +45,8 @@ def run_layer(
     head_norm_weights, _ = head_norm
     scale, window, softcap, sinks = options
     tokens = len(hidden)
-    _, kv_heads, head_size, _ = key_cache.shape
+    kv_heads = key_cache.shape[1]
+    head_size = cos.shape[1]
 
     normed = rms_norm(hidden, attention_norm)
     qkv = project(normed, qkv_proj, gated=False, threads=threads).reshape(tokens, -1, head_size)
@@ -74,3 +79,4 @@ def run_layer(
     normed = rms_norm(hidden, mlp_norm)
     activated = project(normed, gate_up_proj, gated=True, threads=threads)
     add_projection(hidden, activated, down_proj, threads)
+    write_back(hidden_states, hidden)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu.jit import Array, compiled, parallel_kernel
+from engine.kernels.cpu.jit import Array, cached_parallel, compiled
 from engine.kernels.cpu.simd import LANES, load, maximum, reduce_max, reduce_sum, splat, store, where_at_least
 from engine.kernels.cpu.simd_math import exp
 from engine.kernels.noise import BELOW_ONE, BITS_OF_ONE, MURMUR_FIRST, MURMUR_SECOND, UINT32_MASK
@@ -139,18 +139,7 @@ def _sample_row(logits: Array, temperature: float, top_k: int, top_p: float, min
     return winner
 
 
-@parallel_kernel(
-    [
-        "f4[:,::1]",  # logits: [any number of rows, vocabulary]
-        "i8[::1]",  # rows
-        "f4[::1]",  # temperature
-        "i8[::1]",  # top_k
-        "f4[::1]",  # top_p
-        "f4[::1]",  # min_p
-        "i8[:,::1]",  # keys
-        "i8[::1]",  # out
-    ]
-)
+@cached_parallel
 def sample(
     logits: Array, rows: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, keys: Array, out: Array
 ) -> None:

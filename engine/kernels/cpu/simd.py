@@ -8,7 +8,7 @@ function that emits its LLVM instructions. Callers leave out its first parameter
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -21,6 +21,8 @@ LANES = 16
 """The floats in a vector. They fill one cache line."""
 
 FLOAT32 = ir.FloatType()
+INT8 = ir.IntType(8)
+INT16 = ir.IntType(16)
 INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(FLOAT32, LANES)
 _INTS = ir.VectorType(INT32, LANES)
@@ -32,11 +34,11 @@ _DATA_CACHE = INT32(1)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    """numba's type for an LLVM vector of any length."""
+    """numba's type for an LLVM vector of any length. `contents` says what is packed into each lane, if anything."""
 
-    def __init__(self, llvm_type: Any) -> None:
+    def __init__(self, llvm_type: Any, contents: str = "") -> None:
         self.llvm_type = llvm_type
-        super().__init__(f"vector({llvm_type})")
+        super().__init__(f"vector({llvm_type}{contents})")
 
 
 @register_model(VectorType)
@@ -56,6 +58,12 @@ def emit_broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     in_first_lane = builder.insert_element(undefined, scalar, INT32(0))
     all_from_first_lane = ir.VectorType(INT32, lanes)(None)
     return builder.shuffle_vector(in_first_lane, in_first_lane, all_from_first_lane)
+
+
+def emit_shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    """Emit the given lanes of `first` and `second` laid end to end."""
+    lane_numbers = ir.VectorType(INT32, len(lanes))(list(lanes))
+    return builder.shuffle_vector(first, second, lane_numbers)
 
 
 @intrinsic
@@ -88,7 +96,7 @@ def prefetch(typing_context: Any, array_type: Any, offset: Any) -> Any:
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         array, offset = args
-        line = emit_pointer(context, builder, array_type, array, offset, ir.IntType(8))
+        line = emit_pointer(context, builder, array_type, array, offset, INT8)
         emit_llvm_call(builder, "prefetch.p0", ir.VoidType(), [line, _FOR_READING, _INTO_L2, _DATA_CACHE])
 
     return types.void(array_type, types.intp), codegen

@@ -16,8 +16,11 @@ _HIGHEST_ARGUMENT = 88.0
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR_DEGREE = 7
+_ROUGH_TAYLOR_DEGREE = 3
 _FLOAT32_EXPONENT_BIAS = 127
 _FLOAT32_MANTISSA_BITS = 23
+# Adding this to a small float rounds it, and leaves the biased whole number in the lowest bits.
+_ROUNDER = 1.5 * 2**_FLOAT32_MANTISSA_BITS + _FLOAT32_EXPONENT_BIAS
 
 
 def _emit_exp(builder: Any, vector: Any) -> Any:
@@ -60,6 +63,35 @@ def exp(typing_context: Any, vector_type: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (x,) = args
         return _emit_exp(builder, x)
+
+    return vector_type(vector_type), codegen
+
+
+@intrinsic
+def rough_exp(typing_context: Any, vector_type: Any) -> Any:
+    """Return the exponential of numbers up to 0, to a thousandth, which suffices for bfloat16. Below -88 it is zero."""
+    floats = vector_type.llvm_type
+    lanes = floats.count
+    ints = ir.VectorType(INT32, lanes)
+
+    def constant(number: float) -> Any:
+        return floats([number] * lanes)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def multiply_add(left: Any, right: Any, addend: Any) -> Any:
+            return emit_llvm_call(builder, f"fmuladd.v{lanes}f32", floats, [left, right, addend])
+
+        (x,) = args
+        lowest = constant(-_HIGHEST_ARGUMENT)  # Here the biased exponent is 0, which makes the power of two zero.
+        x = builder.select(builder.fcmp_ordered("<", x, lowest), lowest, x)
+        biased_k = multiply_add(x, constant(1 / math.log(2)), constant(_ROUNDER))
+        k = builder.fsub(biased_k, constant(_ROUNDER))
+        r = multiply_add(k, constant(-math.log(2)), x)
+        exp_r = constant(1 / math.factorial(_ROUGH_TAYLOR_DEGREE))
+        for power in reversed(range(_ROUGH_TAYLOR_DEGREE)):
+            exp_r = multiply_add(exp_r, r, constant(1 / math.factorial(power)))
+        exponent_bits = builder.shl(builder.bitcast(biased_k, ints), ints([_FLOAT32_MANTISSA_BITS] * lanes))
+        return builder.fmul(exp_r, builder.bitcast(exponent_bits, floats))
 
     return vector_type(vector_type), codegen
 

@@ -14,27 +14,42 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from engine.kernels.cpu import dot_products
+from engine.kernels.cpu.bfloat16 import emit_widened_halves
 from engine.kernels.cpu.jit import inlined
-from engine.kernels.cpu.numba_internals import cpu_has, emit_llvm_call, emit_pointer, extend_symbol_name
-from engine.kernels.cpu.simd import FLOAT32, INT32, VectorType, emit_broadcast
-
-_HAS_AVX2 = cpu_has("avx2")
-_HAS_AVX512 = cpu_has("avx512bw")
+from engine.kernels.cpu.numba_internals import emit_llvm_call, emit_pointer, extend_symbol_name
+from engine.kernels.cpu.processor import HAS_AVX512
+from engine.kernels.cpu.simd import FLOAT32, INT8, INT16, INT32, LANES, VectorType, emit_broadcast, emit_shuffle
 
 TILE_HEIGHT = 6
 """The most rows that a tile has."""
-WIDE = 32 if _HAS_AVX512 else 16
+WIDE = 32 if HAS_AVX512 else 16
 """The numbers in a row of a tile."""
 
 Tile = Any
 
 _HALF_ROW = WIDE // 2
-_INT8 = ir.IntType(8)
-_INT16 = ir.IntType(16)
 _FLOATS = ir.VectorType(FLOAT32, WIDE)
 _INTS = ir.VectorType(INT32, WIDE)
 _float_row = VectorType(_FLOATS)
 _int_row = VectorType(_INTS)
+_int16_pairs = VectorType(_INTS, " of int16 pairs")
+_int8_quads = VectorType(_INTS, " of int8 quads")
+_bfloat16_pairs = VectorType(_INTS, " of bfloat16 pairs")
+
+# `packing.py` describes these formats.
+_ROW_TYPES = {
+    types.float32: _float_row,
+    types.int16: _float_row,
+    types.int8: _int16_pairs,
+    types.int32: _bfloat16_pairs,
+    types.uint32: _int8_quads,
+}
+_DOT_PRODUCTS = {
+    _int16_pairs: dot_products.emit_int16_pairs,
+    _int8_quads: dot_products.emit_int8_quads,
+    _bfloat16_pairs: dot_products.emit_bfloat16_pairs,
+}
 
 
 def for_any_height(micro_kernel: Callable[..., None]) -> Any:
@@ -63,70 +78,89 @@ def for_any_height(micro_kernel: Callable[..., None]) -> Any:
     return inlined(dispatch)
 
 
+def _sums_type(weights_type: Any) -> VectorType:
+    """Return the type of a row of sums of products with an array of weights."""
+    has_integers = _ROW_TYPES[weights_type.dtype] in (_int16_pairs, _int8_quads)
+    return _int_row if has_integers else _float_row
+
+
 @intrinsic
-def zero_row(typing_context: Any, array_type: Any) -> Any:
-    """`zero_row(array)` is a row of zeros in which to sum products with `array`: floats for float32, else int32s."""
-    row_type = _float_row if array_type.dtype == types.float32 else _int_row
+def zero_row(typing_context: Any, weights_type: Any) -> Any:
+    """`zero_row(weights)` is a row of zeros in which to sum products with that array."""
+    row_type = _sums_type(weights_type)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return row_type.llvm_type(None)
 
-    return row_type(array_type), codegen
+    return row_type(weights_type), codegen
+
+
+@intrinsic
+def load_sums(typing_context: Any, array_type: Any, offset: Any, weights_type: Any) -> Any:
+    """`load_sums(array, offset, weights)` reads a row of the same type as `zero_row(weights)`."""
+    row_type = _sums_type(weights_type)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, offset, _ = args
+        return builder.load(emit_pointer(context, builder, array_type, array, offset, row_type.llvm_type), align=4)
+
+    return row_type(array_type, types.intp, weights_type), codegen
 
 
 @intrinsic
 def load_row(typing_context: Any, array_type: Any, offset: Any) -> Any:
-    """`load_row(array, offset)` reads one row of a tile. What it reads depends on the array's type:
+    """`load_row(array, offset)` reads one row of weights, in the format that the array's dtype stands for.
 
-    - From float32, it reads WIDE floats.
-    - From int8, it reads WIDE pairs, and widens each to two int16s in an int32 lane.
-    - From int16, it reads WIDE bfloat16s, and widens them to floats. The row's two halves are interleaved in memory,
-      so that one shift widens the first half and one mask the second.
+    Int8s are widened to int16s. Single bfloat16s are widened to floats: the row's two halves are interleaved in memory,
+    so that one shift widens the first half and one mask the second.
     """
+    row_type = _ROW_TYPES[array_type.dtype]
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array, offset = args
 
-        def read(item_type: Any, count: int) -> Any:
-            pointer = emit_pointer(context, builder, array_type, array, offset, ir.VectorType(item_type, count))
-            return builder.load(pointer, align=4)
+        def read(vector_type: Any) -> Any:
+            return builder.load(emit_pointer(context, builder, array_type, array, offset, vector_type), align=4)
 
-        if array_type.dtype == types.float32:
-            return read(FLOAT32, WIDE)
         if array_type.dtype == types.int8:
-            int16s = builder.sext(read(_INT8, 2 * WIDE), ir.VectorType(_INT16, 2 * WIDE))
+            int16s = builder.sext(read(ir.VectorType(INT8, 2 * WIDE)), ir.VectorType(INT16, 2 * WIDE))
             return builder.bitcast(int16s, _INTS)
-        pairs = read(INT32, _HALF_ROW)
-        first_half = builder.shl(pairs, pairs.type([16] * _HALF_ROW))
-        second_half = builder.and_(pairs, pairs.type([-1 << 16] * _HALF_ROW))
-        return builder.bitcast(_emit_shuffle(builder, first_half, second_half, range(WIDE)), _FLOATS)
+        if array_type.dtype == types.int16:
+            first_half, second_half = emit_widened_halves(builder, read(ir.VectorType(INT32, _HALF_ROW)))
+            return emit_shuffle(builder, first_half, second_half, range(WIDE))
+        return read(row_type.llvm_type)
 
-    row_type = _int_row if array_type.dtype == types.int8 else _float_row
     return row_type(array_type, types.intp), codegen
 
 
 @intrinsic
-def join_row(typing_context: Any, first: Any, second: Any) -> Any:
-    """Return a row made of two SIMD vectors, or of the first alone if that fills it."""
+def load_split_row(typing_context: Any, array_type: Any, first_offset: Any, second_offset: Any) -> Any:
+    """Read a row of 32-bit items from two SIMD vectors that lie apart, or from the first alone if that fills it."""
+    row_type = _ROW_TYPES[array_type.dtype]
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first, second = args
-        return _emit_shuffle(builder, first, second, range(WIDE))
+        array, *offsets = args
+        vector_type = ir.VectorType(row_type.llvm_type.element, LANES)
+        pointers = [emit_pointer(context, builder, array_type, array, offset, vector_type) for offset in offsets]
+        first, second = (builder.load(pointer, align=4) for pointer in pointers)
+        return emit_shuffle(builder, first, second, range(WIDE))
 
-    return _float_row(first, second), codegen
+    return row_type(array_type, types.intp, types.intp), codegen
 
 
 @intrinsic
-def scale_row(typing_context: Any, row_type: Any, factor: Any) -> Any:
-    """`scale_row(row, factor)` is `row * factor` in floats, whether the row holds floats or int32s."""
+def scale_row(typing_context: Any, row_type: Any, factor: Any, shift: Any) -> Any:
+    """`scale_row(row, factor, shift)` is `row * factor + shift` in floats, whether the row holds floats or int32s."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        row, factor = args
+        row, factor, shift = args
         if row_type == _int_row:
             row = builder.sitofp(row, _FLOATS)
-        return builder.fmul(row, emit_broadcast(builder, factor, WIDE))
+        return _emit_multiply_add(
+            builder, row, emit_broadcast(builder, factor, WIDE), emit_broadcast(builder, shift, WIDE)
+        )
 
-    return _float_row(row_type, types.float32), codegen
+    return _float_row(row_type, types.float32, types.float32), codegen
 
 
 @intrinsic
@@ -134,59 +168,31 @@ def rank1_update(typing_context: Any, tile_type: Any, inputs_type: Any, offset: 
     """`rank1_update(tile, inputs, offset, stride, row)` is the tile with `inputs[offset + i * stride] * row` added to
     each row i.
 
-    With int32s, each input and each lane of `row` is a pair of int16s, and their dot product is added.
+    If each lane of `row` holds several weights, their dot product with as many inputs is added. Those inputs are packed
+    into one int32, except that pairs of bfloat16s also take two adjacent float32s.
     """
+    widens_pairs = row_type == _bfloat16_pairs and inputs_type.dtype == types.float32
+    input_type = FLOAT32 if inputs_type.dtype == types.float32 else INT32
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        tile, inputs, offset, stride, row = args
-        for index in range(len(tile_type)):
-            pointer = emit_pointer(context, builder, inputs_type, inputs, offset, row_type.llvm_type.element)
-            factors = emit_broadcast(builder, builder.load(pointer), WIDE)
-            sums = builder.extract_value(tile, index)
-            if row_type == _float_row:
-                sums = emit_llvm_call(builder, f"fmuladd.v{WIDE}f32", _FLOATS, [factors, row, sums])
-            else:
-                sums = builder.add(sums, _emit_pair_dot_products(builder, factors, row))
-            tile = builder.insert_value(tile, sums, index)
-            offset = builder.add(offset, stride)
+        tile, inputs, first_offset, stride, row = args
+        rows = emit_widened_halves(builder, row) if widens_pairs else [row]
+        for column, weights in enumerate(rows):
+            offset = builder.add(first_offset, first_offset.type(column))
+            for index in range(len(tile_type)):
+                pointer = emit_pointer(context, builder, inputs_type, inputs, offset, input_type)
+                factors = emit_broadcast(builder, builder.load(pointer), WIDE)
+                sums = builder.extract_value(tile, index)
+                if input_type == FLOAT32:
+                    sums = _emit_multiply_add(builder, factors, weights, sums)
+                else:
+                    sums = _DOT_PRODUCTS[row_type](builder, sums, factors, weights)
+                tile = builder.insert_value(tile, sums, index)
+                offset = builder.add(offset, stride)
         return tile
 
     return tile_type(tile_type, inputs_type, types.intp, types.intp, row_type), codegen
 
 
-def _emit_pair_dot_products(builder: Any, left: Any, right: Any) -> Any:
-    """Emit the dot product of two pairs of int16s in each lane. x86's `pmaddwd` does it at twice the rate of floats."""
-    if not _HAS_AVX2:
-        return _emit_portable_pair_dot_products(builder, left, right)
-    instruction = "x86.avx512.pmaddw.d.512" if _HAS_AVX512 else "x86.avx2.pmadd.wd"
-    register_of_int16s = ir.VectorType(_INT16, WIDE)
-    register_of_int32s = ir.VectorType(INT32, _HALF_ROW)
-
-    def emit_half(lanes: range) -> Any:
-        left_half = builder.bitcast(_emit_shuffle(builder, left, left, lanes), register_of_int16s)
-        right_half = builder.bitcast(_emit_shuffle(builder, right, right, lanes), register_of_int16s)
-        return emit_llvm_call(builder, instruction, register_of_int32s, [left_half, right_half])
-
-    first_half = emit_half(range(_HALF_ROW))
-    second_half = emit_half(range(_HALF_ROW, WIDE))
-    return _emit_shuffle(builder, first_half, second_half, range(WIDE))
-
-
-def _emit_portable_pair_dot_products(builder: Any, left: Any, right: Any) -> Any:
-    sixteen = _INTS([16] * WIDE)
-
-    def low_int16s(pairs: Any) -> Any:
-        return builder.ashr(builder.shl(pairs, sixteen), sixteen)
-
-    def high_int16s(pairs: Any) -> Any:
-        return builder.ashr(pairs, sixteen)
-
-    low_products = builder.mul(low_int16s(left), low_int16s(right))
-    high_products = builder.mul(high_int16s(left), high_int16s(right))
-    return builder.add(low_products, high_products)
-
-
-def _emit_shuffle(builder: Any, first: Any, second: Any, lanes: range) -> Any:
-    """Emit the given lanes of `first` and `second` laid end to end."""
-    lane_numbers = ir.VectorType(INT32, len(lanes))(list(lanes))
-    return builder.shuffle_vector(first, second, lane_numbers)
+def _emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return emit_llvm_call(builder, f"fmuladd.v{WIDE}f32", _FLOATS, [left, right, addend])

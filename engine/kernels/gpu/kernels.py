@@ -7,9 +7,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engine.config import BLOCK_TOKENS
-from engine.kernels.gpu import attention, cache_write, rowwise, sampling
+from engine.kernels.gpu import attention, cache_write, launcher, rowwise, sampling
+from engine.kernels.gpu.fp8 import Fp8LinearMethod
 from engine.kernels.gpu.tiles import Tile, TileTable, choose_tiles
-from engine.kernels.gpu.torch_internals import FP8_SIZE_MULTIPLE, fp8_linear
 from engine.kernels.inputs import (
     SPAN_TOKENS,
     AttentionMetadata,
@@ -21,7 +21,8 @@ from engine.kernels.inputs import (
     SpanList,
     with_contiguous_heads,
 )
-from engine.kernels.reference import Kernels, Projection
+from engine.kernels.linear import LinearMethod, LinearParameters
+from engine.kernels.reference import Kernels
 
 # The grid cannot depend on how many spans a step has, so these two estimate it. A low estimate costs only time.
 _SPARE_SPANS = 8  # Prefill spans beyond those that the step's tokens would fill.
@@ -35,11 +36,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 _TILE_WIDTH = 2048  # The numbers that a program holds at once, in the kernels other than attention.
 _MIN_DOT_SIDE = 16  # `tl.dot` takes no smaller matrices.
 _NO_WINDOW = 2**30
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Launch a Triton kernel. Every launch goes through here, so that tests and benchmarks can intercept it."""
-    kernel[grid](*arguments, **constants)
+_FP8 = Fp8LinearMethod()
 
 
 class TritonKernels(Kernels):
@@ -68,7 +65,7 @@ class TritonKernels(Kernels):
         tokens, heads, _ = query.shape
         cos = rotary.cos.contiguous() if rotary else None
         sin = rotary.sin.contiguous() if rotary else None
-        launch(
+        launcher.launch(
             cache_write.rotate_and_store,
             (tokens,),
             query,
@@ -122,7 +119,7 @@ class TritonKernels(Kernels):
             after_prefix: bool = False,
         ) -> None:
             tiles_per_span = cdiv(span_tokens * group_size, tile.rows)
-            launch(
+            launcher.launch(
                 attention.attend,
                 (shape.heads * tiles_per_span, expected_spans, splits),
                 query,
@@ -161,7 +158,7 @@ class TritonKernels(Kernels):
         attend_spans(spans.prefixes, prefix_spans, SPAN_TOKENS, tiles.prefill, prefix=True)
         attend_spans(spans.singles, max_decodes, 1, tiles.decode, decode_splits, after_prefix=True)
         if decode_splits > 1:
-            launch(
+            launcher.launch(
                 attention.merge_splits,
                 (heads, max_decodes),
                 out,
@@ -178,20 +175,10 @@ class TritonKernels(Kernels):
             )
         return out
 
-    def projection(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Projection:
-        """In fp8, the weights of each output have a scale of their own, and so has each token's input."""
-        outputs, inputs = weight.shape
-        fits_fp8 = outputs % FP8_SIZE_MULTIPLE == 0 and inputs % FP8_SIZE_MULTIPLE == 0
-        if exact or not self.quantize or not fits_fp8:
-            return super().projection(weight, bias)
-        fp8_weight, weight_scales = _to_fp8(weight)
-
-        def project(x: Tensor) -> Tensor:
-            fp8_x, x_scales = _to_fp8(x.reshape(-1, inputs))
-            out = fp8_linear(fp8_x, x_scales, fp8_weight, weight_scales, bias, x.dtype)
-            return out.view(*x.shape[:-1], outputs)
-
-        return project
+    def linear_method(self, parameters: LinearParameters, exact: bool) -> LinearMethod[Any]:
+        if self.quantize and not exact and _FP8.fits(parameters):
+            return _FP8
+        return super().linear_method(parameters, exact)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         rows, width = x.shape
@@ -199,7 +186,7 @@ class TritonKernels(Kernels):
         padded_width = next_power_of_2(width)
         tile_rows = max(1, _TILE_WIDTH // padded_width)
         warps = 4 if padded_width <= _TILE_WIDTH else 8
-        launch(
+        launcher.launch(
             rowwise.rms_norm,
             (cdiv(rows, tile_rows),),
             x,
@@ -220,13 +207,13 @@ class TritonKernels(Kernels):
         width = gate_and_up.shape[1] // 2
         out = gate_and_up.new_empty(rows, width)
         grid = (rows, cdiv(width, _TILE_WIDTH))
-        launch(rowwise.gated_silu, grid, gate_and_up, out, WIDTH=width, TILE_WIDTH=_TILE_WIDTH)
+        launcher.launch(rowwise.gated_silu, grid, gate_and_up, out, WIDTH=width, TILE_WIDTH=_TILE_WIDTH)
         return out
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         vocab_size = logits.shape[1]
         tokens = torch.empty_like(batch.rows)
-        launch(
+        launcher.launch(
             sampling.sample,
             (len(tokens),),
             logits.contiguous(),
@@ -249,16 +236,6 @@ class TritonKernels(Kernels):
             return 1
         wanted = self._programs_to_fill_gpu // decode_programs
         return max(1, min(_MAX_SPLITS, wanted))
-
-
-def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return [rows, width] in fp8, and the [rows, 1] scales that restore it."""
-    rows, width = x.shape
-    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(rows, 1, dtype=torch.float32)
-    tile_width = min(_TILE_WIDTH, next_power_of_2(width))
-    launch(rowwise.to_fp8, (rows,), x.contiguous(), out, scales, WIDTH=width, TILE_WIDTH=tile_width)
-    return out, scales
 
 
 def _shape_constants(shape: KvShape) -> dict[str, int]:

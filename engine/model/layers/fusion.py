@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.kernels.inputs import AttentionSpec, LayerMatrices, LayerSpec, Linear, Rotary
-from engine.kernels.reference import Kernels, Projection
+from engine.kernels.inputs import AttentionSpec, LayerSpec, Rotary
+from engine.kernels.linear import LayerLinears, LinearParameters
+from engine.kernels.reference import Kernels
 from engine.model import transformers_internals
 from engine.model.layers.kv_cache import PagedPass
 from engine.model.loading.model_config import layer_window
 from engine.model.loading.offload import HostLinear
 
 _EXPERT_ROUTER_NAMES = ("gate", "router")
+_HEAD_NAME = "lm_head"
 
 
 def fuse(module: nn.Module, kernels: Kernels) -> None:
@@ -24,11 +26,11 @@ def fuse(module: nn.Module, kernels: Kernels) -> None:
         if transformers_internals.is_llama_style_layer(child):
             setattr(module, name, FusedLayer(child, kernels))
         elif type(child) in (nn.Linear, HostLinear):
-            projection = kernels.projection(child.weight, child.bias, _must_stay_exact(name, kernels))
-            setattr(module, name, PackedLinear(projection))
+            parameters = LinearParameters(child.weight, child.bias)
+            exact = _must_stay_exact(name, kernels)
+            setattr(module, name, kernels.linear(parameters, exact, keep_precision=name == _HEAD_NAME))
         elif transformers_internals.is_transposed_linear(child):
-            projection = kernels.projection(child.weight.T, child.bias)
-            setattr(module, name, PackedLinear(projection))
+            setattr(module, name, kernels.linear(LinearParameters(child.weight.T, child.bias)))
         else:
             fuse(child, kernels)
 
@@ -37,18 +39,7 @@ def _must_stay_exact(name: str, kernels: Kernels) -> bool:
     """Whether the linear layer with this name is never quantised."""
     if name in _EXPERT_ROUTER_NAMES:
         return True  # A small error in a router sends a token to another expert.
-    return name == "lm_head" and not kernels.quantizes_head
-
-
-class PackedLinear(nn.Module):
-    """A linear layer whose weight the kernels have packed into their own layout, and perhaps quantised."""
-
-    def __init__(self, projection: Projection) -> None:
-        super().__init__()
-        self._projection = projection
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._projection(x)
+    return name == _HEAD_NAME and not kernels.quantizes_head
 
 
 class FusedLayer(nn.Module):
@@ -66,14 +57,14 @@ class FusedLayer(nn.Module):
             mlp_norm=parts.mlp_norm,
             head_norms=parts.query_and_key_norms,
         )
-        matrices = LayerMatrices(
-            qkv=_concatenate(parts.query_key_value),
-            out=_concatenate([parts.attention_output]),
-            gate_up=_concatenate(parts.gate_and_up),
-            down=_concatenate([parts.down]),
+        self.linears = LayerLinears(
+            qkv=kernels.linear(_concatenate(parts.query_key_value)),
+            out=kernels.linear(_concatenate([parts.attention_output])),
+            gate_up=kernels.gated_linear(_concatenate(parts.gate_and_up)),
+            down=kernels.linear(_concatenate([parts.down])),
         )
         self._kv_shape = parts.kv_shape
-        self._run = kernels.layer(spec, matrices)
+        self._run = kernels.layer(spec, self.linears)
         transformers_internals.copy_attention_type(layer, self)
 
     def forward(
@@ -86,9 +77,9 @@ class FusedLayer(nn.Module):
         return hidden_states
 
 
-def _concatenate(linears: list[nn.Linear]) -> Linear:
+def _concatenate(linears: list[nn.Linear]) -> LinearParameters:
     """Join linear layers that read the same input into one, whose output is theirs side by side."""
     weight = torch.cat([linear.weight for linear in linears])
     if linears[0].bias is None:
-        return Linear(weight, None)
-    return Linear(weight, torch.cat([linear.bias for linear in linears]))
+        return LinearParameters(weight, None)
+    return LinearParameters(weight, torch.cat([linear.bias for linear in linears]))

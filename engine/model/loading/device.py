@@ -139,11 +139,11 @@ def tuned_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype
 
         card = describe_card(device)
         return TritonKernels(card.processors, read_tiles(card), config.quantize == "fp8")
-    if device.type == "cpu" and dtype == torch.float32:
+    if _uses_cpu_kernels(config, device, dtype):
         threads = torch.get_num_threads()
         from engine.kernels.cpu.kernels import CpuKernels
 
-        return CpuKernels(threads, config.quantize == "int8")
+        return CpuKernels(threads, dtype, config.quantize)
     return None
 
 
@@ -153,18 +153,27 @@ def _uses_triton(config: EngineConfig, device: torch.device) -> bool:
     return config.kernels == "tuned" and device.type == "cuda" and find_spec("triton") is not None
 
 
+def _uses_cpu_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    return config.kernels == "tuned" and device.type == "cpu" and dtype in (torch.float32, torch.bfloat16)
+
+
 def _check_quantize(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
     if config.quantize == "int8" and not _can_use_int8(config, device, dtype):
-        raise ModelError("int8 needs a CPU, float32 and the tuned kernels. On a GPU, use --quantize fp8.")
+        raise ModelError(
+            "int8 needs a CPU, float32 and the tuned kernels. With bfloat16, use --quantize w8a8."
+            " On a GPU, use --quantize fp8."
+        )
+    if config.quantize == "w8a8" and not _uses_cpu_kernels(config, device, dtype):
+        raise ModelError("w8a8 needs a CPU, float32 or bfloat16, and the tuned kernels. On a GPU, use --quantize fp8.")
     if config.quantize == "fp8" and not _can_use_fp8(config, device, dtype):
         raise ModelError(
             "fp8 needs a GPU of compute capability 8.9 or later, bfloat16 and the tuned kernels."
-            " On a CPU, use --quantize int8."
+            " On a CPU, use --quantize w8a8 or int8."
         )
 
 
 def _can_use_int8(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and config.kernels == "tuned"
+    return _uses_cpu_kernels(config, device, dtype) and dtype == torch.float32
 
 
 def _can_use_fp8(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> bool:

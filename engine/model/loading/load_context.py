@@ -36,6 +36,7 @@ class LoadedRunner:
     """Why this kind of runner was chosen, as a clause that can follow "because"."""
     kernels: str = Kernels.name
     graphs: bool = False
+    faster_dtype: str | None = None
 
 
 class LoadContext:

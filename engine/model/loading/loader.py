@@ -111,5 +111,6 @@ def _describe(context: LoadContext, loaded: LoadedRunner, warm_up_s: float) -> M
         token_flops=context.flops.per_token,
         logit_flops=context.flops.per_logit_row,
         free_rows=free_rows,
+        faster_dtype=None if context.config.dtype else loaded.faster_dtype,
         overrides=overrides_digest(context.config.hf_overrides),
     )

@@ -41,7 +41,7 @@ def load_paged_runner(context: LoadContext) -> LoadedRunner:
     processors = context.new_logits_processors()
     runner = PagedRunner(network, cache, context.limits, context.device, graphs, processors, input_states)
     reason = "all its layers use attention, and its logits over a paged KV cache match its own"
-    return LoadedRunner(runner, blocks, reason, cache.kernels.name, graphs)
+    return LoadedRunner(runner, blocks, reason, cache.kernels.name, graphs, cache.kernels.faster_dtype)
 
 
 def _input_states_buffer(context: LoadContext) -> Tensor | None:

@@ -4,16 +4,38 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
 
 from benchmarks import kernel_checks as checks
-from engine.kernels.cpu import matmul
+from engine.kernels.cpu import matmul, packing, processor
 from engine.kernels.cpu.kernels import CpuKernels
+from engine.kernels.cpu.linear import CpuLinearMethod
+from engine.kernels.inputs import AttentionSpec
+from engine.kernels.linear import Linear, LinearParameters
+from engine.model.layers.kv_cache import KvCache, PagedPass
+from engine.model.paged.inputs import InputBuffer, Tokens
+from tests.harness import ROOT
 
-TUNED = CpuKernels(torch.get_num_threads())
+THREADS = torch.get_num_threads()
+TUNED = CpuKernels(THREADS)
+
+needs_amx = pytest.mark.skipif(not processor.enable_amx(), reason="needs AMX")
+needs_dot = pytest.mark.skipif(not processor.HAS_BFLOAT16_DOT, reason="needs AVX512-BF16")
+with_and_without_amx = pytest.mark.parametrize("amx", [False, pytest.param(True, marks=needs_amx)])
+
+
+def linear(panel_format, weight, bias=None, gated=False):
+    return Linear(LinearParameters(weight, bias), CpuLinearMethod(panel_format, THREADS, gated))
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 64, 64), (4, 4, 8, 8), (5, 1, 40, 24)])
@@ -22,30 +44,64 @@ def test_attention_over_ragged_steps_and_scattered_blocks(shape, extra):
     checks.check_attention(TUNED, shape, extra)
 
 
+@with_and_without_amx
+@pytest.mark.parametrize("shape", [(9, 3, 64, 64), (4, 4, 8, 8), (8, 1, 80, 72)])
+def test_attention_over_a_cache_of_bfloat16s(shape, amx):
+    kernels = CpuKernels(THREADS, torch.bfloat16, allow_amx=amx)
+    for extra in checks.EXTRAS:
+        checks.check_attention(kernels, shape, extra, torch.bfloat16)
+        checks.check_long_sequence(kernels, shape, extra, torch.bfloat16)
+
+
+@with_and_without_amx
+def test_a_block_that_another_sequence_filled_with_nan_does_not_spoil_its_next_owner(amx):
+    cache = KvCache(CpuKernels(THREADS, torch.bfloat16, allow_amx=amx), blocks=1)
+    buffer = InputBuffer(1, 1, 16, with_spans=False, device=torch.device("cpu"))
+    buffer.set_block_tables([(0, [0])])
+    for tokens, number in ((16, torch.nan), (16, torch.inf), (9, 2.0)):
+        positions = np.arange(tokens)
+        buffer.fill(Tokens(positions, np.zeros(tokens, int), positions), tokens)
+        heads = torch.full((tokens, 1, 8), number)
+        found = PagedPass(cache, buffer.views(tokens).batch).attend(heads, heads, heads, AttentionSpec(1.0))
+    assert_close(found, heads, atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 200])
 @pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16])
-def test_projection(rows, stored_as):
+def test_a_product_in_float32(rows, stored_as):
     torch.manual_seed(0)
     weight = torch.randn(53, 700).to(stored_as).float()
     bias = torch.randn(53)
     x = torch.randn(1, rows, 700)
-    assert_close(TUNED.projection(weight, bias)(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
+    assert_close(TUNED.linear(LinearParameters(weight, bias))(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("amx", [pytest.param(False, marks=needs_dot), pytest.param(True, marks=needs_amx)])
+def test_a_product_in_bfloat16_rounds_its_inputs_and_nothing_else(amx):
+    torch.manual_seed(0)
+    for rows, inputs in [(0, 7), (1, 7), (16, 64), (17, 700), (45, 576), (700, 1024)]:
+        weight = torch.randn(53, inputs).bfloat16()
+        bias = torch.randn(53)
+        x = torch.randn(rows, inputs)
+        found = linear(partial(packing.bfloat16_panels, for_amx=amx), weight, bias)(x)
+        assert_close(found, x.bfloat16().float() @ weight.float().T + bias, atol=2e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("outputs", [53, 96])
-def test_a_product_gated_or_added_whether_or_not_its_outputs_fill_whole_panels(outputs):
+@pytest.mark.parametrize(
+    "panel_format",
+    [packing.float_panels, pytest.param(partial(packing.bfloat16_panels, for_amx=True), marks=needs_amx)],
+)
+def test_a_product_gated_or_added_whether_or_not_its_outputs_fill_whole_panels(outputs, panel_format):
     torch.manual_seed(0)
-    weight = torch.randn(2 * outputs, 70) / 8
+    weight = (torch.randn(2 * outputs, 70) / 8).bfloat16().float()
     bias = torch.randn(2 * outputs)
-    x = torch.randn(13, 70)
+    x = torch.randn(13, 70).bfloat16().float()
     gate, up = (x @ weight.T + bias).chunk(2, 1)
-    gated = matmul.project(x.numpy(), matmul.pack_gated(weight, bias, quantize=False), gated=True, threads=2)
-    assert_close(torch.from_numpy(gated), torch.nn.functional.silu(gate) * up)
+    assert_close(linear(panel_format, weight, bias, gated=True)(x), functional.silu(gate) * up)
     expected = up + gate
     up = up.contiguous()
-    matmul.add_projection(
-        up.numpy(), x.numpy(), matmul.pack(weight[:outputs], bias[:outputs], quantize=False), threads=2
-    )
+    matmul.add_projection(up.numpy(), x.numpy(), linear(panel_format, weight[:outputs], bias[:outputs]).packed, THREADS)
     assert_close(up, expected)
 
 
@@ -58,24 +114,57 @@ def test_int8_is_exact_but_for_the_weights_rounding_and_never_overflows(rows, in
     # The first row and the first output make the largest possible sum.
     weight[0] = 127 / 64
     x[0] = 3
-    found = CpuKernels(torch.get_num_threads(), quantize=True).projection(weight, None)(x)
-    expected = x @ weight.T
-    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3e-3
+    found = CpuKernels(THREADS, quantize="int8").linear(LinearParameters(weight))(x)
+    assert relative_error(found, x @ weight.T) < 3e-3
 
 
-@pytest.mark.parametrize("processor", ["haswell", "generic"])
+@with_and_without_amx
+def test_w8a8_gives_what_its_arithmetic_gives_in_torch(amx):
+    def rotate_and_round(matrix):
+        bits_in_common = torch.arange(64)[:, None] & torch.arange(64)
+        hadamard = torch.from_numpy((-1.0) ** np.bitwise_count(bits_in_common.numpy())).float() / 8
+        padded = functional.pad(matrix, (0, -matrix.shape[1] % 64))
+        rotated = (padded.unflatten(1, (-1, 64)) @ hadamard).flatten(1)
+        scales = rotated.abs().amax(1, keepdim=True) / 127
+        return (rotated / scales).round() * scales
+
+    torch.manual_seed(0)
+    for rows, inputs in [(1, 7), (17, 700), (45, 576)]:
+        weight = torch.randn(53, inputs)
+        bias = torch.randn(53)
+        x = torch.randn(rows, inputs)
+        found = linear(partial(packing.w8a8_panels, for_amx=amx), weight, bias)(x)
+        assert relative_error(found, rotate_and_round(x) @ rotate_and_round(weight).T + bias) < 2e-3
+        assert relative_error(found, x @ weight.T + bias) > 2e-3
+
+
+def test_w8a8_keeps_small_activations_beside_a_huge_one():
+    torch.manual_seed(0)
+    weight = torch.randn(64, 1024)
+    weight[:, 5] = 0
+    x = torch.randn(8, 1024)
+    x[:, 5] = 100  # Rounded as they are, the others would be off by a quarter.
+    found = CpuKernels(THREADS, quantize="w8a8").linear(LinearParameters(weight))(x)
+    assert relative_error(found, x @ weight.T) < 0.06
+
+
+@pytest.mark.parametrize("features", ["+avx2,+fma", ""])
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-def test_products_on_a_processor_with_narrower_vectors(processor):
-    features = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+avx2,+fma" if processor == "haswell" else ""}
+def test_products_on_a_processor_with_narrower_vectors(features):
+    processor_flags = {"NUMBA_CPU_NAME": "haswell" if features else "generic", "NUMBA_CPU_FEATURES": features}
     script = """if True:
         import torch
-        from engine.kernels.cpu import matmul
+        from engine.kernels.cpu.kernels import CpuKernels
+        from engine.kernels.cpu.tiles import WIDE
+        from engine.kernels.linear import LinearParameters
+        assert WIDE == 16
+        torch.manual_seed(0)
         weight, x = torch.randn(53, 70).bfloat16().float(), torch.randn(8, 70)
-        for quantize, tolerance in ((False, 1e-4), (True, 0.5)):
-            found = matmul.project(x.numpy(), matmul.pack(weight, None, quantize), False, 1)
-            assert matmul.WIDE == 16 and abs(found - (x @ weight.T).numpy()).max() < tolerance
+        for quantize, tolerance in ((None, 1e-4), ("int8", 0.5), ("w8a8", 0.6)):
+            found = CpuKernels(1, quantize=quantize).linear(LinearParameters(weight))(x)
+            assert abs(found - x @ weight.T).max() < tolerance
     """
-    subprocess.run([sys.executable, "-c", script], env=os.environ | features, check=True)
+    subprocess.run([sys.executable, "-c", script], env=os.environ | processor_flags, cwd=ROOT, check=True)
 
 
 def test_sampling_gives_the_references_tokens_for_any_mix_of_options():

@@ -20,6 +20,7 @@ from tests.models import save_tiny
 
 pytest.importorskip("triton")
 from engine.kernels.gpu import kernels as gpu
+from engine.kernels.gpu import launcher
 from engine.kernels.gpu.tiles import Card, Tile, Tiles, read_tiles
 from engine.kernels.inputs import SPAN_TOKENS
 
@@ -110,10 +111,10 @@ def test_a_model_on_the_whole_path_gives_the_references_tokens(small):
 
 @interpreted
 def test_a_wrong_merge_of_shared_prefixes_is_found_at_load(small, monkeypatch):
-    def without_prefixes(kernel, grid, *arguments, launch=gpu.launch, **constants):
+    def without_prefixes(kernel, grid, *arguments, launch=launcher.launch, **constants):
         launch(kernel, grid, *arguments, **constants | {"AFTER_PREFIX": False} if "PREFIX" in constants else constants)
 
-    monkeypatch.setattr(gpu, "launch", without_prefixes)
+    monkeypatch.setattr(launcher, "launch", without_prefixes)
     with Engine(small, in_process=True, kernels="triton", max_sequences=32, kv_cache_bytes=1 << 25) as engine:
         assert engine.info.kernels == "reference"
         assert "logits differ" in engine.info.warnings[0]
@@ -123,12 +124,12 @@ def test_a_wrong_merge_of_shared_prefixes_is_found_at_load(small, monkeypatch):
 def test_no_job_needs_a_kernel_that_the_start_has_not_compiled(small, monkeypatch):
     variants = set()
 
-    def record(kernel, grid, *arguments, launch=gpu.launch, **constants):
+    def record(kernel, grid, *arguments, launch=launcher.launch, **constants):
         dtypes = tuple(argument.dtype for argument in arguments if isinstance(argument, torch.Tensor))
         variants.add((kernel, dtypes, *constants.items()))
         launch(kernel, grid, *arguments, **constants)
 
-    monkeypatch.setattr(gpu, "launch", record)
+    monkeypatch.setattr(launcher, "launch", record)
     settings = {"dtype": "float16", "max_sequences": 4, "step_tokens": 24, "kv_cache_bytes": 1 << 20}
     with Engine(small, in_process=True, kernels="triton", **settings) as engine:
         at_start = set(variants)
@@ -144,7 +145,7 @@ def test_no_job_needs_a_kernel_that_the_start_has_not_compiled(small, monkeypatc
 
 def test_no_step_makes_the_host_wait_for_the_device(tiny, monkeypatch):
     """Torch's meta device has no data, so on it whatever reads a value back raises."""
-    monkeypatch.setattr(gpu, "launch", lambda *arguments, **constants: None)
+    monkeypatch.setattr(launcher, "launch", lambda *arguments, **constants: None)
     device = torch.device("meta")
     model = Checkpoint(EngineConfig(tiny, random_weights=True)).load(torch.bfloat16, device)
     model.set_attn_implementation(PAGED_ATTENTION)

@@ -8,28 +8,61 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import Engine, ModelError
-from engine.kernels.cpu import matmul
+from engine.kernels.cpu import kernels as cpu_kernels
+from engine.kernels.cpu import packing
 from tests.models import Oracle, save_tiny
+from worker.backends import local_engine
 
 
 def test_a_wrong_kernel_is_found_at_load_and_the_reference_runs(tiny, monkeypatch, caplog):
-    right = matmul.pack
-    monkeypatch.setattr(matmul, "pack", lambda weight, *others: right(weight * 1.02, *others))
+    spoil_cpu_weights(monkeypatch)
     with Engine(tiny, in_process=True, device="cpu") as engine:
         assert engine.info.kernels == "reference"
         assert "THE TUNED PATH IS OFF" in caplog.text
         Oracle(tiny).check([5, 6], engine.submit([5, 6], max_tokens=8, temperature=0).result().choices[0].token_ids, 8)
 
 
-def test_int8_stays_close_to_float32_and_names_itself(tiny):
+@pytest.mark.parametrize(
+    ("settings", "precision", "limit"),
+    [
+        ({"quantize": "int8"}, "float32+int8", 0.05),
+        ({"dtype": "bfloat16"}, "bfloat16", 0.05),
+        ({"dtype": "bfloat16", "quantize": "w8a8"}, "bfloat16+w8a8", 0.1),
+    ],
+)
+def test_a_lower_precision_is_tuned_stays_close_to_float32_and_names_itself(tiny, settings, precision, limit):
     def scores(**settings):
-        with Engine(tiny, in_process=True, device="cpu", **settings) as engine:
+        with Engine(tiny, in_process=True, device="cpu", strict=True, **settings) as engine:
             found = engine.submit(list(range(2, 60)), max_tokens=1, prompt_logprobs=0).result().prompt_logprobs
-            return torch.tensor([each.logprob for each in found[1:]]), engine.info.precision
+            return torch.tensor([each.logprob for each in found[1:]]), engine.info
 
-    (exact, _), (rounded, precision) = scores(), scores(quantize="int8")
-    assert precision == "float32+int8"
-    assert 1e-4 < (exact - rounded).abs().mean() < 0.05
+    (exact, _), (rounded, info) = scores(), scores(**settings)
+    assert (info.precision, info.kernels, info.faster_dtype) == (precision, "cpu", None)
+    assert 1e-4 < (exact - rounded).abs().mean() < limit
+
+
+@pytest.mark.parametrize(
+    ("has_instructions", "settings", "times"), [(True, {}, 1), (False, {}, 0), (True, {"dtype": "float32"}, 0)]
+)
+def test_a_worker_suggests_bfloat16_once_if_it_is_faster(tiny, has_instructions, settings, times, monkeypatch, caplog):
+    monkeypatch.setattr(cpu_kernels, "multiplies_bfloat16", lambda use_amx: has_instructions)
+    local_engine._suggest_dtype.cache_clear()
+    for _ in range(2):
+        local_engine.load_engine(tiny, {"in_process": True, "device": "cpu"} | settings).close()
+    assert caplog.text.count("`--dtype bfloat16` would be faster") == times
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "gemma3_text", "qwen3_moe"])
+def test_other_families_pass_the_check_of_the_tuned_kernels_in_bfloat16(kind, tmp_path):
+    model = save_tiny(tmp_path, kind, **({"head_dim": ...} if kind == "gpt2" else {}))
+    with Engine(model, in_process=True, device="cpu", dtype="bfloat16", strict=True) as engine:
+        assert engine.info.kernels == "cpu"
+        assert engine.submit("Hi", max_tokens=5, n=2, ignore_eos=True).result().usage.completion_tokens == 10
+
+
+def spoil_cpu_weights(monkeypatch):
+    right = packing.float_panels
+    monkeypatch.setattr(packing, "float_panels", lambda weight: right(weight * 1.02))
 
 
 @pytest.mark.parametrize(
@@ -38,6 +71,7 @@ def test_int8_stays_close_to_float32_and_names_itself(tiny):
         ("llama", {"quantize": "fp8"}, "fp8 needs a GPU"),
         ("llama", {"quantize": "int4"}, "quantize must be"),
         ("llama", {"quantize": "int8", "kernels": "reference"}, "int8 needs a CPU, float32 and the tuned"),
+        ("llama", {"quantize": "w8a8", "dtype": "float16"}, "w8a8 needs a CPU, float32 or bfloat16"),
         ("bloom", {"quantize": "int8"}, "cannot be quantised"),
     ],
 )
@@ -156,9 +190,9 @@ def test_a_folder_without_a_model_is_named(tmp_path):
         Engine(str(tmp_path), in_process=True)
 
 
-def test_bfloat16_runs_on_the_reference_path(tiny):
-    with Engine(tiny, in_process=True, device="cpu", dtype="bfloat16") as engine:
-        assert (engine.info.dtype, engine.info.kernels) == ("bfloat16", "reference")
+def test_float16_runs_on_the_reference_path(tiny):
+    with Engine(tiny, in_process=True, device="cpu", dtype="float16") as engine:
+        assert (engine.info.dtype, engine.info.kernels) == ("float16", "reference")
         assert engine.submit("Hi", max_tokens=5, ignore_eos=True).result().usage.completion_tokens == 5
 
 
@@ -176,15 +210,14 @@ def test_the_generation_config_gives_defaults_and_every_eos(tmp_path, tiny):
 
 
 def test_strict_refuses_wrong_tuned_kernels_instead_of_taking_the_reference(tiny, monkeypatch):
-    right = matmul.pack
-    monkeypatch.setattr(matmul, "pack", lambda weight, *others: right(weight * 1.02, *others))
+    spoil_cpu_weights(monkeypatch)
     with pytest.raises(ModelError, match="--strict forbids: on the tuned kernels its logits differ"):
         Engine(tiny, in_process=True, device="cpu", strict=True)
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
-    [("bloom", {}, "it needs the fallback runner"), ("llama", {"dtype": "bfloat16"}, "there are no tuned kernels")],
+    [("bloom", {}, "it needs the fallback runner"), ("llama", {"dtype": "float16"}, "there are no tuned kernels")],
 )
 def test_strict_refuses_a_slower_path(kind, settings, cause, tmp_path):
     with pytest.raises(ModelError, match=f"--strict forbids: {cause}"):

@@ -8,6 +8,7 @@ import torch
 from engine import ModelError
 from engine.config import EngineConfig
 from engine.kernels.gpu import kernels as gpu
+from engine.kernels.gpu import launcher
 from engine.model.layers.fusion import fuse
 from engine.model.loading import loader as loading
 from engine.model.loading.checkpoint import Checkpoint
@@ -38,7 +39,7 @@ def test_the_device_never_holds_more_than_a_layer_of_unquantised_projections(kin
         quantised[0] += weight.numel()
 
     monkeypatch.setattr(HostLinear, "weight", property(watched_upload))
-    monkeypatch.setattr(gpu, "launch", quantise)
+    monkeypatch.setattr(launcher, "launch", quantise)
     fuse(model, gpu.TritonKernels(0, {}, quantize=True))
     assert quantised[0] == checkpoint.projection_weight_count()
     assert 0 < most[0] <= quantised[0] / 4

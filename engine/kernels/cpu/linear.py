@@ -1,0 +1,64 @@
+"""The `LinearMethod`s of the CPU. They differ in how they pack a weight, which compiled code tells by its dtype."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.cpu import matmul, packing
+from engine.kernels.cpu.matmul import PackedWeights
+from engine.kernels.cpu.processor import HAS_FAST_BFLOAT16_DOT
+from engine.kernels.cpu.tiles import WIDE
+from engine.kernels.linear import LinearMethod, LinearParameters
+
+PanelFormat = Callable[[Tensor], packing.Panels]
+
+
+def multiplies_bfloat16(use_amx: bool) -> bool:
+    """Whether this processor multiplies bfloat16s faster than float32s."""
+    return use_amx or HAS_FAST_BFLOAT16_DOT
+
+
+def choose_format(dtype: torch.dtype, quantize: str | None, use_amx: bool) -> PanelFormat:
+    """Return the fastest format on this processor for a model's dtype and quantisation."""
+    if quantize == "int8":
+        return packing.int8_panels
+    if quantize == "w8a8":
+        return partial(packing.w8a8_panels, for_amx=use_amx)
+    if dtype == torch.bfloat16 and multiplies_bfloat16(use_amx):
+        return partial(packing.bfloat16_panels, for_amx=use_amx)
+    return packing.float_panels
+
+
+@dataclass(frozen=True, slots=True)
+class CpuLinearMethod(LinearMethod[PackedWeights]):
+    """Multiplies with the compiled kernels, whose results are float32."""
+
+    panel_format: PanelFormat
+    threads: int
+    gated: bool = False
+    """Whether the weight's rows are a gate projection's and then an up projection's, and the result is
+    `silu(gate) * up`."""
+
+    def pack(self, parameters: LinearParameters) -> PackedWeights:
+        weight = parameters.weight
+        bias = torch.zeros(len(weight)) if parameters.bias is None else parameters.bias.float()
+        outputs = len(weight) // 2 if self.gated else len(weight)
+        panels, scales = self.panel_format(_in_panel_order(weight, outputs))
+        padded_bias = _in_panel_order(bias[:, None], outputs).squeeze(1)
+        return panels, scales.numpy(), padded_bias.numpy(), outputs
+
+    def apply(self, packed: PackedWeights, x: Tensor) -> Tensor:
+        rows = x.float().contiguous().numpy()
+        return torch.from_numpy(matmul.project(rows, packed, self.gated, self.threads))
+
+
+def _in_panel_order(matrix: Tensor, outputs: int) -> Tensor:
+    """Pad each projection of `outputs` rows to whole panels. If there are two, their panels alternate."""
+    projections = matrix.unflatten(0, (-1, outputs))
+    padded = functional.pad(projections, (0, 0, 0, -outputs % WIDE))
+    by_panel: Tensor = padded.unflatten(1, (-1, WIDE))
+    return by_panel.transpose(0, 1).flatten(0, 2)

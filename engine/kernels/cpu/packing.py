@@ -1,0 +1,109 @@
+"""Packs weights into the panels that the CPU's matrix products read.
+
+A panel has the weights of WIDE outputs, input by input. Compiled code tells the formats apart by the array's dtype:
+
+    float32    [panel, input, output]
+    int16      [panel, input, output]: bfloat16s, to be widened. The two halves of each row are interleaved.
+    int8       [panel, pair of inputs, output and input of the pair]: int8s, for int16 activations
+    int32      [panel, pair of inputs, output]: pairs of bfloat16s
+    uint32     [panel, four inputs, output]: four rotated int8s, for int8 activations
+
+For AMX, the second dimension of the last two is cut into tiles, so those arrays have four dimensions.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.cpu import amx
+from engine.kernels.cpu.dot_products import VNNI_ZERO_POINT
+from engine.kernels.cpu.jit import Array
+from engine.kernels.cpu.quantize import INT8_MAX, ROTATED_INPUTS, SMALLEST_SCALE
+from engine.kernels.cpu.tiles import WIDE
+
+AMX_NDIM = 4
+"""The dimensions of panels for AMX. numba compiles only the branch that a test of an argument's `ndim` takes."""
+
+_LANE_BYTES = 4
+_OUTPUTS_ROTATED_AT_ONCE = 4096  # This bounds the temporary memory, which is float32.
+
+
+class Panels(NamedTuple):
+    """A weight whose outputs fill whole panels, in one of the formats."""
+
+    array: Array
+    scales: Tensor
+    """What each output's sum must be multiplied by."""
+
+
+def float_panels(weight: Tensor) -> Panels:
+    """Pack for float32 arithmetic. A weight that is exactly bfloat16 is stored as such, in half the bytes."""
+    inputs = weight.shape[1]
+    bfloat16s = weight.bfloat16()
+    if weight.dtype == torch.bfloat16 or torch.equal(bfloat16s.float(), weight):
+        halves = bfloat16s.view(torch.int16).reshape(-1, 2, WIDE // 2, inputs)
+        panels = halves.permute(0, 3, 2, 1)  # [panel, input, output of the half, half]
+    else:
+        panels = weight.reshape(-1, WIDE, inputs).transpose(1, 2)
+    return Panels(panels.contiguous().flatten(2).numpy(), torch.ones(len(weight)))
+
+
+def int8_panels(weight: Tensor) -> Panels:
+    int8s, scales = _round_to_int8(_pad_inputs(weight, multiple=2))
+    return Panels(_in_groups(int8s, group_size=2).numpy(), scales)
+
+
+def bfloat16_panels(weight: Tensor, for_amx: bool) -> Panels:
+    padded = _pad_inputs(weight.bfloat16(), multiple=amx.ROW_BYTES // torch.bfloat16.itemsize)
+    return Panels(_in_lanes(padded, for_amx), torch.ones(len(weight)))
+
+
+def w8a8_panels(weight: Tensor, for_amx: bool) -> Panels:
+    """Rotate the weights as `quantize.py` rotates the activations, and then round them to 8 bits."""
+    padded = _pad_inputs(weight, multiple=ROTATED_INPUTS)
+    inverse_rotation = _hadamard_matrix(ROTATED_INPUTS) / ROTATED_INPUTS
+    int8s = torch.empty(padded.shape, dtype=torch.int8)
+    scales = torch.empty(len(padded))
+    for start in range(0, len(padded), _OUTPUTS_ROTATED_AT_ONCE):
+        part = slice(start, start + _OUTPUTS_ROTATED_AT_ONCE)
+        rotated = padded[part].float().unflatten(1, (-1, ROTATED_INPUTS)) @ inverse_rotation
+        int8s[part], scales[part] = _round_to_int8(rotated.flatten(1))
+    stored = int8s.view(torch.uint8)
+    if not for_amx:
+        stored += VNNI_ZERO_POINT  # This wraps round, which turns a negative number's bits into the right byte.
+    return Panels(_in_lanes(stored, for_amx).view(np.uint32), scales)
+
+
+def _pad_inputs(weight: Tensor, multiple: int) -> Tensor:
+    return functional.pad(weight, (0, -weight.shape[1] % multiple))
+
+
+def _round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the int8s, and for each output the scale that restores them."""
+    scales = weight.abs().amax(1).clamp(min=SMALLEST_SCALE) / INT8_MAX
+    return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
+def _in_groups(weight: Tensor, group_size: int) -> Tensor:
+    """Return [panel, group of inputs, output and input of the group]."""
+    groups = weight.shape[1] // group_size
+    return weight.reshape(-1, WIDE, groups, group_size).transpose(1, 2).contiguous().flatten(2)
+
+
+def _in_lanes(weight: Tensor, for_amx: bool) -> Array:
+    """Group the inputs that fill 32 bits, and return them as int32s."""
+    lanes = _in_groups(weight, _LANE_BYTES // weight.itemsize).view(torch.int32)
+    if for_amx:
+        lanes = lanes.unflatten(1, (-1, amx.TILE_ROWS))
+    return lanes.numpy()
+
+
+def _hadamard_matrix(size: int) -> Tensor:
+    """Return Sylvester's symmetric matrix of ones and minus ones, whose square is `size` times the identity."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix
