@@ -5,7 +5,7 @@ Run each from the root of the repository, as `python -m benchmarks.NAME`:
     throughput     the fleet's output tokens/s on the CPU, beside the bare engine and other libraries
     stages         the speed-up from pipeline parallelism
     speculation    the speed-up from speculative decoding
-    perplexity     the quality that quantisation loses
+    perplexity     the quality that a lower precision loses
     host           the CPU time that scheduling, detokenising and streaming cost
     scale          the fleet's own cost for each job, without a model
     many_runs      the commands and a worker while thousands of small runs are open
@@ -14,6 +14,7 @@ Run each from the root of the repository, as `python -m benchmarks.NAME`:
     failover       how soon work goes on after a failover of Postgres or Redis
     chaos          whether every result survives random faults, and what each kind of fault costs
     gpu            output tokens/s on a GPU, beside transformers
+    gpu.fleet      output tokens/s on a GPU, through the whole fleet
     gpu.check      the correctness, tuning and speed of everything that runs on a GPU
     gpu.compiler   what Triton's compiler makes of the kernels, without a GPU
 
