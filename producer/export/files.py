@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Protocol, Self
@@ -23,11 +24,20 @@ class RowWriter(Protocol):
     def write(self, rows: list[Row]) -> None: ...
 
 
+class ClosingRowWriter(RowWriter, Protocol):
+    def close(self) -> None: ...
+
+
+OpenParquet = Callable[[IO[bytes]], ClosingRowWriter]
+"""Begins a Parquet file, with the schema that all files of an export share."""
+
+
 class OutputFiles:
     """Writes rows to pending files, which `finish` names. So an export that fails leaves no partial file."""
 
-    def __init__(self, plan: ExportPlan) -> None:
+    def __init__(self, plan: ExportPlan, open_parquet: OpenParquet | None = None) -> None:
         self._plan = plan
+        self._open_parquet = open_parquet
         self._target = Path(plan.target)
         self._compression = COMPRESSIONS.get(self._target.suffix.lower())
         self._pending_files = PendingFiles(plan.folder)
@@ -76,6 +86,8 @@ class OutputFiles:
             self.load_check.end_file()
         file = self._open_stream() if self._plan.is_stream else self._open_pending_file()
         self._current_file.callback(file.flush)
+        if self._open_parquet:
+            return self._current_file.enter_context(closing(self._open_parquet(file)))
         if self._plan.format == "parquet":
             from producer.export.parquet import ParquetWriter
 
