@@ -91,6 +91,9 @@ def read_enqueue_flags(
     file: Annotated[str, typer.Argument(help="JSONL, a JSON array or Parquet: a file, a glob, a URL, or - for stdin.")],
     model: Annotated[str | None, _run_flag("A Hugging Face id or a folder.", "--model", "-m", metavar="MODEL")] = None,
     name: Annotated[str | None, _run_flag("The run's name. A new name always makes a new run.", metavar="NAME")] = None,
+    reuse: Annotated[
+        str | None, _run_flag("Take this run's results for the jobs that are the same.", metavar="RUN")
+    ] = None,
     template: Annotated[
         str | None, _row_flag("Make the user's message from each row's columns.", metavar="JINJA|@FILE")
     ] = None,
@@ -127,6 +130,7 @@ def read_enqueue_flags(
         priority=priority,
         timeout=timeout,
         deadline=deadline,
+        reuse=_read_name(reuse),
     )
 
 

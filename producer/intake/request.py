@@ -60,6 +60,8 @@ class EnqueueRequest:
     skip_invalid: bool = False
     priority: str | None = None
     deadline_s: float | None = None
+    reuse: str | None = None
+    """The name of a run whose results are taken for the jobs that are the same."""
 
     @classmethod
     def from_arguments(
@@ -81,6 +83,7 @@ class EnqueueRequest:
         priority: str | None = None,
         timeout: Duration = None,
         deadline: Duration = None,
+        reuse: str | None = None,
         **more_options: Any,
     ) -> Self:
         """Check the arguments of `Client.enqueue` or of `producer enqueue`, as the user wrote them."""
@@ -99,6 +102,7 @@ class EnqueueRequest:
             skip_invalid=skip_invalid,
             priority=priority,
             deadline_s=parse_duration(deadline),
+            reuse=reuse,
         )
 
     def __post_init__(self) -> None:

@@ -30,9 +30,10 @@ class RowSource:
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._location: str | None = None
+        self.location: str | None = None
+        """The path, glob or URL as the user wrote it. It is None for rows from Python."""
         if isinstance(rows, str | os.PathLike):
-            self._location = os.fspath(rows)
+            self.location = os.fspath(rows)
         self._files: list[InputFile] = []
         self._lines_before_file: list[int] = []
         self._has_several_files = False
@@ -40,9 +41,9 @@ class RowSource:
     @property
     def stem(self) -> str:
         """The part of a run's default name that comes from the input."""
-        if self._location == STDIN:
+        if self.location == STDIN:
             return "stdin"
-        name = PurePosixPath(self._location or "").stem
+        name = PurePosixPath(self.location or "").stem
         return re.sub(r"[^\w.]+", "-", name).strip("-")[:_MOST_STEM_CHARACTERS] or "run"
 
     @property
@@ -52,9 +53,9 @@ class RowSource:
 
     def local_files(self) -> list[Path]:
         """The input's files on this machine. A name that exists is that file, even if it looks like a glob."""
-        if self._location is None or self._location == STDIN or "://" in self._location:
+        if self.location is None or self.location == STDIN or "://" in self.location:
             return []
-        location = os.path.expanduser(self._location)  # noqa: PTH111  Path raises for an unknown user.
+        location = os.path.expanduser(self.location)  # noqa: PTH111  Path raises for an unknown user.
         if os.path.lexists(location):
             return [Path(location)]
         matches = sorted(glob.glob(location, recursive=True))  # noqa: PTH207  Path.glob takes no absolute pattern.

@@ -53,6 +53,8 @@ class Spool:
         self.total = 0
         self.digest = blake2b(digest_size=16)
         """The hash of all rows, as they were written."""
+        self.input_schema: bytes | None = None
+        """The input's serialised Arrow schema, if it has one. Exports take from it the types that JSON loses."""
         self._file = temporary_file()
         self._page_count = 0
         self._invalid_count = 0
