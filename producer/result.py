@@ -1,12 +1,19 @@
 """`Result` as `Client` returns it: the engine's `Result`, with the job's id, its model and its row."""
 
 import json
+import logging
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from engine import results
 from engine.errors import RequestError
 from fleet.protocol.results import JobRecord
+from producer.export.parsed import parse_answer, wants_json
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, init=False)
@@ -16,6 +23,8 @@ class Result(results.Result):
     custom_id: str = ""
     model: str = ""
     input: Any = None
+    parsed_choices: tuple[Any, ...] = ()
+    """The `parsed` of each choice."""
 
     def __init__(
         self,
@@ -38,14 +47,40 @@ class Result(results.Result):
         warnings: tuple[str, ...] = (),
         rendered_prompt: str | None = None,
         seen_prompt: str | tuple[dict[str, Any], ...] | None = None,
+        reused_from: str | None = None,
+        parsed_choices: tuple[Any, ...] = (),
     ) -> None:
         """Programs rely on this order of arguments, which is not that of the inherited fields."""
         arguments = locals()
         for field in fields(self):
             object.__setattr__(self, field.name, arguments[field.name])
 
+    @property
+    def parsed(self) -> Any:
+        """The first choice's JSON, if the job was constrained to JSON and the choice is complete, and otherwise None.
+
+        If the job's `response_format` was a Pydantic class, it is an instance of that class.
+        """
+        if not self.parsed_choices:
+            return None
+        return self.parsed_choices[0]
+
     @classmethod
-    def of(cls, record: JobRecord, model: str) -> Self:
+    def of(cls, record: JobRecord, model: str, response_type: "type[BaseModel] | None" = None) -> Self:
         stored = record.outcome
         inherited = {field.name: getattr(stored, field.name) for field in fields(stored)}
-        return cls(custom_id=record.custom_id, model=model, input=json.loads(record.input_json), **inherited)
+        parsed_choices: tuple[Any, ...] = (None,) * len(stored.choices)
+        if wants_json(record):
+            parsed_choices = tuple(_parse(choice, response_type, record) for choice in stored.choices)
+        row = json.loads(record.input_json)
+        return cls(custom_id=record.custom_id, model=model, input=row, parsed_choices=parsed_choices, **inherited)
+
+
+def _parse(choice: results.Choice, response_type: "type[BaseModel] | None", record: JobRecord) -> Any:
+    if response_type is None or choice.finish_reason != "stop":
+        return parse_answer(choice.text, choice.finish_reason)
+    try:
+        return response_type.model_validate_json(choice.text)
+    except ValueError as error:  # A class can have validators, which its JSON schema does not express.
+        log.warning("parsed is None for choice %s of job %r: %s", choice.index, record.custom_id, error)
+        return None

@@ -1,10 +1,12 @@
 """`Run`, the handle with which a program follows, reads, exports and controls one run."""
 
+import logging
 import os
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine.results import FinishReason, Status
 from fleet.durations import Duration, parse_duration
@@ -16,16 +18,30 @@ from fleet.store.reports import RunDetails, read_details
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
 from producer.connection import ClientConnection
-from producer.export.plan import Exported, ExportPlan, Format, check_names
+from producer.export.plan import STDOUT, Exported, ExportPlan, Format, check_names
 from producer.result import Result
 from producer.statuses import read_statuses
 from producer.waiting import records_as_finished, wait_for_run
+
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow
+    from pydantic import BaseModel
+
+log = logging.getLogger(__name__)
 
 
 class Run:
     """The jobs that one `enqueue` made. `Client.enqueue`, `Client.run` and `Client.runs` return these."""
 
-    def __init__(self, client: object, link: ClientConnection, stored: runs.StoredRun, is_new: bool = False) -> None:
+    def __init__(
+        self,
+        client: object,
+        link: ClientConnection,
+        stored: runs.StoredRun,
+        is_new: bool = False,
+        response_type: "type[BaseModel] | None" = None,
+    ) -> None:
         self._client = client  # The client stops its servers when it is collected, so the run keeps it alive.
         self._connection = link
         self._stored = stored
@@ -34,6 +50,8 @@ class Run:
         self.total = stored.total
         self.is_new = is_new
         """This is False if `enqueue` found a run of the same work, and added nothing."""
+        self.response_type = response_type
+        """The Pydantic class of which each result's `parsed` is an instance. Without one, `parsed` is plain JSON."""
 
     def __repr__(self) -> str:
         return f"Run({self.name!r}, model={self.model!r}, total={self.total})"
@@ -56,7 +74,7 @@ class Run:
         record = records.first_failure(self._connection.db, self._stored)
         if record is None:
             return None
-        return Result.of(record, self.model)
+        return Result.of(record, self.model, self.response_type)
 
     def warn_if_unserved(self) -> None:
         """Log a warning if no worker serves the run's model."""
@@ -77,11 +95,11 @@ class Run:
         """Yield every job's result once, as the jobs finish. If the run pauses itself, this raises InputError."""
         workers = self._connection.watch_workers(self.model, self._stored)
         for record in records_as_finished(self._connection.db, self._stored, self.status, workers):
-            yield Result.of(record, self.model)
+            yield Result.of(record, self.model, self.response_type)
 
     def read(self, job: str | None = None, limit: int | None = None) -> Iterator[Result]:
         """Yield the jobs as they are now, finished or not, in input order."""
-        return (Result.of(record, self.model) for record in self.records(job, limit))
+        return (Result.of(record, self.model, self.response_type) for record in self.records(job, limit))
 
     def records(self, job: str | None = None, limit: int | None = None) -> Iterator[JobRecord]:
         """Yield the same jobs as `read`, in their stored form and with their requests."""
@@ -111,11 +129,78 @@ class Run:
         per_choice: bool = False,
         shard_rows: int | None = None,
         with_prompt: bool = False,
+        where: str | None = None,
+        score: str | None = None,
+        judge: "Run | str | None" = None,
+        text_column: str | None = None,
+        follow: bool = False,
     ) -> Exported:
         """Write the results to a file, in input order. Without `format`, the file's extension chooses it."""
         path = os.fspath(target)
-        plan = ExportPlan.from_arguments(path, format, status, finish_reason, per_choice, shard_rows, with_prompt)
+        plan = ExportPlan.from_arguments(
+            path,
+            format,
+            status,
+            finish_reason,
+            per_choice,
+            shard_rows,
+            with_prompt,
+            where=where,
+            score=score,
+            judge=_name_of(judge),
+            text_column=text_column,
+            follow=follow,
+        )
         return self.write(plan)
+
+    def to_arrow(
+        self,
+        format: Format = "flat",
+        *,
+        status: Status | Collection[Status] = (),
+        finish_reason: FinishReason | Collection[FinishReason] = (),
+        per_choice: bool = False,
+        with_prompt: bool = False,
+        where: str | None = None,
+        score: str | None = None,
+        judge: "Run | str | None" = None,
+        text_column: str | None = None,
+    ) -> "pyarrow.Table":
+        """Return the table that `export` would write as Parquet. This does not wait for the run to end."""
+        from producer.export.writing import read_table
+
+        plan = ExportPlan.from_arguments(
+            STDOUT,
+            format,
+            status,
+            finish_reason,
+            per_choice,
+            None,
+            with_prompt,
+            where=where,
+            score=score,
+            judge=_name_of(judge),
+            text_column=text_column,
+        )
+        if not self.status().ended:
+            log.warning("The run %s is not finished, so the table lacks results. Call wait() first.", self.name)
+        with self._connection.report("exporting", self.total) as reporter:
+            return read_table(self._connection.db, self._stored, plan, reporter.update)
+
+    def to_dataset(self, format: Format = "flat", **keywords: Any) -> "datasets.Dataset":
+        """Return the table of `to_arrow`, which takes the same arguments, as a Hugging Face dataset."""
+        try:
+            from datasets import Dataset
+        except ImportError:
+            message = "to_dataset needs the package datasets. To install it: pip install 'tokenmill[datasets]'"
+            raise InputError(message, code="missing_extra") from None
+        return Dataset(self.to_arrow(format, **keywords))
+
+    def check_export(self, plan: ExportPlan) -> None:
+        """Raise InputError if the plan names a column or a judge that does not exist. This needs no results."""
+        from producer.export.row_source import make_selection
+
+        make_selection(self._connection.db, self._stored, plan, Counter())
 
     def write(self, plan: ExportPlan) -> Exported:
         """Do what `export` does, with its arguments gathered in one value."""
@@ -187,3 +272,7 @@ class Run:
                 f" To redo the jobs that did not succeed: producer retry {shlex.quote(self.name)}",
                 code="run_ended",
             )
+
+
+def _name_of(run: Run | str | None) -> str | None:
+    return run.name if isinstance(run, Run) else run

@@ -14,7 +14,10 @@ def _export_flag(description: str, *names: str, metavar: str | None = None) -> A
 
 def read_export_flags(
     output: Annotated[
-        str | None, _export_flag("The file to write, or - for stdout.", "--output", "-o", metavar="FILE")
+        str | None,
+        _export_flag(
+            "The file to write, an s3:// or hf://datasets/ URL, or - for stdout.", "--output", "-o", metavar="FILE"
+        ),
     ] = None,
     format: Annotated[Format | None, _export_flag("By default, the file's extension chooses it.")] = None,
     status: Annotated[
@@ -23,8 +26,23 @@ def read_export_flags(
     finish_reason: Annotated[
         list[str] | None, _export_flag("Only the choices with this finish reason. May be repeated.", metavar="REASON")
     ] = None,
+    where: Annotated[
+        str | None, _export_flag("Only the choices for which this Jinja expression is true.", metavar="EXPR")
+    ] = None,
+    score: Annotated[
+        str | None, _export_flag("For dpo: the Jinja expression that ranks a job's choices.", metavar="EXPR")
+    ] = None,
+    judge: Annotated[
+        str | None, _export_flag("The run that judged the choices. EXPR has its verdict as judge.", metavar="RUN")
+    ] = None,
+    text_column: Annotated[
+        str | None, _export_flag("For flat: the column for the generated text. The default is text.", metavar="NAME")
+    ] = None,
     per_choice: Annotated[bool, _export_flag("Write a row for each choice, not each job.", "--per-choice")] = False,
     shard_rows: Annotated[int | None, _export_flag("Split the output into files of this many rows.")] = None,
+    follow: Annotated[
+        bool, _export_flag("With --shard-rows: write each shard as soon as its jobs have ended.", "--follow")
+    ] = False,
     with_prompt: Annotated[
         bool, _export_flag("Add rendered_prompt, the exact text that the model saw.", "--with-prompt")
     ] = False,
@@ -33,7 +51,20 @@ def read_export_flags(
         return None
     statuses = status or ()
     finish_reasons = finish_reason or ()
-    return ExportPlan.from_arguments(output, format, statuses, finish_reasons, per_choice, shard_rows, with_prompt)
+    return ExportPlan.from_arguments(
+        output,
+        format,
+        statuses,
+        finish_reasons,
+        per_choice,
+        shard_rows,
+        with_prompt,
+        where=where,
+        score=score,
+        judge=judge,
+        text_column=text_column,
+        follow=follow,
+    )
 
 
 def require_output(plan: ExportPlan | None) -> ExportPlan:

@@ -9,6 +9,7 @@ from fleet.store.reports import RunDetails
 from fleet.store.runs import Progress
 from fleet.wording import plural
 from producer.commands.tables import describe_counts
+from producer.export.gaps import describe_left_out
 from producer.export.plan import ExportPlan
 from producer.run import Run
 
@@ -21,11 +22,8 @@ def export_and_report(run: Run, plan: ExportPlan) -> None:
         if len(exported.files) > 1:
             files += f" and {plural(len(exported.files) - 1, 'more file')}"
         say(f"Wrote {plural(exported.rows, 'row')} to {files}.")
-    if plan.format == "sft":
-        choices = plural(exported.left_out, "choice")
-        say(f"Left out {choices} without the finish reason stop or without a usable prompt.")
-    elif exported.left_out:
-        say(f"Left out {plural(exported.left_out, 'job')} without any choice.")
+    for sentence in describe_left_out(plan, exported):
+        say(sentence)
     if not progress.ended:
         say(f"The run is not finished: {describe_counts(progress.counts)}.")
 

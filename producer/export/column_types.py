@@ -37,46 +37,51 @@ class ColumnType:
 
     def __init__(self, is_row: bool = False) -> None:
         self._is_row = is_row
-        self._kind: Kind = "null"
+        self.kind: Kind = "null"
         self._key_sets: set[frozenset[str]] = set()
-        # An object's fields have their keys, and a list's items have the key None.
-        self._parts: defaultdict[str | None, ColumnType] = defaultdict(ColumnType)
+        self.parts: defaultdict[str | None, ColumnType] = defaultdict(ColumnType)
+        """An object's fields have their keys, and a list's items have the key None."""
+        self.integer_bits = 0
+        """The most bits that an integer among the values has, without its sign."""
 
     def infer(self, values: Column) -> None:
         """Widen the type, so that these values fit it too."""
-        if self._kind == "json":
+        if self.kind == "json":
             return
         values, kinds = _classify(values)
         for kind in kinds:
-            self._kind = _common_kind(self._kind, kind)
-        if self._kind == "object" and not self._is_row:
+            self.kind = _common_kind(self.kind, kind)
+        if "integer" in kinds:
+            integers = [value for value in values if type(value) is int]
+            self.integer_bits = max(self.integer_bits, max(integers).bit_length(), (~min(integers)).bit_length())
+        if self.kind == "object" and not self._is_row:
             self._key_sets.update(map(frozenset, _key_orders(values)))
             if len(self._key_sets) > 1 or frozenset() in self._key_sets:
-                self._kind = "json"
+                self.kind = "json"
         for key, column in self._split(values):
-            self._parts[key].infer(column)
+            self.parts[key].infer(column)
 
     def misfits(self, values: Column, path: FieldPath = ()) -> Iterator[FieldPath]:
         """Yield the path of each field in which some of these values do not fit the type."""
-        if self._kind == "json":
+        if self.kind == "json":
             return
         values, kinds = _classify(values)
-        if any(_common_kind(self._kind, kind) != self._kind for kind in kinds):
-            if self._kind != "integer" or not all(map(_is_whole_number, values)):
+        if any(_common_kind(self.kind, kind) != self.kind for kind in kinds):
+            if self.kind != "integer" or not all(map(_is_whole_number, values)):
                 yield path
             return
         for key, column in self._split(values):
             part_path = path if key is None else (*path, key)
-            if key in self._parts:
-                yield from self._parts[key].misfits(column, part_path)
+            if key in self.parts:
+                yield from self.parts[key].misfits(column, part_path)
             else:
                 yield part_path
 
     def _split(self, values: Column) -> Iterator[tuple[str | None, Column]]:
         """Yield a column for each key of objects, or one column with the items of lists."""
-        if self._kind == "list":
+        if self.kind == "list":
             yield None, list(chain.from_iterable(values))
-        elif self._kind == "object":
+        elif self.kind == "object":
             yield from _columns_of(values)
 
 
@@ -101,8 +106,8 @@ def _parse_fragments(values: Column) -> Column:
         return list(json.loads(text))  # This is slower, but takes a number such as 1e999.
 
 
-def _key_orders(objects: Column) -> set[tuple[str, ...]]:
-    return set(map(tuple, objects))
+def _key_orders(objects: Column) -> list[tuple[str, ...]]:
+    return list(dict.fromkeys(map(tuple, objects)))
 
 
 def _columns_of(objects: Column) -> Iterable[tuple[str, Column]]:
@@ -110,8 +115,8 @@ def _columns_of(objects: Column) -> Iterable[tuple[str, Column]]:
     key_orders = _key_orders(objects)
     if len(key_orders) == 1:  # This is the usual case, and much quicker.
         columns = zip(*map(dict.values, objects), strict=True)
-        return zip(key_orders.pop(), columns, strict=True)
-    keys = set(chain.from_iterable(key_orders))
+        return zip(key_orders[0], columns, strict=True)
+    keys = dict.fromkeys(chain.from_iterable(key_orders))
     return [(key, [each.get(key) for each in objects]) for key in keys]
 
 

@@ -4,16 +4,18 @@ import glob
 import logging
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Protocol, Self
+from typing import IO, TYPE_CHECKING, Protocol, Self
 
 from producer.export.jsonl import JsonlWriter
 from producer.export.load_check import LoadCheck
 from producer.export.pending_files import PendingFiles
 from producer.export.plan import COMPRESSIONS, STDOUT, ExportPlan
 from producer.export.rows import Row
+
+if TYPE_CHECKING:
+    from producer.export.parquet import TableLayout
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +26,13 @@ class RowWriter(Protocol):
     def write(self, rows: list[Row]) -> None: ...
 
 
-class ClosingRowWriter(RowWriter, Protocol):
-    def close(self) -> None: ...
-
-
-OpenParquet = Callable[[IO[bytes]], ClosingRowWriter]
-"""Begins a Parquet file, with the schema that all files of an export share."""
-
-
 class OutputFiles:
     """Writes rows to pending files, which `finish` names. So an export that fails leaves no partial file."""
 
-    def __init__(self, plan: ExportPlan, open_parquet: OpenParquet | None = None) -> None:
+    def __init__(self, plan: ExportPlan, table: "TableLayout | None") -> None:
+        """The files are Parquet if there is a `table`, and otherwise JSONL."""
         self._plan = plan
-        self._open_parquet = open_parquet
+        self._table = table
         self._target = Path(plan.target)
         self._compression = COMPRESSIONS.get(self._target.suffix.lower())
         self._pending_files = PendingFiles(plan.folder)
@@ -86,13 +81,10 @@ class OutputFiles:
             self.load_check.end_file()
         file = self._open_stream() if self._plan.is_stream else self._open_pending_file()
         self._current_file.callback(file.flush)
-        if self._open_parquet:
-            return self._current_file.enter_context(closing(self._open_parquet(file)))
-        if self._plan.format == "parquet":
+        if self._table:
             from producer.export.parquet import ParquetWriter
 
-            writer = ParquetWriter(file, self._plan.per_choice, self._plan.with_prompt)
-            return self._current_file.enter_context(closing(writer))
+            return self._current_file.enter_context(closing(ParquetWriter(file, self._table)))
         if self._compression:
             from fsspec.compression import compr as compressors
 

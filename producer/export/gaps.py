@@ -6,12 +6,13 @@ from collections import Counter
 from typing import Literal
 
 from fleet.wording import plural
+from producer.export.plan import Exported, ExportPlan
 
 log = logging.getLogger(__name__)
 
-Gap = Literal["no_rendered_prompt", "already_answered", "unknown_cut"]
+Gap = Literal["no_rendered_prompt", "already_answered", "unknown_cut", "not_judged", "unmatched"]
 Gaps = Counter[Gap]
-"""How many jobs have each gap."""
+"""How many jobs have each gap. `not_judged` and `unmatched` count choices."""
 
 _WARNINGS: dict[Gap, str] = {
     "no_rendered_prompt": (
@@ -19,16 +20,41 @@ _WARNINGS: dict[Gap, str] = {
         " stored its result."
     ),
     "already_answered": (
-        "`--format sft` left out {jobs} whose prompt ends with an assistant's message, since the answer would be a"
+        "`--format {format}` left out {jobs} whose prompt ends with an assistant's message, since the answer would be a"
         " second one in a row. To replace such messages, enqueue the rows with --drop-last-answer."
     ),
     "unknown_cut": (
-        "`--format sft` left out {jobs} whose prompt was cut, since the result does not hold the messages that the"
+        "`--format {format}` left out {jobs} whose prompt was cut, since the result does not hold the messages that the"
         " model saw. To redo with whole prompts: producer retry {run} --truncated"
+    ),
+    "not_judged": (
+        "Left out {choices} without a verdict. The judge's run must have a job that succeeded for each choice, from a"
+        " row that `producer export {run} --per-choice` wrote, with its custom_id and text unchanged."
     ),
 }
 
 
-def warn_of_gaps(gaps: Gaps, run_name: str) -> None:
-    for gap, count in gaps.items():
-        log.warning(_WARNINGS[gap].format(jobs=plural(count, "job"), run=shlex.quote(run_name)))
+def warn_of_gaps(gaps: Gaps, plan: ExportPlan, run_name: str) -> None:
+    for gap, warning in _WARNINGS.items():
+        if gaps[gap]:
+            jobs = plural(gaps[gap], "job")
+            choices = plural(gaps[gap], "choice")
+            log.warning(warning.format(jobs=jobs, choices=choices, format=plan.format, run=shlex.quote(run_name)))
+
+
+def describe_left_out(plan: ExportPlan, exported: Exported) -> list[str]:
+    """Return the sentences in which a command says what the filter and the format have left out."""
+    sentences = []
+    if plan.where is not None:
+        sentences.append(f"Left out {plural(exported.unmatched, 'choice')} for which --where is false.")
+    if plan.format == "sft":
+        choices = plural(exported.left_out, "choice")
+        sentences.append(f"Left out {choices} without the finish reason stop or without a usable prompt.")
+    elif plan.format == "dpo":
+        sentences.append(
+            f"Left out {plural(exported.left_out, 'job')} without a pair. A pair needs a usable prompt, and two"
+            " choices that ended with stop and have different scores."
+        )
+    elif exported.left_out:
+        sentences.append(f"Left out {plural(exported.left_out, 'job')} without any choice.")
+    return sentences

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # These values are as empty as the ones that they replace, but datasets infers a type from them that fits later rows.
 # The other fields' values are promised to programs, or are the user's own.
-_PLACEHOLDERS: dict[str, object] = {"warnings": {}, "seen_prompt": {}, "rendered_prompt": ""}
+_PLACEHOLDERS: dict[str, object] = {"warnings": {}, "seen_prompt": {}, "rendered_prompt": "", "reused_from": ""}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +21,13 @@ class Head:
     """How an export begins. By default, it begins with its first row, as that is."""
 
     moved_rows: list[Row] = field(default_factory=list)
-    """These rows of `sft` come first. That format leaves out rows, so a row's position never told its job."""
+    """These rows of `sft` or `dpo` come first. Those formats leave out rows, so a row's position never told its job."""
     placeholders: frozenset[str] = frozenset()
     """The columns in which the first row has a placeholder, if it has no value."""
 
     def apply(self, batches: Iterable[list[Row]]) -> Iterator[list[Row]]:
         """Yield an export's batches of rows, with this head."""
-        moved = set(map(_sft_key, self.moved_rows))
+        moved = set(map(_key, self.moved_rows))
         if moved:
             yield self.moved_rows
         placeholders = self.placeholders
@@ -36,7 +36,7 @@ class Head:
                 rows[0] |= {name: _PLACEHOLDERS[name] for name in sorted(placeholders) if not rows[0].get(name)}
                 placeholders = frozenset()
             if moved:
-                yield [row for row in rows if _sft_key(row) not in moved]
+                yield [row for row in rows if _key(row) not in moved]
             else:
                 yield rows
 
@@ -44,9 +44,11 @@ class Head:
         """Return a head that these rows would fit. It equals this one if there is no better one."""
         if plan.is_stream:
             return self  # The head has gone to the reader already.
-        if plan.format == "sft":
+        if plan.format == "flat":
+            return self  # Its columns are the user's own, and its rows are in the order of the input.
+        if plan.is_for_training:
             rows = self.moved_rows + [misfit.row for misfit in misfits]
-            distinct_rows = {_sft_key(row): row for row in rows}
+            distinct_rows = {_key(row): row for row in rows}
             return Head(moved_rows=list(distinct_rows.values()))
         if all(map(_needs_only_placeholders, misfits)):
             columns = {path[0] for misfit in misfits for path in misfit.fields}
@@ -74,11 +76,12 @@ def warn_of_misfits(misfits: list[Misfit], plan: ExportPlan) -> None:
     misfit = next((misfit for misfit in misfits if not _needs_only_placeholders(misfit)), misfits[0])
     log.warning(
         "datasets.load_dataset cannot load %s as it is. It learns the columns' types from the first 10 MB of the first"
-        " file, and row %s is the first with its kind of value in %s. Parquet loads: export with `--format parquet`"
+        " file, and row %s is the first with its kind of value in %s. Parquet loads: export with `--format %s`"
         " to a name that ends in .parquet.",
         "this export" if plan.target == STDOUT else plan.target,
         f"{misfit.number:,}",
         join_with_and([".".join(path) for path in misfit.fields]),
+        "parquet" if plan.format in ("jsonl", "openai") else plan.format,
     )
 
 
@@ -86,5 +89,5 @@ def _needs_only_placeholders(misfit: Misfit) -> bool:
     return all(path[0] in _PLACEHOLDERS for path in misfit.fields)
 
 
-def _sft_key(row: Row) -> tuple[str, int]:
-    return row["custom_id"], row["index"]
+def _key(row: Row) -> tuple[str, int | None]:
+    return row["custom_id"], row.get("index")

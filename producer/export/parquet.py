@@ -1,80 +1,49 @@
-"""Writes rows as Parquet. The schema depends on the export's flags, and never on the jobs' options or results."""
+"""Turns rows into Arrow's record batches, and writes those as Parquet."""
 
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fleet.protocol.json_text import to_json_with_fragments
+from producer.export.arrow_columns import Columns
 from producer.export.rows import Row
 
 _ROW_GROUP_BYTES = 32 * 1024 * 1024
 
-_TOKEN_IDS = pa.list_(pa.int32())
-_TOKEN_FIELDS = {"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float64()}
-_LOGPROBS = pa.list_(pa.struct({**_TOKEN_FIELDS, "top_logprobs": pa.list_(pa.struct(_TOKEN_FIELDS))}))
-_CHOICE_FIELDS = {
-    "index": pa.int64(),
-    "text": pa.string(),
-    "finish_reason": pa.string(),
-    "token_ids": _TOKEN_IDS,
-    "logprobs": _LOGPROBS,
-    "reasoning": pa.string(),
-}
-_USAGE_FIELDS = {
-    "prompt_tokens": pa.int64(),
-    "completion_tokens": pa.int64(),
-    "total_tokens": pa.int64(),
-    "cached_tokens": pa.int64(),
-    "time_to_first_token_s": pa.float64(),
-}
-_COMMON_FIELDS = {
-    "model": pa.string(),
-    "revision": pa.string(),
-    "seed": pa.int64(),
-    "error": pa.struct({"code": pa.string(), "message": pa.string()}),
-    "prompt_token_ids": _TOKEN_IDS,
-    "prompt_logprobs": _LOGPROBS,
-    "truncated_tokens": pa.int64(),
-    "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
-    "input": pa.string(),  # This is JSON text, since input rows need not agree on their columns.
-    "warnings": pa.list_(pa.string()),
-    "seen_prompt": pa.string(),  # This is JSON text too, since it is either a text or messages.
-}
-_JOB_SCHEMA = pa.schema(
-    {
-        "custom_id": pa.string(),
-        "status": pa.string(),
-        "text": pa.string(),
-        "finish_reason": pa.string(),
-        "choices": pa.list_(pa.struct(_CHOICE_FIELDS)),
-        "usage": pa.struct(_USAGE_FIELDS),
-        **_COMMON_FIELDS,
-    }
-)
-_CHOICE_SCHEMA = pa.schema(
-    {"custom_id": pa.string(), "job_id": pa.string(), "status": pa.string(), **_CHOICE_FIELDS, **_COMMON_FIELDS}
-)
+
+class TableLayout:
+    """The schema that all files of an export share, and the way from rows to it."""
+
+    def __init__(self, columns: Columns, metadata: dict[str, str] | None = None) -> None:
+        self.schema = pa.schema({name: column.type for name, column in columns.items()}, metadata)
+        self._storage_type = pa.struct({name: column.storage_type for name, column in columns.items()})
+        self._needs_cast = any(column.type != column.storage_type for column in columns.values())
+        self._encoders = {name: column.encode for name, column in columns.items() if column.encode}
+
+    def to_batch(self, rows: list[Row]) -> Any:
+        """Return a record batch. This changes the rows, since copying them would slow an export."""
+        for name, encode in self._encoders.items():
+            for row in rows:
+                value = row.get(name)
+                if value is not None:
+                    row[name] = encode(value)
+        batch = pa.RecordBatch.from_struct_array(pa.array(rows, self._storage_type))
+        return batch.cast(self.schema) if self._needs_cast else batch
 
 
 class ParquetWriter:
     """Gathers rows into row groups, and writes them to an open file. The file is not valid before `close`."""
 
-    def __init__(self, file: IO[bytes], per_choice: bool, with_prompt: bool) -> None:
-        self._schema = _CHOICE_SCHEMA if per_choice else _JOB_SCHEMA
-        if with_prompt:
-            self._schema = self._schema.append(pa.field("rendered_prompt", pa.string()))
-        self._writer = pq.ParquetWriter(file, self._schema, compression="zstd")
+    def __init__(self, file: IO[bytes], table: TableLayout) -> None:
+        self._table = table
+        self._writer = pq.ParquetWriter(file, table.schema, compression="zstd")
         self._batches: list[pa.RecordBatch] = []
         self._buffered_bytes = 0
 
     def write(self, rows: list[Row]) -> None:
-        for row in rows:
-            if "seen_prompt" in row:
-                row["seen_prompt"] = to_json_with_fragments(row["seen_prompt"])
-        batch = pa.RecordBatch.from_pylist(rows, self._schema)
+        batch = self._table.to_batch(rows)
         self._batches.append(batch)
-        self._buffered_bytes += batch.nbytes
+        self._buffered_bytes += batch.get_total_buffer_size()
         if self._buffered_bytes > _ROW_GROUP_BYTES:
             self._write_row_group()
 

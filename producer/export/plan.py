@@ -9,17 +9,17 @@ from typing import Any, Literal, Self, get_args
 
 from engine.results import FinishReason, Status
 from fleet.errors import InputError
-from fleet.wording import join_with_and
+from producer.export.row_flags import check_row_flags, warn_of_void_filters
+from producer.export.urls import check_url, is_url
 
 log = logging.getLogger(__name__)
 
-Format = Literal["jsonl", "parquet", "sft", "openai"]
+Format = Literal["jsonl", "parquet", "flat", "sft", "dpo", "openai"]
 
 STDOUT = "-"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
 """fsspec's name for the compression that each file extension stands for."""
 _UNSUPPORTED_EXTENSIONS = {".arrow", ".csv", ".tsv", ".xlsx", ".zip"}
-_STATUSES_WITHOUT_CHOICES = {"queued", "running"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +27,15 @@ class Exported:
     """What an export wrote."""
 
     rows: int
-    files: list[Path]
-    """This is empty if the rows went to a stream, such as stdout."""
+    files: list[Path | str]
+    """A remote file is given as its URL. The list is empty if the rows went to a stream, such as stdout."""
     left_out: int
-    """How many choices `sft` or `per_choice` could not use. A job without any choice counts as one."""
+    """How many choices `sft` or `per_choice` could not use. A job without any choice counts as one.
+
+    For `dpo`, it is the number of jobs that gave no pair.
+    """
+    unmatched: int = 0
+    """How many choices were left out because `where` is false for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,16 @@ class ExportPlan:
     shard_rows: int | None = None
     with_prompt: bool = False
     """Whether each row gets `rendered_prompt`."""
+    where: str | None = None
+    """Only choices for which this expression is true are exported."""
+    score: str | None = None
+    """The expression by which `dpo` finds each job's best and worst choice."""
+    judge: str | None = None
+    """The name of the run whose verdicts the expressions read."""
+    text_column: str | None = None
+    """What `flat` calls the generated text, if not `text`."""
+    follow: bool = False
+    """Whether to write each shard as soon as its jobs have ended."""
 
     @classmethod
     def from_arguments(
@@ -58,6 +73,12 @@ class ExportPlan:
         per_choice: bool,
         shard_rows: int | None,
         with_prompt: bool = False,
+        *,
+        where: str | None = None,
+        score: str | None = None,
+        judge: str | None = None,
+        text_column: str | None = None,
+        follow: bool = False,
     ) -> Self:
         """Check a user's arguments and make a plan of them. Without a `format`, the file's extension decides."""
         extension, compression_extension = _extensions(target)
@@ -65,12 +86,6 @@ class ExportPlan:
             format = "parquet" if extension == ".parquet" else "jsonl"
         check_names("format", format, Format)
         _check_extensions(format, extension, compression_extension)
-        if per_choice and format == "openai":
-            raise InputError(
-                "`--format openai` writes a line for each job, so it cannot write one for each choice."
-                " Leave out --per-choice.",
-                code="conflicting_options",
-            )
         plan = cls(
             target=target,
             format=format,
@@ -79,10 +94,16 @@ class ExportPlan:
             per_choice=per_choice,
             shard_rows=shard_rows,
             with_prompt=with_prompt,
+            where=where,
+            score=score,
+            judge=judge,
+            text_column=text_column,
+            follow=follow,
         )
+        check_row_flags(plan)
         plan._check_shards()
         plan._check_target()
-        plan._warn_of_void_filters()
+        warn_of_void_filters(plan)
         if extension == ".json":
             log.warning(
                 "%s will hold one JSON object a line (JSONL), so a reader that expects a single JSON document will"
@@ -90,6 +111,16 @@ class ExportPlan:
                 target,
             )
         return plan
+
+    @property
+    def is_parquet(self) -> bool:
+        extension, _ = _extensions(self.target)
+        return self.format == "parquet" or extension == ".parquet"
+
+    @property
+    def is_for_training(self) -> bool:
+        """Whether the rows are conversations, which are made only of the choices that ended with `stop`."""
+        return self.format in ("sft", "dpo")
 
     @property
     def is_stream(self) -> bool:
@@ -105,6 +136,25 @@ class ExportPlan:
         target = Path(self.target)
         return target.parent if self.shard_rows else target.resolve().parent
 
+    def as_flags(self) -> list[str]:
+        """Return the flags that decide the rows and the shards, as the words of a command line."""
+        values = {
+            "--format": self.format,
+            "--status": ",".join(sorted(self.statuses)),
+            "--finish-reason": ",".join(sorted(self.finish_reasons)),
+            "--where": self.where,
+            "--score": self.score,
+            "--judge": self.judge,
+            "--text-column": self.text_column,
+            "--shard-rows": self.shard_rows,
+        }
+        switches = {"--per-choice": self.per_choice, "--with-prompt": self.with_prompt}
+        words = []
+        for flag, value in values.items():
+            if value:
+                words.extend([flag, str(value)])
+        return words + [flag for flag, is_set in switches.items() if is_set]
+
     def check_not_an_input(self, inputs: list[Path]) -> None:
         """Raise an error if the export would overwrite one of the run's input files."""
         if self.is_stream:
@@ -115,25 +165,13 @@ class ExportPlan:
                 code="output_is_input",
             )
 
-    def _warn_of_void_filters(self) -> None:
-        """Warn of each value of a filter that can select no row, whatever the run holds."""
-        other_reasons = sorted(self.finish_reasons - {"stop"})
-        if self.format == "sft" and other_reasons:
-            log.warning(
-                "`--format sft` writes only the choices that ended with stop, so --finish-reason selects none with %s."
-                " To export those, use `--format jsonl --per-choice`.",
-                join_with_and(other_reasons),
-            )
-        unfinished = sorted(self.statuses & _STATUSES_WITHOUT_CHOICES)
-        needs_choices = self.format == "sft" or self.per_choice or bool(self.finish_reasons)
-        if needs_choices and unfinished:
-            log.warning(
-                "An unfinished job has no choices, so --status selects none with %s in this export."
-                " To export those, leave out `--format sft`, --per-choice and --finish-reason.",
-                join_with_and(unfinished),
-            )
-
     def _check_shards(self) -> None:
+        if self.follow and self.shard_rows is None:
+            raise InputError(
+                "--follow writes each shard as soon as it is complete, so it needs --shard-rows."
+                " Add --shard-rows 10000, for example.",
+                code="conflicting_options",
+            )
         if self.shard_rows is None:
             return
         if self.shard_rows < 1:
@@ -148,12 +186,9 @@ class ExportPlan:
     def _check_target(self) -> None:
         if self.is_stream:
             return
-        if "://" in self.target:
-            raise InputError(
-                "The output cannot be a URL, because an export is written to a local file."
-                " Upload the file afterwards, or write to stdout with `-o -` and pipe that.",
-                code="output_not_writable",
-            )
+        if is_url(self.target):
+            check_url(self.target)
+            return
         path = Path(self.target)
         if path.is_dir():
             raise InputError(
@@ -201,7 +236,7 @@ def _check_extensions(format: Format, extension: str, compression_extension: str
             f"There is no export as {extension}. Give the output a name that ends in .jsonl or .parquet.",
             code="unsupported_format",
         )
-    if format != "parquet" and extension == ".parquet":
+    if format in ("jsonl", "openai") and extension == ".parquet":
         raise InputError(
             f"`--format {format}` writes JSONL, so the output cannot end in .parquet. End its name in .jsonl.",
             code="conflicting_options",
@@ -211,7 +246,7 @@ def _check_extensions(format: Format, extension: str, compression_extension: str
             f"`--format parquet` writes Parquet, so the output cannot end in {extension}. End its name in .parquet.",
             code="conflicting_options",
         )
-    if format == "parquet" and compression_extension:
+    if (format == "parquet" or extension == ".parquet") and compression_extension:
         raise InputError(
             f"A Parquet file is compressed already. Leave {compression_extension} out of the output's name.",
             code="conflicting_options",

@@ -1,30 +1,85 @@
 """Turns a job and its result into exported rows: one for the job, or one for each choice."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from orjson import Fragment
-from pydantic_core import from_json
+from pydantic_core import to_json
 
 from engine.job_warnings import EXPLANATIONS
-from fleet.protocol.json_text import to_fragment
-from fleet.protocol.results import OPTIONAL_FIELDS, JobRecord, StoredResult
+from fleet.protocol.results import OPTIONAL_FIELDS, StoredResult
+from producer.export.job import Job
+from producer.export.parsed import parse_choice, wants_json
 
 Row = dict[str, Any]
-"""A row's columns. `input` is JSON text, so that it comes back exactly as it was written.
-
-`seen_prompt`, and the columns that only JSONL has, may be or hold JSON fragments.
-"""
+"""A row's columns. For JSONL, they may be or hold JSON fragments."""
+Embed = Callable[[Any], Any]
+"""Prepares a user's value to be a part of a row. It is `as_fragment` for JSONL, and `as_it_is` for a table."""
 
 _JOB_ONLY_COLUMNS = ("choices", "usage")
+_NEVER_COPIED = ("input", "seen_prompt", "reused_from")  # An earlier run's would pass for this run's.
 # This keeps a number as it was written. As a float, 1e999 would be written as Infinity, which is not JSON.
 _EXACT_NUMBERS = json.JSONDecoder(parse_float=Fragment, parse_int=Fragment, parse_constant=lambda _: None)
 
 
-def job_row(record: JobRecord, result: StoredResult, model: str) -> Row:
-    """Return the row of a whole job. Its `text` and `finish_reason` are those of its first choice."""
-    if '"bytes":' in record.outcome_json:
+def as_fragment(value: object) -> Fragment:
+    """The writer of JSONL cannot take every value by itself, such as an integer of more than 64 bits."""
+    return Fragment(to_json(value, inf_nan_mode="null"))
+
+
+def as_it_is(value: object) -> object:
+    return value
+
+
+def exact_columns(job: Job) -> Row:
+    """Return the input's columns for JSONL, with each number as it was written."""
+    columns = _EXACT_NUMBERS.decode(job.record.input_json)
+    return columns if isinstance(columns, dict) else {}  # A line that was skipped as invalid may be no object.
+
+
+def job_rows(model: str, as_table: bool, job: Job) -> list[Row]:
+    """Return the one row of a whole job. Its `text`, `finish_reason` and `parsed` are those of its first choice."""
+    row = _job_columns(job, model, as_table)
+    choices = job.result["choices"]
+    if choices and wants_json(job.record):
+        parsed = parse_choice(choices[0])
+        row["parsed"] = parsed if as_table else as_fragment(parsed)
+    row["input"] = _input(job, as_table)
+    return [row]
+
+
+def choice_rows(model: str, as_table: bool, job: Job) -> Iterator[Row]:
+    """Yield a row for each choice, with an id of its own and the job's columns.
+
+    In JSONL, a row also has those columns of the input whose names are not taken. A table has no room for them.
+    """
+    inherited = _job_columns(job, model, as_table)
+    for name in _JOB_ONLY_COLUMNS:
+        del inherited[name]
+    job_id = inherited["custom_id"]
+    has_parsed = wants_json(job.record)
+    if not as_table:
+        columns = exact_columns(job)
+        _add_input_columns(inherited, columns)
+        # Earlier versions gave this name to the input's column, so that keeps it unless it comes from an export.
+        if "parsed" in columns and "finish_reason" not in columns:
+            has_parsed = False
+    for choice in job.result["choices"]:
+        row: Row = {"custom_id": f"{job_id}-{choice['index']}", "job_id": job_id, **choice}
+        if has_parsed:
+            parsed = parse_choice(choice)
+            row["parsed"] = parsed if as_table else as_fragment(parsed)
+        for name, value in inherited.items():
+            if name not in row:
+                row[name] = value
+        row["input"] = _input(job, as_table)
+        yield row
+
+
+def _job_columns(job: Job, model: str, as_table: bool) -> Row:
+    result = job.result
+    if '"bytes":' in job.record.outcome_json:
         _remove_token_bytes(result)
     choices = result["choices"]
     text = None
@@ -33,7 +88,7 @@ def job_row(record: JobRecord, result: StoredResult, model: str) -> Row:
         text = choices[0]["text"]
         finish_reason = choices[0]["finish_reason"]
     row: Row = {
-        "custom_id": from_json(record.custom_id_json, cache_strings=False),  # This is faster than `record.custom_id`.
+        "custom_id": job.custom_id,
         "status": result["status"],
         "text": text,
         "finish_reason": finish_reason,
@@ -41,43 +96,28 @@ def job_row(record: JobRecord, result: StoredResult, model: str) -> Row:
         "usage": result["usage"],
         "model": model,
         "revision": result["revision"],
-        "seed": record.seed,
+        "seed": job.record.seed,
         "error": result["error"],
         "warnings": result.get("warnings", []),
-        "input": record.input_json,
     }
     for name in OPTIONAL_FIELDS:
         if name in result:
             row[name] = result[name]
+    if "reused_from" in result:
+        row["reused_from"] = result["reused_from"]
     if "seen_prompt" in result:
-        row["seen_prompt"] = to_fragment(result["seen_prompt"])
+        row["seen_prompt"] = result["seen_prompt"] if as_table else as_fragment(result["seen_prompt"])
     return row
 
 
-def choice_rows(record: JobRecord, result: StoredResult, model: str, with_input_columns: bool) -> Iterator[Row]:
-    """Yield a row for each choice, with an id of its own and the job's columns.
-
-    With `with_input_columns`, a row also has those columns of the input whose names are not taken.
-    """
-    job = job_row(record, result, model)
-    job_id = job["custom_id"]
-    inherited = {name: value for name, value in job.items() if name not in _JOB_ONLY_COLUMNS}
-    if with_input_columns:
-        _add_input_columns(inherited, record.input_json)
-    for choice in result["choices"]:
-        row: Row = {"custom_id": f"{job_id}-{choice['index']}", "job_id": job_id, **choice}
-        for name, value in inherited.items():
-            if name not in row:
-                row[name] = value
-        yield row
+def _input(job: Job, as_table: bool) -> str | Fragment:
+    """The input is JSON text already, so it comes back exactly as it was written."""
+    return job.record.input_json if as_table else Fragment(job.record.input_json)
 
 
-def _add_input_columns(row: Row, input_json: str) -> None:
-    columns = _EXACT_NUMBERS.decode(input_json)
-    if not isinstance(columns, dict):
-        return  # The input was skipped as invalid.
+def _add_input_columns(row: Row, columns: Row) -> None:
     for name, value in columns.items():
-        if name not in row and name != "seen_prompt":  # An earlier run's would pass for this run's.
+        if name not in row and name not in _NEVER_COPIED:
             row[name] = value
     # Earlier versions gave this name to the input's column, so that keeps it unless it comes from an export.
     if "warnings" in columns and not _holds_warning_codes(columns["warnings"]):

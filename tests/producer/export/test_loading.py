@@ -65,7 +65,7 @@ def load(tmp_path_factory):
 
 
 def says_it_cannot_load(caplog):
-    return any("cannot load" in message and "--format parquet" in message for message in caplog.messages)
+    return any("cannot load" in message and "ends in .parquet" in message for message in caplog.messages)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"per_choice": True}, {"format": "openai"}], ids=str)

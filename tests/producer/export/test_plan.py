@@ -32,7 +32,7 @@ def test_other_names_choose_their_format_without_a_warning(target, format, caplo
     ("target", "arguments", "code", "words"),
     [
         ("a.csv.gz", {}, "unsupported_format", "no export as .csv"),
-        ("a.parquet", {"format": "sft"}, "conflicting_options", "`--format sft` writes JSONL"),
+        ("a.parquet", {"format": "openai"}, "conflicting_options", "`--format openai` writes JSONL"),
         ("a.json", {"format": "parquet"}, "conflicting_options", "cannot end in .json"),
         ("a.parquet.gz", {}, "conflicting_options", "compressed already"),
         ("a.jsonl", {"format": "openai", "per_choice": True}, "conflicting_options", "Leave out --per-choice"),

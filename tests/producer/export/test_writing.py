@@ -24,10 +24,10 @@ RESULT = dump_result(Result((Choice(0, "a\u2028b", "stop"), Choice(1, "cut", "le
 
 
 @pytest.fixture
-def export(tmp_path, monkeypatch):
+def export(tmp_path, store_pages):
     """Return a function that exports a run of three jobs, which the store gives in two pages."""
     records = [JobRecord(number, f'"{number}"', 7, INPUT, RESULT, REQUEST) for number in (1, 2, 3)]
-    monkeypatch.setattr(writing, "read_pages", lambda *_, **__: [records[:2], records[2:]])
+    store_pages(records[:2], records[2:])
 
     def export(name, format=None, per_choice=False, on_progress=None):
         plan = ExportPlan.from_arguments(str(tmp_path / name), format, (), (), per_choice, None)

@@ -1,0 +1,76 @@
+"""Turns a job into the rows of `flat`: one for each choice, with the input's columns and then the choice's."""
+
+import logging
+
+from fleet.store.scans import RunScanner
+from producer.export.job import Job
+from producer.export.parsed import JSON_CONSTRAINT, parse_choice, wants_json
+from producer.export.plan import ExportPlan
+from producer.export.rows import Row, as_fragment, exact_columns
+
+log = logging.getLogger(__name__)
+
+_SPLITS_REASONING = '"split_reasoning":true'
+
+
+class FlatRows:
+    """Makes a run's flat rows. Every row has `parsed` and `reasoning` if any job of the run can have them."""
+
+    def __init__(self, scanner: RunScanner, plan: ExportPlan, as_table: bool) -> None:
+        self._as_table = as_table
+        self.text_column = plan.text_column or "text"
+        self.has_parsed = scanner.any_request_has(JSON_CONSTRAINT)
+        self.has_reasoning = scanner.any_request_has(_SPLITS_REASONING)
+        self._own_columns: Row = {self.text_column: None, "finish_reason": None, "status": None}
+        if self.has_parsed:
+            self._own_columns["parsed"] = None
+        if self.has_reasoning:
+            self._own_columns["reasoning"] = None
+        self._taken_names = set(self._own_columns)
+        if plan.with_prompt:
+            self._taken_names.add("rendered_prompt")
+        self.renamed: dict[str, str] = {}
+        """The new name of each column of the input whose own name is taken."""
+
+    def rows(self, job: Job) -> list[Row]:
+        """A job without any choice, such as one that has not run, still gets a row. Its text is null."""
+        columns = job.columns if self._as_table else exact_columns(job)
+        shared = self.with_free_names(columns) | self._own_columns
+        shared["status"] = job.result["status"]
+        has_parsed = self.has_parsed and wants_json(job.record)
+        rows = []
+        for choice in job.result["choices"]:
+            row = shared.copy()
+            row[self.text_column] = choice["text"]
+            row["finish_reason"] = choice["finish_reason"]
+            if has_parsed:
+                parsed = parse_choice(choice)
+                row["parsed"] = parsed if self._as_table else as_fragment(parsed)
+            if self.has_reasoning:
+                row["reasoning"] = choice.get("reasoning")
+            rows.append(row)
+        return rows or [shared]
+
+    def with_free_names(self, columns: Row) -> Row:
+        """Return the input's columns in their order, with `input_` before each name that the format uses itself."""
+        if self._taken_names.isdisjoint(columns):
+            return columns
+        free = {}
+        for name, value in columns.items():
+            new_name = name
+            if name in self._taken_names:
+                while new_name in self._taken_names or new_name in columns:
+                    new_name = f"input_{new_name}"
+                self.renamed[name] = new_name
+            free[new_name] = value
+        return free
+
+    def warn(self) -> None:
+        for name, new_name in self.renamed.items():
+            advice = " To keep its name, give the generated text another with --text-column NAME."
+            log.warning(
+                "The input's column %r is exported as %r, because `--format flat` has a column of that name.%s",
+                name,
+                new_name,
+                advice if name == self.text_column else "",
+            )

@@ -1,0 +1,169 @@
+"""Makes an export's rows of a run's stored jobs: it filters the jobs' choices, and gives the rest the plan's format."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleet.protocol.results import JobRecord, parse_result
+from fleet.store.database import Database
+from fleet.store.records import read_pages
+from fleet.store.reports import read_details
+from fleet.store.runs import StoredRun, find_run
+from fleet.store.scans import RunScanner
+from producer.export.conversations import dpo_rows, sft_rows
+from producer.export.flat import FlatRows
+from producer.export.gaps import Gaps, warn_of_gaps
+from producer.export.job import Job
+from producer.export.openai_batch import batch_row
+from producer.export.parsed import JSON_CONSTRAINT
+from producer.export.plan import Exported, ExportPlan
+from producer.export.rows import Row, as_fragment, as_it_is, choice_rows, job_rows
+
+if TYPE_CHECKING:
+    from producer.export.parquet import TableLayout
+    from producer.export.selection import Selection
+
+RowMaker = Callable[[Job], Iterable[Row]]
+"""Turns one job into its rows in one format."""
+OnProgress = Callable[[int], None]
+
+_BATCH_JOBS = 100  # A batch is small, so that its parsed JSON stays in the processor's cache.
+_FORMATS_THAT_NEED_REQUESTS = ("sft", "dpo", "openai")
+
+
+class RowSource:
+    """Makes the rows of a run's jobs that pass the plan's filters, and counts what the rows lack."""
+
+    def __init__(self, db: Database, run: StoredRun, plan: ExportPlan, as_table: bool = False) -> None:
+        """The rows are for a table if `as_table` is set or the plan is for Parquet, and otherwise for JSONL."""
+        self._db = db
+        self._run = run
+        self._plan = plan
+        self._as_table = as_table or plan.is_parquet
+        self._scanner = RunScanner(db, run)
+        self.left_out = 0
+        """How much the format could not use. See `Exported.left_out`."""
+        self.gaps = Gaps()
+        self._selection = make_selection(db, run, plan, self.gaps)
+        self._flat = FlatRows(self._scanner, plan, self._as_table) if plan.format == "flat" else None
+        self._make_rows = self._row_maker()
+        self.needs_requests = self._needs_requests()
+        """Whether the records that are given to `rows` must have their requests."""
+
+    def table(self) -> "TableLayout | None":
+        """Return the table's layout, or None for JSONL. This may read through the whole run, so call it once."""
+        if not self._as_table:
+            return None
+        from producer.export.schemas import table_layout  # pyarrow is slow to import.
+
+        return table_layout(self._scanner, self._plan, self._flat)
+
+    def batches(self, on_progress: OnProgress | None) -> Iterator[list[Row]]:
+        """Yield the rows of the whole run, in input order."""
+        for page in read_pages(self._db, self._run, requests=self.needs_requests):
+            for start in range(0, len(page), _BATCH_JOBS):
+                yield self.rows(page[start : start + _BATCH_JOBS])
+            if on_progress:
+                on_progress(page[-1].number)
+        if self._selection:
+            self._selection.check()
+
+    def rows(self, records: list[JobRecord]) -> list[Row]:
+        plan = self._plan
+        jobs = [Job(record, parse_result(record.outcome_json)) for record in records]
+        if plan.statuses:
+            jobs = [job for job in jobs if job.result["status"] in plan.statuses]
+        if plan.finish_reasons:
+            jobs = _with_choices_that_ended(jobs, plan.finish_reasons)
+        candidates = self._count(jobs)
+        if plan.is_for_training:
+            jobs = _with_choices_that_ended(jobs, frozenset({"stop"}))
+        if self._selection:
+            before = _count_choices(jobs)
+            self._selection.apply(jobs)
+            jobs = [job for job in jobs if job.result["choices"]]
+            if plan.format != "dpo":  # The selection reports the choices that it has removed.
+                candidates -= before - _count_choices(jobs)
+        make_rows = self._make_rows_with_prompt if plan.with_prompt else self._make_rows
+        rows: list[Row] = []
+        for job in jobs:
+            rows.extend(make_rows(job))
+        if plan.per_choice or plan.is_for_training:
+            self.left_out += candidates - len(rows)
+        return rows
+
+    def finish(self) -> None:
+        """Warn of all that the rows lack."""
+        warn_of_gaps(self.gaps, self._plan, self._run.name)
+        if self._selection:
+            self._selection.warn()
+        if self._flat:
+            self._flat.warn()
+
+    def exported(self, rows: int, files: Iterable[Path | str]) -> Exported:
+        return Exported(rows, list(files), self.left_out, self.gaps["unmatched"])
+
+    def _count(self, jobs: list[Job]) -> int:
+        """Return how many rows the jobs would give if none were left out. A job without any choice counts as one."""
+        if self._plan.format == "dpo":
+            return len(jobs)
+        return sum([len(job.result["choices"]) or 1 for job in jobs])
+
+    def _make_rows_with_prompt(self, job: Job) -> list[Row]:
+        rows = list(self._make_rows(job))
+        rendered_prompt = job.record.rendered_prompt(job.result)
+        if rows and rendered_prompt is None:
+            self.gaps["no_rendered_prompt"] += 1
+        for row in rows:
+            row["rendered_prompt"] = rendered_prompt
+        return rows
+
+    def _row_maker(self) -> RowMaker:
+        """Choose how jobs become rows in the plan's format."""
+        embed = as_it_is if self._as_table else as_fragment
+        if self._flat:
+            return self._flat.rows
+        if self._plan.format == "sft":
+            return partial(sft_rows, self.gaps, embed)
+        if self._plan.format == "dpo":
+            return partial(dpo_rows, self.gaps, embed)
+        if self._plan.format == "openai":
+            created_at = datetime.fromisoformat(read_details(self._db, self._run).created_at)
+            created = int(created_at.timestamp())
+            return lambda job: [batch_row(job.record, job.result, self._run, created)]
+        if self._plan.per_choice:
+            return partial(choice_rows, self._run.model, self._as_table)
+        return partial(job_rows, self._run.model, self._as_table)
+
+    def _needs_requests(self) -> bool:
+        """A request has the prompt, and says whether the job's answers have a `parsed`."""
+        if self._plan.with_prompt or self._plan.format in _FORMATS_THAT_NEED_REQUESTS:
+            return True
+        if self._flat:
+            return self._flat.has_parsed
+        return self._scanner.any_request_has(JSON_CONSTRAINT)
+
+
+def make_selection(db: Database, run: StoredRun, plan: ExportPlan, gaps: Gaps) -> "Selection | None":
+    """Return None if the plan has no expression. Raise InputError if one names something that the run lacks."""
+    if plan.where is None and plan.score is None:
+        return None
+    from producer.export.selection import Selection  # Jinja is slow to import.
+
+    judge = None if plan.judge is None else RunScanner(db, find_run(db, plan.judge))
+    selection = Selection(plan, judge, gaps)
+    selection.check_names(RunScanner(db, run))
+    return selection
+
+
+def _with_choices_that_ended(jobs: list[Job], finish_reasons: frozenset[str]) -> list[Job]:
+    """Remove the choices that ended for another reason, and return the jobs that still have one."""
+    for job in jobs:
+        job.result["choices"] = [each for each in job.result["choices"] if each["finish_reason"] in finish_reasons]
+    return [job for job in jobs if job.result["choices"]]
+
+
+def _count_choices(jobs: list[Job]) -> int:
+    return sum([len(job.result["choices"]) for job in jobs])

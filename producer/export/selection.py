@@ -1,0 +1,181 @@
+"""Applies --where and --score to the choices of an export's jobs."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import from_json
+
+from fleet.errors import InputError
+from fleet.protocol.results import StoredChoice
+from fleet.store.scans import RunScanner
+from fleet.wording import plural
+from producer.export.expressions import Expression, Failure, compile_expression, undefined
+from producer.export.gaps import Gaps
+from producer.export.job import Job
+from producer.export.parsed import JSON_CONSTRAINT, parse_choice, wants_json
+from producer.export.plan import ExportPlan
+from producer.export.verdicts import Verdict, find_verdicts
+
+log = logging.getLogger(__name__)
+
+_Choices = list[tuple[Job, StoredChoice]]
+_OWN_NAMES = ("text", "finish_reason", "parsed", "input")
+_MOST_COLUMNS_LISTED = 20
+
+
+class _Evaluator:
+    """Evaluates one expression for many choices, and keeps count of those for which it fails."""
+
+    def __init__(self, expression: Expression, convert: Callable[[Any], Any]) -> None:
+        self.expression = expression
+        self._convert = convert
+        self._has_succeeded = False
+        self._failures = 0
+        self._first_failure = ""
+
+    def values(self, choices: _Choices, verdicts: list[Verdict] | None) -> list[Any]:
+        """Return the converted value for each choice, or None where the expression fails."""
+        variables = [_variable(name, choices, verdicts) for name in self.expression.names]
+        values = self.expression.evaluate(list(zip(*variables, strict=True)))
+        for position, value in enumerate(values):
+            try:
+                if type(value) is Failure:
+                    raise ValueError(value.cause)
+                values[position] = self._convert(value)
+                self._has_succeeded = True
+            except Exception as error:  # An undefined value raises only when it is used.
+                values[position] = None
+                self._note_failure(*choices[position], error)
+        return values
+
+    def check(self) -> None:
+        if self._failures and not self._has_succeeded:
+            raise InputError(
+                f"Nothing was exported, because {self.expression.flag} fails for every choice. {self._first_failure}",
+                code="invalid_expression",
+            )
+
+    def warn(self) -> None:
+        if self._failures:
+            choices = plural(self._failures, "choice")
+            log.warning("Left out %s for which %s fails. %s", choices, self.expression.flag, self._first_failure)
+
+    def _note_failure(self, job: Job, choice: StoredChoice, error: Exception) -> None:
+        self._failures += 1
+        if self._first_failure:
+            return
+        cause = f"{str(error).removesuffix('.'):.300}."
+        if "parsed" in self.expression.names and choice["finish_reason"] != "stop":
+            cause += f" That choice ended with {choice['finish_reason']}, so its parsed is null."
+        elif "'str'" in cause:
+            cause += " To use a text as a number, write NAME | float."
+        self._first_failure = f"For choice {choice['index']} of job {job.custom_id!r}: {cause}"
+
+
+class Selection:
+    """Removes the choices that --where does not want, and gives the others their --score."""
+
+    def __init__(self, plan: ExportPlan, judge: RunScanner | None, gaps: Gaps) -> None:
+        self._judge = judge
+        self._gaps = gaps
+        self._where = None
+        self._score = None
+        if plan.where is not None:
+            self._where = _Evaluator(compile_expression("--where", plan.where), bool)
+        if plan.score is not None:
+            self._score = _Evaluator(compile_expression("--score", plan.score), _as_score)
+        self._evaluators = [evaluator for evaluator in (self._where, self._score) if evaluator]
+
+    def check_names(self, scanner: RunScanner) -> None:
+        """Refuse an expression with a variable that no choice of the run can have. This needs no results."""
+        known = {*_OWN_NAMES, "judge"} if self._judge else set(_OWN_NAMES)
+        for evaluator in self._evaluators:
+            expression = evaluator.expression
+            if "parsed" in expression.names and not scanner.any_request_has(JSON_CONSTRAINT):
+                raise InputError(
+                    f"{expression.flag} uses parsed, but no job of the run {scanner.run.name} has a JSON schema or"
+                    " response_format. Use (text | fromjson), or input.parsed for a column of that name.",
+                    code="invalid_expression",
+                )
+            _check_columns(expression.flag, set(expression.names) - known, scanner)
+
+    def apply(self, jobs: list[Job]) -> None:
+        """Change the jobs' lists of choices."""
+        choices = [(job, choice) for job in jobs for choice in job.result["choices"]]
+        verdicts = None
+        if self._judge:
+            found = find_verdicts(self._judge, choices)
+            choices = [each for each, verdict in zip(choices, found, strict=True) if verdict]
+            verdicts = [verdict for verdict in found if verdict]
+            self._gaps["not_judged"] += len(found) - len(verdicts)
+        if self._where:
+            wanted = self._where.values(choices, verdicts)
+            self._gaps["unmatched"] += wanted.count(False)
+            choices = [each for each, is_wanted in zip(choices, wanted, strict=True) if is_wanted]
+            if verdicts is not None:
+                verdicts = [each for each, is_wanted in zip(verdicts, wanted, strict=True) if is_wanted]
+        for job in jobs:
+            job.result["choices"] = []
+        if not self._score:
+            for job, choice in choices:
+                job.result["choices"].append(choice)
+            return
+        for (job, choice), score in zip(choices, self._score.values(choices, verdicts), strict=True):
+            if score is not None:
+                job.result["choices"].append(choice)
+                job.scores.append(score)
+
+    def check(self) -> None:
+        """Raise an error if an expression has failed for every choice so far."""
+        for evaluator in self._evaluators:
+            evaluator.check()
+
+    def warn(self) -> None:
+        for evaluator in self._evaluators:
+            evaluator.warn()
+
+
+def _variable(name: str, choices: _Choices, verdicts: list[Verdict] | None) -> list[Any]:
+    """Return a variable's value for each choice."""
+    if name == "text":
+        return [choice["text"] for _, choice in choices]
+    if name == "finish_reason":
+        return [choice["finish_reason"] for _, choice in choices]
+    if name == "parsed":
+        return [parse_choice(choice) if wants_json(job.record) else None for job, choice in choices]
+    if name == "input":
+        return [job.columns for job, _ in choices]
+    if name == "judge" and verdicts is not None:
+        return verdicts
+    missing = undefined(name)
+    return [job.columns.get(name, missing) for job, _ in choices]
+
+
+def _as_score(value: Any) -> float:
+    if isinstance(value, int | float) and math.isfinite(value):
+        return float(value)
+    # Printing an undefined value raises the error that names it.
+    raise ValueError(f"it gives {value!s:.40} of the type {type(value).__name__!r}, and a score must be a number")
+
+
+def _check_columns(flag: str, names: set[str], scanner: RunScanner) -> None:
+    """The search ends as soon as every name has been seen, which is usually in the first row."""
+    if not names:
+        return
+    listed: list[str] = []
+    for page in scanner.inputs():
+        for row in from_json(page, cache_strings="keys"):
+            if not isinstance(row, dict):
+                continue
+            listed = listed or list(row)[:_MOST_COLUMNS_LISTED]
+            names = names.difference(row)
+            if not names:
+                return
+    advice = " Name the judge's run with --judge RUN." if "judge" in names else ""
+    raise InputError(
+        f"{flag} uses {min(names)!r}, which is not a column of any row of the input.{advice} It can use"
+        f" {', '.join(_OWN_NAMES)} and the columns, such as {', '.join(f'{name!r:.40}' for name in listed)}.",
+        code="invalid_expression",
+    )

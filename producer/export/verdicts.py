@@ -1,0 +1,34 @@
+"""Finds what a judge said of each choice. The judge is another run, whose input was an export with --per-choice."""
+
+from typing import Any
+
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import StoredChoice, parse_result
+from fleet.store.scans import RunScanner
+from producer.export.job import Job
+from producer.export.parsed import parse_choice, wants_json
+
+Verdict = dict[str, Any]
+"""The variable `judge`: `text`, `finish_reason` and `parsed` of the judge's first choice, and all its `choices`."""
+
+
+def find_verdicts(judge: RunScanner, choices: list[tuple[Job, StoredChoice]]) -> list[Verdict | None]:
+    """Return a verdict for each choice, or None if no job of the judge's run has succeeded for it."""
+    ids = [to_json(f"{job.custom_id}-{choice['index']}") for job, choice in choices]
+    judge_jobs = {
+        record.custom_id_json: Job(record, parse_result(record.outcome_json)) for record in judge.find_jobs(ids)
+    }
+    return [_verdict(judge_jobs.get(each_id), choice) for each_id, (_, choice) in zip(ids, choices, strict=True)]
+
+
+def _verdict(judge_job: Job | None, judged: StoredChoice) -> Verdict | None:
+    if judge_job is None or judge_job.result["status"] != "succeeded":
+        return None
+    if judge_job.columns.get("text", judged["text"]) != judged["text"]:
+        return None  # The judge saw another run's choice of the same id, or a retry has replaced the choice since.
+    has_parsed = wants_json(judge_job.record)
+    choices = []
+    for choice in judge_job.result["choices"]:
+        parsed = parse_choice(choice) if has_parsed else None
+        choices.append({"text": choice["text"], "finish_reason": choice["finish_reason"], "parsed": parsed})
+    return {**choices[0], "choices": choices}
