@@ -53,8 +53,14 @@ class SpeedMeter:
             self.seconds_left = (progress.run.total - progress.finished) * elapsed_s / jobs
 
 
-def wait_for_run(db: Database, run: StoredRun, workers: WorkerWatch, reporter: ProgressReporter) -> None:
-    """Return when the run has ended or has paused itself."""
+def wait_for_run(
+    db: Database,
+    run: StoredRun,
+    workers: WorkerWatch,
+    reporter: ProgressReporter,
+    on_poll: Callable[[], None] | None = None,
+) -> None:
+    """Return when the run has ended or has paused itself. `on_poll` is called after each look at a run that goes on."""
     speed = SpeedMeter()
     while True:
         progress = read_progress(db, run)
@@ -74,6 +80,8 @@ def wait_for_run(db: Database, run: StoredRun, workers: WorkerWatch, reporter: P
             reporter.update(progress.finished, tokens_per_s=speed.tokens_per_s, seconds_left=speed.seconds_left)
         if is_over:
             return
+        if on_poll:
+            on_poll()
         time.sleep(_POLL_S)
 
 
