@@ -1,4 +1,4 @@
-"""Measures the time and memory of enqueue, work, status, export, retry and delete, for runs of given sizes.
+"""Measures the time and memory of enqueue, work, status, export, reuse, retry and delete, for runs of given sizes.
 
 It drives the real commands against a local Postgres and Redis. The one worker has no model, and answers at once.
 
@@ -6,6 +6,7 @@ It drives the real commands against a local Postgres and Redis. The one worker h
 """
 
 import math
+from itertools import chain, islice
 from typing import Annotated
 
 import typer
@@ -14,6 +15,8 @@ from benchmarks.costs import measure_command, measure_worker, short_chats, start
 from benchmarks.sandbox import Sandbox, sandbox
 
 _RUN = "scale"
+_REUSING_RUN = "reusing"
+_NEW_ROWS = 10
 _DEFAULT_ROWS = 100_000
 _OTHER_CONNECTIONS = "SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type = 'client backend'"
 
@@ -59,6 +62,12 @@ def _measure_run(box: Sandbox, rows: int, work_s: float) -> None:
     _measure_work(box, rows, work_s)
     print(f"  status: {measure_command(box, 'producer', 'status', _RUN)}")
     report("export", "export", _RUN, "-o", "out.jsonl")
+    # The new rows come first, so that every other row has moved.
+    changed_rows = chain(islice(short_chats(rows + _NEW_ROWS), rows, None), short_chats(rows))
+    changed_file = box.write(changed_rows, "changed.jsonl")
+    report("enqueue --reuse", "enqueue", changed_file, "-m", "null", "--name", _REUSING_RUN, "--reuse", _RUN)
+    counts = box.status(_REUSING_RUN)["counts"]
+    print(f"    {counts['succeeded']:,} jobs were reused, and {counts['queued']:,} are queued", flush=True)
     report("retry, with no failed job", "retry", _RUN)
     box.sql(_CUT_OFF_A_TENTH)
     report("retry --finish-reason, of a tenth of the jobs", "retry", _RUN, "--finish-reason", "length")

@@ -118,6 +118,8 @@ class Result:
     """The text of the prompt's tokens, exactly as the model saw them, with the special tokens."""
     seen_prompt: str | tuple[dict[str, Any], ...] | None = None
     """The job's text or messages as the model got them, if they were cut or had their roles renamed."""
+    reused_from: str | None = None
+    """The name of the fleet's run that some or all of the choices were taken from."""
 
     @property
     def text(self) -> str:

@@ -40,6 +40,12 @@ def has_weights(found: str, wanted: str) -> bool:
     return found.startswith(wanted)
 
 
+def revision_of(weights: str) -> str:
+    """The `revision` that the results of these weights have."""
+    revision, _, _ = weights.partition("+")
+    return revision
+
+
 def folder_weights(model: str, cache: Path) -> str | None:
     """Name the weights that are in a model's folder at this moment. Return None if no such folder has weights.
 

@@ -12,6 +12,7 @@ from engine.results import Choice
 from fleet.errors import InputError
 from fleet.protocol.counters import is_empty_answer
 from fleet.protocol.jobs import Request
+from fleet.protocol.reuse_key import deciding_options
 from fleet.store.retry_candidates import Candidate, RetryFilter
 from producer.intake.pages import job_seed
 
@@ -94,11 +95,14 @@ class Retry:
             message = f"Nothing was retried. For the job {custom_id!r}, {error}."
             raise InputError(message, code="invalid_option") from None
 
-        # The other choices can be kept only if all of them are stored. Beams depend on each other, so none is kept.
-        stored_count = len(job.result.choices)
-        can_keep = stored_count == options.n and options.beam_width == 1 and _give_same_prompt(request.options, options)
-        if can_keep and 0 < len(choices) < stored_count:
-            request = replace(request, options=options, choices=choices, kept_from=job.result.revision)
+        # Beams depend on each other, so none is kept.
+        can_keep = options.beam_width == 1 and _give_same_prompt(request.options, options)
+        kept = {choice.index for choice in job.result.choices}.difference(choices)
+        request = replace(request, options_changed=_have_options_changed(job, request, options))
+        if can_keep and choices and kept:
+            # A job that reuses another run's choices may have been stopped before it had all of its own.
+            not_kept = tuple(index for index in range(options.n) if index not in kept)
+            request = replace(request, options=options, choices=not_kept, kept_from=job.result.revision)
         else:
             request = replace(request, options=options, choices=None, kept_from=None)
         seed = job_seed(job.seed, -round_number) if self.reseed else job.seed
@@ -124,6 +128,14 @@ class Retry:
         if choice.finish_reason in self.finish_reasons:
             return True
         return self.empty and is_empty_answer(choice.text, choice.finish_reason)
+
+
+def _have_options_changed(job: Candidate, request: Request, options: Options) -> bool:
+    """Return whether any of the job's stored choices may have been generated with other options than these."""
+    if deciding_options(options.given()) != deciding_options(request.options.given()):
+        return True
+    was_redone_whole = job.result.status == "succeeded" and request.choices is None
+    return request.options_changed and not was_redone_whole
 
 
 def _without_truncation(options: Options) -> Options:

@@ -22,8 +22,10 @@ CUT_OFF_ANSWER: Final = "cut_off_answer"
 """It counts the choices that ended with `length`, by their tokens rounded up to a power of two."""
 EMPTY_ANSWER: Final = "empty_answer"
 """It counts the empty answers, by the `min_tokens` that would have kept each from ending where it did."""
+REUSED: Final = "reused"
+"""It counts the jobs that have a choice from another run."""
 REVIEWED: Final = "reviewed"
-"""It counts the results that are in the four kinds above. Earlier versions stored results without those."""
+"""It counts the results that are in the five kinds above. Earlier versions stored results without those."""
 
 _MOST_MIN_TOKENS = 8  # A higher min_tokens would spoil the short answers that it also applies to.
 
@@ -42,12 +44,14 @@ def outcome_counters(result: Result) -> list[CounterName]:
 
 
 def review_counters(result: Result) -> list[CounterName]:
-    """Return the counters of what may be wrong with a job's data, even if the job succeeded."""
+    """Return the counters of what a user should know about a job's data, even if the job succeeded."""
     counters: list[CounterName] = [(REVIEWED, "")]
     for code in result.warnings:
         counters.append((WARNING, code))
     if result.truncated_tokens:
         counters.append((CUT_PROMPT, ""))
+    if result.reused_from:
+        counters.append((REUSED, ""))
     for choice, tokens in zip(result.choices, choice_token_counts(result), strict=True):
         if choice.finish_reason == "length":
             power_of_two = 1 << (tokens - 1).bit_length()

@@ -33,6 +33,7 @@ class StoredRequest(TypedDict):
     choices: NotRequired[list[int] | None]
     idle_s: NotRequired[float | None]
     kept_from: NotRequired[str | None]
+    options_changed: NotRequired[bool]
     warnings: NotRequired[list[str]]
 
 
@@ -52,6 +53,8 @@ class Request:
     """The revision of the weights that generated the choices that a retry keeps."""
     warnings: tuple[str, ...] = ()
     """The warning codes that intake gave the row. The worker adds them to the job's result."""
+    options_changed: bool = False
+    """Whether the job's earlier choices may have been generated with other options, before a retry changed those."""
 
     @classmethod
     def loads(cls, text: str) -> Self:
@@ -66,6 +69,7 @@ class Request:
             idle_s=None if idle_s is None else float(idle_s),
             kept_from=stored.get("kept_from"),
             warnings=tuple(stored.get("warnings", ())),
+            options_changed=have_options_changed(stored),
         )
 
     def dumps(self) -> str:
@@ -74,6 +78,7 @@ class Request:
         fields["choices"] = self.choices
         fields["idle_s"] = to_fragment(self.idle_s)  # It may be infinite.
         fields["kept_from"] = self.kept_from
+        fields["options_changed"] = self.options_changed
         return to_json_with_fragments(fields)
 
 
@@ -118,6 +123,11 @@ def parse_request(text: str) -> StoredRequest:
 def is_conversation(request: StoredRequest) -> bool:
     """Return whether the request's prompt is a `Chat` or `Turns`."""
     return "messages" in request or "turns" in request
+
+
+def have_options_changed(request: StoredRequest) -> bool:
+    """Return the request's `options_changed`. Earlier versions did not store it, so any retry of theirs counts."""
+    return request.get("options_changed", "choices" in request)
 
 
 def load_prompt(request: StoredRequest) -> Prompt:

@@ -90,6 +90,7 @@ class StoredResult(TypedDict):
     warnings: NotRequired[list[str]]
     rendered_prompt: NotRequired[Pieces]
     seen_prompt: NotRequired[str | list[dict[str, Any]]]
+    reused_from: NotRequired[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,13 +198,14 @@ def merge_retry(retry: Result, earlier: Result) -> Result:
         return retry
     if not retry.usage.completion_tokens:
         return replace(earlier, status=retry.status, error=retry.error, attempt=max(retry.attempt, earlier.attempt))
-    if len(retry.choices) >= len(earlier.choices):
+    choice_by_index = _choices_with_token_counts(earlier) | _choices_with_token_counts(retry)
+    if len(choice_by_index) == len(retry.choices):
         return retry
-    merged = _choices_with_token_counts(earlier) | _choices_with_token_counts(retry)
-    choices = tuple(choice for choice, _ in merged.values())
-    counts = tuple(count for _, count in merged.values())
+    merged = [choice_by_index[index] for index in sorted(choice_by_index)]
+    choices = tuple(choice for choice, _ in merged)
+    counts = tuple(count for _, count in merged)
     usage = replace(retry.usage, completion_tokens=sum(counts), total_tokens=retry.usage.prompt_tokens + sum(counts))
-    return replace(retry, choices=choices, usage=usage, choice_tokens=counts)
+    return replace(retry, choices=choices, usage=usage, choice_tokens=counts, reused_from=earlier.reused_from)
 
 
 def choice_token_counts(result: Result) -> tuple[int, ...]:
@@ -238,6 +240,7 @@ def dump_result(result: Result) -> str:
         warnings=result.warnings or None,
         rendered_prompt=_prompt_pieces(result),
         seen_prompt=None if result.seen_prompt is None else to_fragment(result.seen_prompt),
+        reused_from=result.reused_from,
     )
     return to_json_with_fragments(required | optional)
 
@@ -283,6 +286,7 @@ def _load_fields(stored: StoredResult) -> dict[str, Any]:
         "choice_tokens": _tuple_or_none(stored.get("choice_tokens")),
         "warnings": tuple(stored.get("warnings", ())),
         "seen_prompt": tuple(seen_prompt) if isinstance(seen_prompt, list) else seen_prompt,
+        "reused_from": stored.get("reused_from"),
     }
 
 

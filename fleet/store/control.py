@@ -6,6 +6,7 @@ A retry of the run that is in progress has the row locked, so it finishes first:
 
 from fleet.store.database import Database
 from fleet.store.runs import RUN_STATE, RunState, StoredRun
+from fleet.store.usage import SPENT
 
 _JOBS_PER_DELETE = 100_000
 
@@ -19,7 +20,7 @@ _CHANGE_STATE = f"""
 """
 
 # This frees the run's name and its digest at once. The new name cannot be taken, since no user's has a colon.
-_MARK_DELETED = f"UPDATE runs SET state = 'deleted', name = ':' || id, work = '' WHERE {_THIS_RUN}"
+_MARK_DELETED = f"UPDATE runs SET state = 'deleted', former_name = name, name = ':' || id, work = '' WHERE {_THIS_RUN}"
 
 # A run is unstarted while no worker has stored a result for it or claimed one of its chunks.
 _MARK_DELETED_IF_UNSTARTED = f"""
@@ -44,8 +45,14 @@ _DELETE_JOBS = f"""
     DELETE FROM jobs WHERE {_JOB_RANGE}
 """
 
-# The run's usage and its other sums go with it, by their foreign keys.
-_DELETE_RUN = "DELETE FROM runs WHERE id = %(run)s"
+# The run's sums go with it, by their foreign keys, and what it has used is kept. A repeat finds no run, so adds nothing.
+_DELETE_RUN = f"""
+    WITH run AS (DELETE FROM runs WHERE id = %(run)s RETURNING coalesce(former_name, name) AS name, model)
+    INSERT INTO past_usage (name, model, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, seconds)
+    SELECT name, model, worker, day,
+           sum(jobs), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens), sum(seconds)
+    FROM run, {SPENT} WHERE run_id = %(run)s GROUP BY name, model, worker, day
+"""
 
 
 def change_state(db: Database, run: StoredRun, state: RunState) -> bool:

@@ -16,7 +16,7 @@ _OTHER_CHUNKS = f"""
 """
 
 _EVIDENCE = text(f"""
-    SELECT EXISTS (SELECT FROM usage WHERE run_id = :run AND status = 'succeeded'),
+    SELECT EXISTS (SELECT FROM usage WHERE run_id = :run AND status = 'succeeded' AND jobs > 0),
            EXISTS ({_OTHER_CHUNKS} AND crashes < :crashes)
 """)
 

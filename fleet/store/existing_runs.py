@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 # This gives the run with the name or, if the user chose no name, the runs of the same work, with the newest first.
 # A run's setups are those that generated its text or, if it has none, those under which its jobs failed.
 _CANDIDATES = text(f"""
-    SELECT {RUN_COLUMNS}, work, options, seed, weights, {ACTIVE_RUN} AS is_active,
+    SELECT {RUN_COLUMNS}, work, options, seed, weights, reuse, {ACTIVE_RUN} AS is_active,
            ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id
                  AND has_results = (SELECT bool_or(has_results) FROM stints WHERE run_id = runs.id)) AS setups
     FROM runs WHERE name = :name OR (work = :work AND CAST(:name AS text) IS NULL) ORDER BY id DESC
@@ -32,13 +32,19 @@ _IS_NAME_TAKEN = text("SELECT EXISTS (SELECT FROM runs WHERE name = :name)")
 
 
 class ExistingRuns:
-    """The stored runs that a new run is compared with. `name` is the one that the user chose, if any."""
+    """The stored runs that a new run is compared with.
 
-    def __init__(self, connection: Connection, work: str, name: str | None, version: ModelVersion) -> None:
+    `name` is the one that the user chose, if any, and `reuse` that of the run whose results the new run is to take.
+    """
+
+    def __init__(
+        self, connection: Connection, work: str, name: str | None, version: ModelVersion, reuse: str | None = None
+    ) -> None:
         self._connection = connection
         self._work = work
         self._name = name
         self._version = version
+        self._reuse = reuse
         self._candidates = connection.execute(_CANDIDATES, {"work": work, "name": name}).all()
 
     def same_run(self) -> StoredRun | None:
@@ -89,7 +95,7 @@ class ExistingRuns:
             )
 
     def set_other_versions_aside(self) -> None:
-        """Keep this run's workers from finishing the runs of the same rows that have another version of the model."""
+        """Keep this run's workers from finishing the runs of the same rows that differ from it in another way."""
         for run in self._candidates:
             if not run.is_active or not self._difference(run):
                 continue
@@ -98,17 +104,24 @@ class ExistingRuns:
                 log.warning(
                     "The unfinished run %s goes on only with its own weights. See producer status %s", name, name
                 )
-            else:
-                self._connection.execute(_PAUSE_RUN, {"run": run.id})
-                log.warning(
-                    "The unfinished run %s is now paused, so that it gets no results with other settings."
-                    " To go on with it: producer resume %s",
-                    name,
-                    name,
-                )
+                continue
+            purpose = "its rows are not generated twice"
+            if self._version.difference_from(_version_of(run)):
+                purpose = "it gets no results with other settings"
+            self._connection.execute(_PAUSE_RUN, {"run": run.id})
+            log.warning(
+                "The unfinished run %s is now paused, so that %s. To go on with it: producer resume %s",
+                name,
+                purpose,
+                name,
+            )
 
     def _difference(self, run: Any) -> str | None:
-        return self._version.difference_from(_version_of(run))
+        difference = self._version.difference_from(_version_of(run))
+        # A run that is told to reuse itself has all that it could take.
+        if difference or self._reuse in (None, run.reuse, self._name):
+            return difference
+        return f"it was made without --reuse {shlex.quote(str(self._reuse))}"
 
 
 def _version_of(run: Any) -> ModelVersion:

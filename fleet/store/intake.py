@@ -1,26 +1,29 @@
 """Storing a new run with its jobs and chunks. One transaction stores all of it, or none."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
 
 from sqlalchemy import Connection, text
 
-from engine.results import Result
 from fleet.errors import InputError
+from fleet.store.copying import copying
 from fleet.store.database import Database, lock
 from fleet.store.existing_runs import ExistingRuns
 from fleet.store.model_version import ModelVersion
 from fleet.store.name_conflict import WorkSummary
+from fleet.store.new_run import EncodedJobs, NewRun
+from fleet.store.reloads import Reload, wanted_reload
 from fleet.store.results import NO_WORKER, JobResult, insert_results
+from fleet.store.reusing import Reuse
 from fleet.store.runs import BY_CUSTOM_ID, RUN_COLUMNS, RUN_STATE, StoredRun
 
 _DEADLINE = "now() + make_interval(secs => :deadline_s)"
 
 # The default priority, 1, is "normal".
 _INSERT_RUN = text(f"""
-    INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at, weights)
-    VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE}, :weights)
+    INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at, weights,
+                      source, templates, input_schema, reuse, round)
+    VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE}, :weights,
+            :source, :templates, :input_schema, :reuse, :round)
     RETURNING {RUN_COLUMNS}
 """)
 
@@ -33,8 +36,8 @@ _UPDATE_LIMITS_AND_PRIORITY = text(f"""
         AND num_nonnulls(CAST(:timeout_s AS float), CAST(:priority AS int), CAST(:deadline_s AS float)) > 0
 """)
 
-_COPY_JOBS = "COPY jobs (number, line, custom_id, seed, input, request, run_id) FROM STDIN (NULL '')"
-_COPY_CHUNKS = "COPY chunks (numbers, run_id) FROM STDIN (NULL '')"
+_COPY_JOBS = "COPY jobs (number, line, custom_id, seed, input, request, run_id, round) FROM STDIN (NULL '')"
+_COPY_CHUNKS = "COPY chunks (numbers, attempt, run_id, round) FROM STDIN (NULL '')"
 
 # This gives up to five custom ids that several rows have, each with up to five of its lines.
 _JOBS_OF_RUN = f"jobs WHERE run_id = :run AND {BY_CUSTOM_ID}"
@@ -45,53 +48,25 @@ _REPEATED_CUSTOM_IDS = text(f"""
 """)
 
 
-@dataclass(frozen=True)
-class NewRun:
-    """A run that is to be stored, without its jobs."""
-
-    name: str
-    named: bool
-    """Whether the user chose the name. If not, any stored run of the same work counts as this run."""
-    work: str
-    """A digest of the rows, the model's name, the options and all else that decides the results, except `version`."""
-    model: str
-    options: str
-    """The run's default options, as JSON."""
-    seed: int
-    timeout_s: float | None
-    total: int
-    priority: int | None = None
-    """An index into `PRIORITIES`."""
-    deadline_s: float | None = None
-    version: ModelVersion = field(default_factory=ModelVersion)
-    """The model's weights and its workers' settings, as far as they are known."""
-
-
-@dataclass(frozen=True, slots=True)
-class EncodedJobs:
-    """A batch of consecutive jobs, ready to be copied into Postgres."""
-
-    jobs: str
-    """The text that `job_rows.encode_jobs` gives."""
-    chunks: list[list[int]]
-    """The numbers of the valid jobs, cut into chunks."""
-    skipped: list[tuple[int, Result]]
-    """The number and the failed result of each invalid job."""
-
-
 def store_run(
-    db: Database, new: NewRun, batches: Iterable[EncodedJobs], name_lines: Callable[..., str]
+    db: Database,
+    new: NewRun,
+    batches: Iterable[EncodedJobs],
+    name_lines: Callable[..., str],
+    pages_to_match: Iterable[str] = (),
 ) -> tuple[StoredRun, bool]:
     """Store the run, and return it with whether it is new.
 
     If the same work is stored already for the same version of the model, only that run's timeout, priority and deadline
     change. `name_lines` turns line numbers into words for an error message, such as "lines 1 and 3".
+    A run that reuses another is read twice: `pages_to_match` has the `jobs` of every batch, and is read first.
     """
+    reload = wanted_reload(db, new.model) if new.reuse is not None else Reload()
     with db.transaction() as connection:
         # If two producers enqueue the same work, or use the same name, the second waits here and finds the first's run.
         lock(connection, f"work:{new.work}")
         lock(connection, f"name:{new.name}")
-        existing = ExistingRuns(connection, new.work, new.name if new.named else None, new.version)
+        existing = ExistingRuns(connection, new.work, new.name if new.named else None, new.version, new.reuse)
         same_run = existing.same_run()
         if same_run:
             connection.execute(_UPDATE_LIMITS_AND_PRIORITY, vars(new) | {"run": same_run.id})
@@ -99,13 +74,19 @@ def store_run(
             existing.set_other_versions_aside()
             return same_run, False
         existing.refuse_taken_name(WorkSummary(new.model, new.options, new.seed, new.total))
-        columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights}
+        columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights, "round": 0}
+        reuse = None
+        if new.reuse is not None:
+            reuse = Reuse(connection, new, pages_to_match, reload)
+            columns |= {"weights": reuse.weights, "round": reuse.round}
         run = StoredRun.from_row(connection.execute(_INSERT_RUN, columns).one())
-        for batch in batches:
-            _store_batch(connection, run, batch)
+        for batch in reuse.fill(run, batches) if reuse else batches:
+            _store_batch(connection, run, columns["round"], batch)
         _refuse_repeated_custom_ids(connection, run, name_lines)
         existing.explain_new_run()
         existing.set_other_versions_aside()
+        if reuse:
+            reuse.explain()
         return run, True
 
 
@@ -115,11 +96,11 @@ def is_stored(db: Database, work: str, name: str | None, version: ModelVersion) 
         return ExistingRuns(connection, work, name, version).same_run() is not None
 
 
-def _store_batch(connection: Connection, run: StoredRun, batch: EncodedJobs) -> None:
-    _copy(connection, _COPY_JOBS, run, batch.jobs)
-    chunk_lines = "".join(f"{_array_literal(numbers)}\n" for numbers in batch.chunks)
-    _copy(connection, _COPY_CHUNKS, run, chunk_lines)
-    skipped = [JobResult(run.id, number, round=0, result=result) for number, result in batch.skipped]
+def _store_batch(connection: Connection, run: StoredRun, round_number: int, batch: EncodedJobs) -> None:
+    _copy(connection, _COPY_JOBS, run, round_number, batch.jobs)
+    chunk_lines = "".join(f"{_array_literal(numbers)}\t{batch.attempt}\n" for numbers in batch.chunks)
+    _copy(connection, _COPY_CHUNKS, run, round_number, chunk_lines)
+    skipped = [JobResult(run.id, number, round_number, result) for number, result in batch.skipped]
     insert_results(connection, NO_WORKER, skipped)
 
 
@@ -128,11 +109,10 @@ def _array_literal(numbers: list[int]) -> str:
     return "{" + str(numbers).strip("[]") + "}"
 
 
-def _copy(connection: Connection, statement: str, run: StoredRun, lines: str) -> None:
-    """Run a COPY statement on these lines, with the run's id added to each as its last column."""
-    psycopg_connection: Any = connection.connection.driver_connection
-    with psycopg_connection.cursor() as cursor, cursor.copy(statement) as copy:
-        copy.write(lines.replace("\n", f"\t{run.id}\n"))
+def _copy(connection: Connection, statement: str, run: StoredRun, round_number: int, lines: str) -> None:
+    """Run a COPY statement on these lines, with the run's id and the round added to each as its last columns."""
+    with copying(connection, statement) as copy:
+        copy.write(lines.replace("\n", f"\t{run.id}\t{round_number}\n"))
 
 
 def _refuse_repeated_custom_ids(connection: Connection, run: StoredRun, name_lines: Callable[..., str]) -> None:

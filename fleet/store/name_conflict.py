@@ -1,6 +1,7 @@
 """The error for a run whose name is taken by other work. It says what differs from the stored run."""
 
 import json
+import shlex
 from typing import Any, NamedTuple
 
 from fleet.errors import InputError
@@ -29,6 +30,8 @@ def name_taken_error(name: str, stored: WorkSummary, new: WorkSummary) -> InputE
     lines = [f"A run called {name!r} exists already, and it is not the same work:"]
     lines += [f"  {difference}" for difference in differences]
     lines.append("Choose another --name, or delete the stored run with `producer delete`.")
+    if stored.model == new.model:
+        lines[-1] += f" With another --name, --reuse {shlex.quote(name)} takes its results for the unchanged rows."
     return InputError("\n".join(lines), code="run_name_taken")
 
 
@@ -36,7 +39,7 @@ def _differences(stored: WorkSummary, new: WorkSummary) -> list[str]:
     differences = []
     if stored.model != new.model:
         differences.append(f"The model is {stored.model} in the stored run, and {new.model} in this one.")
-    differences += _option_differences(json.loads(stored.options_json), json.loads(new.options_json))
+    differences += option_differences(json.loads(stored.options_json), json.loads(new.options_json))
     stored_seed = _describe_seed(stored.seed)
     new_seed = _describe_seed(new.seed)
     if stored_seed != new_seed:
@@ -46,7 +49,8 @@ def _differences(stored: WorkSummary, new: WorkSummary) -> list[str]:
     return differences
 
 
-def _option_differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def option_differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """A sentence for each option that differs between a stored run and a new one."""
     differences = []
     for option in sorted(stored.keys() | new.keys()):
         if option in stored and option in new and stored[option] == new[option]:

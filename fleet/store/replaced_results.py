@@ -8,7 +8,7 @@ from engine.results import Result, Status
 from fleet.protocol.counters import outcome_counters, review_counters
 from fleet.store.results import NO_WORKER, CounterKey, add_to_counters
 
-# Progress subtracts `replaced` from `jobs`.
+# Progress subtracts `replaced`: see `ENDED_JOBS`.
 _COUNT_AS_REPLACED = text("""
     INSERT INTO usage (run_id, worker, day, status, replaced, jobs, prompt_tokens, completion_tokens, cached_tokens)
     VALUES (:run, '', (now() AT TIME ZONE 'UTC')::date, :status, :count, 0, 0, 0, 0)

@@ -1,4 +1,4 @@
-"""Reports on runs: their token usage, their settings, and how their jobs ended.
+"""Reports on runs: their settings, and how their jobs ended.
 
 They read stored sums and never the jobs, so they are as quick for any size of run. The exception is the first report
 on results that an earlier version stored: see `recount.py`.
@@ -8,31 +8,20 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from engine.job_warnings import EXPLANATIONS
 from fleet.protocol import counters
+from fleet.store import usage
 from fleet.store.database import Database
-from fleet.store.runs import PRIORITIES, StoredRun, run_deleted_error
+from fleet.store.runs import ENDED_JOBS, PRIORITIES, StoredRun, run_deleted_error
+from fleet.store.usage import Grouping as Grouping
+from fleet.store.usage import UsageRow as UsageRow
 from fleet.wording import plural
 
-Grouping = Literal["run", "model", "worker", "day"]
-
-_GROUP_COLUMNS = {"run": "name", "model": "model", "worker": "worker", "day": "day::text"}
-
-_USAGE = """
-    SELECT {group_column} AS key, sum(jobs)::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
-           sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens,
-           round(sum(seconds)::numeric, 3)::float AS worker_time_s
-    FROM runs JOIN (
-        SELECT run_id, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, 0 AS seconds FROM usage
-        UNION ALL SELECT run_id, worker, day, 0, 0, 0, 0, seconds FROM stints
-    ) AS spent ON run_id = id
-    WHERE state <> 'deleted' AND id = coalesce(%(run)s, id) GROUP BY 1 ORDER BY 1
-"""
-
 _RUN_SETTINGS = """
-    SELECT options, retry_options, seed, timeout_s, priority, deadline_at, created_at FROM runs WHERE id = %(run)s
+    SELECT options, retry_options, seed, timeout_s, priority, deadline_at, created_at, source, templates, reuse
+    FROM runs WHERE id = %(run)s
 """
 
 _WORKER_SETUPS = """
@@ -45,7 +34,7 @@ _COUNTERS = """
 """
 
 _HAS_UNREVIEWED_RESULTS = f"""
-    SELECT (SELECT coalesce(sum(jobs - replaced), 0) FROM usage WHERE run_id = %(run)s)
+    SELECT (SELECT coalesce(sum({ENDED_JOBS}), 0) FROM usage WHERE run_id = %(run)s)
         <> (SELECT coalesce(sum(count), 0) FROM tallies WHERE run_id = %(run)s AND kind = '{counters.REVIEWED}')
 """
 
@@ -58,20 +47,6 @@ _SHOULD_AGREE = {
 }
 
 _MORE_ROOM = 4  # A retry of answers that were cut off should give them at least this many times their tokens.
-
-
-@dataclass(frozen=True, slots=True)
-class UsageRow:
-    """What one run, model, worker or day has used."""
-
-    key: str
-    """The run, model, worker or day."""
-    jobs: int
-    """The number of results, including those that a retry has replaced."""
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    worker_time_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +85,12 @@ class RunDetails:
     """A `max_tokens` for a retry of the answers that were cut off."""
     suggested_min_tokens: int | None = None
     """A `min_tokens` for a retry of the empty answers."""
+    source: str | None = None
+    """This and the next two fields are those of the run's `Origin`."""
+    templates: dict[str, Any] = field(default_factory=dict)
+    reuse: str | None = None
+    reused: int = 0
+    """How many jobs have a result with `reused_from`."""
 
 
 class _RunSettings(NamedTuple):
@@ -120,6 +101,9 @@ class _RunSettings(NamedTuple):
     priority: int
     deadline_at: datetime | None
     created_at: datetime
+    source: str | None
+    templates: str
+    reuse: str | None
 
 
 class _WorkerSetup(NamedTuple):
@@ -130,10 +114,7 @@ class _WorkerSetup(NamedTuple):
 
 
 def read_usage(db: Database, by: Grouping, run: StoredRun | None) -> list[UsageRow]:
-    """The usage of one run, or of all. Groups that have used nothing are left out."""
-    statement = _USAGE.format(group_column=_GROUP_COLUMNS[by])
-    run_id = run.id if run else None
-    return [row for row in db.rows_as(UsageRow, statement, run=run_id) if _has_used_anything(row)]
+    return usage.read_usage(db, by, run.name if run else None)
 
 
 def read_details(db: Database, run: StoredRun) -> RunDetails:
@@ -170,6 +151,10 @@ def read_details(db: Database, run: StoredRun) -> RunDetails:
         empty_answers=sum(counts[counters.EMPTY_ANSWER].values()),
         suggested_max_tokens=_MORE_ROOM * longest_cut_off or None,
         suggested_min_tokens=max(map(int, counts[counters.EMPTY_ANSWER]), default=None),
+        source=settings.source,
+        templates=json.loads(settings.templates),
+        reuse=settings.reuse,
+        reused=sum(counts[counters.REUSED].values()),
     )
 
 
@@ -188,10 +173,6 @@ def _job_warnings(warning_counts: dict[str, int]) -> list[str]:
         explanation = explanations.get(code, "A newer version of Tokenmill gave this warning, and can explain it.")
         warnings.append(f"{plural(count, 'job')} got the warning {code}. {explanation}")
     return warnings
-
-
-def _has_used_anything(row: UsageRow) -> bool:
-    return any((row.jobs, row.prompt_tokens, row.completion_tokens, row.cached_tokens, row.worker_time_s))
 
 
 def _timestamp(moment: datetime) -> str:

@@ -1,7 +1,7 @@
 """Runs: their states, finding them, and reading their progress."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -9,6 +9,7 @@ from engine.results import Status
 from fleet.errors import InputError
 from fleet.protocol.results import STATUSES
 from fleet.store.database import Database
+from fleet.store.origins import Origin
 
 RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
 """A halted run has paused itself, because nearly all its first jobs failed."""
@@ -35,6 +36,9 @@ LIVE_LEASE = "chunks.state = 'leased' AND chunks.expires_at > now()"
 
 IS_CURRENT_RESULT = "round = (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (results.run_id, results.number))"
 """SQL for whether no retry has replaced a result. Unlike a join, it has no plan that reads all jobs for each result."""
+
+ENDED_JOBS = "(jobs + reused - replaced)"
+"""SQL for what a row of `usage` adds to the number of jobs that have its status now."""
 
 BY_CUSTOM_ID = "custom_id > ''"
 """SQL that is true of every job, and that lets a statement use the index of custom ids.
@@ -82,13 +86,17 @@ def run_deleted_error(run: StoredRun) -> InputError:
     return InputError(f"The run {run.name} has been deleted.", code="run_deleted")
 
 
+def run_not_found_error(name: str) -> InputError:
+    return InputError(f"There is no run called {name!r}. `producer status` lists the runs.", code="run_not_found")
+
+
 def find_run(db: Database, name: str) -> StoredRun:
     # No run has an unprintable name, and Postgres would refuse some of those.
     if name.isprintable():
         found = db.rows_as(StoredRun, _RUN_BY_NAME, name=name)
         if found:
             return found[0]
-    raise InputError(f"There is no run called {name!r}. `producer status` lists the runs.", code="run_not_found")
+    raise run_not_found_error(name)
 
 
 def list_runs(db: Database) -> list[StoredRun]:
@@ -102,7 +110,7 @@ def list_runs(db: Database) -> list[StoredRun]:
 # For each run, this gives a row for each status that some result has, and always one for the running jobs.
 _SUMS_BY_STATUS = f"""
     SELECT {RUN_COLUMNS}, {RUN_STATE} AS run_state, sums.* FROM runs, LATERAL (
-        SELECT status, sum(jobs - replaced)::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
+        SELECT status, sum({ENDED_JOBS})::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
                sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens
         FROM usage WHERE run_id = runs.id GROUP BY status
         UNION ALL
@@ -119,7 +127,7 @@ _QUEUED_JOBS = f"""
     WITH active AS (SELECT id, total FROM runs WHERE model = %(model)s AND {ACTIVE_RUN})
     SELECT coalesce(sum(jobs), 0)::bigint FROM (
         SELECT total AS jobs FROM active
-        UNION ALL SELECT replaced - jobs FROM usage WHERE run_id IN (SELECT id FROM active)
+        UNION ALL SELECT -{ENDED_JOBS} FROM usage WHERE run_id IN (SELECT id FROM active)
         UNION ALL SELECT -cardinality(numbers) FROM chunks WHERE {LIVE_LEASE} AND run_id IN (SELECT id FROM active)
     ) AS terms
 """
@@ -161,6 +169,8 @@ class Progress:
     cached_tokens: int
     open_tokens: int
     """The tokens that running jobs have generated. They are not in `completion_tokens` yet."""
+    origin: Origin | None = field(default=None, compare=False)
+    """When the run was made, and from what. `Run.status` and `Client.statuses` fill it in."""
 
     @property
     def finished(self) -> int:
@@ -201,7 +211,7 @@ class Progress:
 
     def as_dict(self) -> dict[str, Any]:
         """The run as `--json` shows it."""
-        return {
+        fields = {
             "name": self.run.name,
             "state": self.state,
             "model": self.run.model,
@@ -213,6 +223,9 @@ class Progress:
                 "cached_tokens": self.cached_tokens,
             },
         }
+        if self.origin is None:
+            return fields
+        return fields | self.origin.as_dict()
 
 
 def read_progress(db: Database, run: StoredRun) -> Progress:

@@ -32,7 +32,7 @@ _RESULTS = _PAGE.format(
     ) END"""
 )
 _ANY_REQUEST_HAS = f"SELECT EXISTS (SELECT 1 FROM jobs WHERE {_IN_RANGE} AND strpos(request, %(text)s) > 0)"
-_INPUT_SCHEMA = "SELECT NULL FROM runs WHERE id = %(run)s"
+_INPUT_SCHEMA = "SELECT input_schema FROM runs WHERE id = %(run)s"
 _JOBS_BY_CUSTOM_ID = f"""
     SELECT number FROM unnest(%(custom_ids)s::text[]) AS wanted (id), LATERAL (
         SELECT number FROM jobs WHERE run_id = %(run)s AND {BY_CUSTOM_ID} AND custom_id = wanted.id LIMIT 1

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Identity,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -47,6 +48,11 @@ Table(
     Column("retry_options", Text),  # the options of the last retry
     Column("session", Text),  # see `sessions.py`
     Column("weights", Text),  # see `run_weights.py`
+    Column("source", Text),  # see `origins.py`
+    Column("templates", Text, nullable=False, server_default="{}"),
+    Column("input_schema", LargeBinary),  # the input's Arrow schema, if it has one
+    Column("reuse", Text),  # the name of the run that it took results from
+    Column("former_name", Text),  # the name that it had before it was marked as deleted
     Index("ix_runs_open", "model", "state", "priority", "id", postgresql_where=text("finished_at IS NULL")),
     Index(
         "ix_runs_weights",
@@ -115,6 +121,23 @@ Table(
     Column("completion_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
     Column("replaced", BigInteger, nullable=False, server_default="0"),  # jobs that a retry took out of this status
+    Column("reused", BigInteger, nullable=False, server_default="0"),  # results from another run, which used nothing
+)
+
+# This is what deleted runs have used: their sums of `usage` and `stints`.
+Table(
+    "past_usage",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("worker", Text, nullable=False),
+    Column("day", Date, nullable=False),
+    Column("jobs", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("seconds", Float, nullable=False),
 )
 
 # These are counters of the finish reasons, errors, warnings and so on in a run's current results.

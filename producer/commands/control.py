@@ -8,12 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from fleet.command_line.flag_groups import with_flags
-from fleet.command_line.flag_text import flag_text
+from fleet.command_line.flag_text import flag_text, typed_text
 from fleet.command_line.terminal import examples, say
+from fleet.durations import parse_duration
 from fleet.errors import InputError
 from fleet.wording import plural
+from producer.client import Client
 from producer.commands.flags import Deadline, JobId, RunName, Timeout, read_generation_flags
 from producer.commands.progress_display import command_client
+from producer.run import Run
 
 app = typer.Typer()
 
@@ -97,12 +100,48 @@ def retry(
         run.warn_if_unserved()
 
 
-@app.command(rich_help_panel=_PANEL, epilog=examples("producer delete first"))
-def delete(name: RunName) -> None:
-    """Stop a run, and remove it with its results."""
+@app.command(
+    rich_help_panel=_PANEL, epilog=examples("producer delete first second", "producer delete --older-than 30d")
+)
+def delete(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="The runs' names. `producer status` lists the runs.")
+    ] = None,
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Delete the ended runs that were made longer ago, such as 30d."),
+    ] = None,
+) -> None:
+    """Stop runs, and remove them with their results. `producer usage` goes on counting what they have used."""
+    if bool(names) == (older_than is not None):
+        raise InputError("Give either the names of the runs to delete, or --older-than.", code="invalid_argument")
     with command_client() as client:
-        client.run(name).delete()
-        say(f"The run {name} is deleted.")
+        if older_than is None:
+            # Every run is found first, so that a misspelt name deletes none.
+            runs = [client.run(typed_text("a name", name)) for name in dict.fromkeys(names or ())]
+        else:
+            runs = _ended_runs_older_than(client, older_than)
+        for run in runs:
+            run.delete()
+            say(f"The run {run.name} is deleted.")
+
+
+def _ended_runs_older_than(client: Client, age: str) -> list[Run]:
+    age_s = parse_duration(age)
+    if age_s is None or not age.strip()[-1].isalpha():  # Seconds, taken for days, would select nearly every run.
+        raise InputError(f"--older-than needs a unit, as in {age.strip()}d for days.", code="invalid_duration")
+    run_by_name = {run.name: run for run in client.runs()}
+    old = [progress for progress in client.statuses() if progress.origin and progress.origin.age_s > age_s]
+    if not old:
+        say(f"No run is older than {age}.")
+    ended = []
+    for progress in old:
+        name = progress.run.name
+        if not progress.ended:
+            say(f"The run {name} is kept, because it has not ended. To delete it: producer delete {shlex.quote(name)}")
+        elif name in run_by_name:
+            ended.append(run_by_name[name])
+    return ended
 
 
 def _read_ids(file: str) -> list[str]:

@@ -13,8 +13,8 @@ from fleet.command_line.flag_groups import with_flags
 from fleet.command_line.terminal import examples, say
 from fleet.errors import InputError
 from fleet.protocol.json_text import json_line
-from fleet.store.reports import Grouping
 from fleet.store.runs import Progress
+from fleet.store.usage import Grouping
 from fleet.streams.frames import Event
 from producer.client import Client
 from producer.commands import job_display, tables
@@ -125,7 +125,7 @@ def usage(
     by: Annotated[Grouping, typer.Option(help="Print one line for each of these.")] = "run",
     as_json: AsJson = False,
 ) -> None:
-    """Show how many tokens, and how much of the workers' time, the runs have used."""
+    """Show how many tokens, and how much of the workers' time, the runs have used. Deleted runs count too."""
     with command_client() as client:
         rows = client.usage(name, by)
     if as_json:

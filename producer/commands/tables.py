@@ -1,14 +1,16 @@
 """Prints runs, usage and token counts as tables."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fleet.command_line.terminal import print_table, say
 from fleet.protocol.json_text import to_json
-from fleet.store.reports import RunDetails, UsageRow
+from fleet.store.origins import Origin
+from fleet.store.reports import RunDetails
 from fleet.store.runs import Progress
+from fleet.store.usage import UsageRow
 
 if TYPE_CHECKING:
     from producer.counting import Count
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 _HISTOGRAM_WIDTH = 40
 _REJECTED_ROWS_SHOWN = 20
 _ERRORS_SHOWN = 5
+_TEMPLATE_WIDTH_IN_LIST = 50
+_TEMPLATE_WIDTH = 1000
+_USAGE_SUMS = ("jobs", "prompt_tokens", "completion_tokens", "cached_tokens", "worker_time_s")
 
 TableRows = list[tuple[object, ...]]
 
@@ -30,26 +35,54 @@ def describe_options(options: dict[str, Any]) -> str:
 
 
 def print_runs(statuses: list[Progress]) -> None:
-    rows: TableRows = [("RUN", "STATE", "JOBS", "TOKENS OUT", "MODEL")]
+    rows: TableRows = [("RUN", "STATE", "JOBS", "TOKENS OUT", "MODEL", "CREATED", "FILE", "TEMPLATE")]
     for progress in statuses:
         run = progress.run
         jobs = f"{progress.finished:,}/{run.total:,}"
-        rows.append((run.name, progress.state, jobs, f"{progress.completion_tokens:,}", run.model))
+        tokens = f"{progress.completion_tokens:,}"
+        rows.append((run.name, progress.state, jobs, tokens, run.model, *_origin_cells(progress.origin)))
     print_table(rows)
+
+
+def _origin_cells(origin: Origin | None) -> tuple[str, str, str]:
+    """The local time, the file as seen from the working folder, and the start of the template that makes the prompt."""
+    if origin is None:
+        return "", "", ""
+    created = f"{origin.created_at.astimezone():%Y-%m-%d %H:%M}"
+    file = (origin.source or "-").removeprefix(f"{Path.cwd()}/")
+    template = next(iter(origin.templates.values()), "-")
+    if isinstance(template, list):  # The earlier messages are examples, which many runs share.
+        template = template[-1]
+    if isinstance(template, dict):
+        template = template.get("content", template)
+    return created, file, _in_one_line(template, _TEMPLATE_WIDTH_IN_LIST)
+
+
+def _in_one_line(template: object, width: int) -> str:
+    text = template if isinstance(template, str) else to_json(template)
+    line = text.strip().replace("\n", "\\n").expandtabs(1)
+    if len(line) <= width:
+        return line
+    return f"{line[: width - 3]}..."
 
 
 def print_run(progress: Progress, details: RunDetails) -> None:
     tokens = f"{progress.prompt_tokens:,} in ({progress.cached_tokens:,} cached), {progress.completion_tokens:,} out"
+    templates = [(name.capitalize(), _in_one_line(value, _TEMPLATE_WIDTH)) for name, value in details.templates.items()]
     rows: list[tuple[str, object]] = [
         ("Run", progress.run.name),
         ("State", progress.state),
         ("Model", progress.run.model),
+        ("Created", details.created_at),
+        ("File", details.source or ""),
+        *templates,
         ("Options", describe_options(details.options)),
         ("Last retry", describe_options(details.retry_options or {})),
         ("Seed", details.seed),
         ("Priority", details.priority),
         ("Deadline", details.deadline_at or ""),
         ("Jobs", f"{progress.run.total:,}: {describe_counts(progress.counts)}"),
+        ("Reused", f"{details.reused:,} from {details.reuse}" if details.reuse else ""),
         ("Choices", describe_counts(details.finish_reasons)),
         ("Cut prompts", f"{details.cut_prompts:,}" if details.cut_prompts else ""),
         ("Empty answers", f"{details.empty_answers:,}" if details.empty_answers else ""),
@@ -66,7 +99,7 @@ def usage_report(rows: list[UsageRow], by: str) -> dict[str, Any]:
     """Return what `producer usage --json` prints: the sums, and then each row."""
     report = _usage_fields(_total_usage(rows))
     report["by"] = by
-    report["rows"] = [{by: row.key} | _usage_fields(row) for row in rows]
+    report["rows"] = [_usage_group(row, by) | _usage_fields(row) for row in rows]
     return report
 
 
@@ -76,20 +109,25 @@ def print_usage(rows: list[UsageRow], by: str) -> None:
     table: TableRows = [(by.upper(), "RESULTS", "TOKENS IN", "CACHED", "TOKENS OUT", "WORKER TIME")]
     for row in rows:
         counts = [f"{count:,}" for count in (row.jobs, row.prompt_tokens, row.cached_tokens, row.completion_tokens)]
-        table.append((row.key or "(no worker)", *counts, timedelta(seconds=round(row.worker_time_s))))
+        label = f"{row.key} (deleted)" if row.deleted else row.key
+        table.append((label or "(no worker)", *counts, timedelta(seconds=round(row.worker_time_s))))
     print_table(table)
 
 
+def _usage_group(row: UsageRow, by: str) -> dict[str, Any]:
+    if row.deleted:
+        return {by: row.key, "deleted": True}
+    return {by: row.key}
+
+
 def _usage_fields(row: UsageRow) -> dict[str, Any]:
-    sums = asdict(row)
-    del sums["key"]
+    sums = {name: getattr(row, name) for name in _USAGE_SUMS}
     sums["total_tokens"] = row.prompt_tokens + row.completion_tokens
     return sums
 
 
 def _total_usage(rows: list[UsageRow]) -> UsageRow:
-    names = [field.name for field in fields(UsageRow) if field.name != "key"]
-    sums = {name: sum(getattr(row, name) for row in rows) for name in names}
+    sums = {name: sum(getattr(row, name) for row in rows) for name in _USAGE_SUMS}
     return UsageRow("total", **sums)
 
 

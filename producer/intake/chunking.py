@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from engine.errors import RequestError
 from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.protocol.results import failed_result
-from fleet.store.intake import EncodedJobs
+from fleet.store.new_run import EncodedJobs
 from producer.intake.estimates import JobEstimate
 from producer.intake.pages import CheckedPage
 from producer.intake.spool import Spool

@@ -2,20 +2,26 @@
 
 import json
 import logging
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 from fleet.connection import Fleet
 from fleet.errors import InputError, UnavailableError
 from fleet.settings import model_name
+from fleet.store.closing import close_runs
 from fleet.store.database import Database
-from fleet.store.intake import NewRun, store_run
+from fleet.store.earlier_runs import run_worth_reusing
+from fleet.store.intake import store_run
 from fleet.store.model_version import ModelVersion
+from fleet.store.new_run import NewRun
 from fleet.store.reloads import wanted_reload
 from fleet.store.runs import PRIORITIES, StoredRun
 from fleet.store.tickets import issue_tickets
 from fleet.store.workers import live_workers, served_models
 from producer.intake.chunking import chunked_pages
+from producer.intake.origin import describe_source, dump_templates
+from producer.intake.source import STDIN, RowSource
 from producer.intake.spool import Spool
 from producer.intake.wanted_version import VersionFinder
 from producer.progress import ProgressCallback, ProgressReporter
@@ -35,6 +41,7 @@ def enqueue(
     request = spool.request
     model = model_name(request.model or spool.model_of_rows() or only_served_model(fleet.db))
     work = _work_digest(fleet.db, spool, model)
+    reuses = request.reuse is not None
     new_run = NewRun(
         name=request.name or f"{request.source.stem}-{work[:8]}",
         named=bool(request.name),
@@ -46,15 +53,38 @@ def enqueue(
         total=spool.total,
         priority=PRIORITIES.index(request.priority) if request.priority else None,
         deadline_s=request.deadline_s,
-        version=versions.find(fleet.db, model, work, request.name) if versions else ModelVersion(),
+        version=versions.find(fleet.db, model, work, request.name, reuses) if versions else ModelVersion(),
+        seed_is_chosen=request.seed is not None,
+        source=describe_source(request.source),
+        templates=dump_templates(request.row_settings),
+        reuse=request.reuse,
+        input_schema=spool.input_schema,
     )
     worker_count = len(live_workers(fleet.db, model))
     with ProgressReporter(on_progress, "storing", spool.total) as reporter, ThreadPoolExecutor(1) as thread:
         if spool.total >= _LARGE_RUN_ROWS:
             thread.submit(import_module, "celery.app")  # It is slow, and the process waits for Postgres meanwhile.
-        run, is_new = store_run(fleet.db, new_run, chunked_pages(spool, worker_count, reporter), spool.name_lines)
+        batches = chunked_pages(spool, worker_count, reporter)
+        pages_to_match = (page.encoded_jobs for page in spool.pages())
+        run, is_new = store_run(fleet.db, new_run, batches, spool.name_lines, pages_to_match)
     publish_tickets(fleet, run)
+    if reuses:
+        close_runs(fleet.db, model, [run.id])  # If every job was reused, no worker will come to close the run.
+    elif is_new:
+        _suggest_reuse(fleet.db, new_run, run, request.source)
     return run, is_new
+
+
+def _suggest_reuse(db: Database, new_run: NewRun, run: StoredRun, source: RowSource) -> None:
+    if source.location in (None, STDIN):
+        return
+    earlier = run_worth_reusing(db, new_run, source.stem)
+    if earlier is None:
+        return
+    advice = f"repeat the command with --reuse {shlex.quote(earlier)}"
+    if new_run.named:
+        advice = f"run `producer delete {shlex.quote(run.name)}`, and {advice}"
+    log.info("Note: the run %s was made from this file too. To generate only what is new, %s", earlier, advice)
 
 
 def _work_digest(db: Database, spool: Spool, model: str) -> str:

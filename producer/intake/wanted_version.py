@@ -27,10 +27,14 @@ class VersionFinder:
     starts_workers: bool
     """Whether the caller will start workers, with this machine's settings, if the model has none."""
 
-    def find(self, db: Database, model: str, work: str, name: str | None) -> ModelVersion:
-        """`work` and `name` are the new run's. They only serve to skip a slow check that could change nothing."""
+    def find(self, db: Database, model: str, work: str, name: str | None, reuses: bool = False) -> ModelVersion:
+        """The last three arguments describe the new run. They only serve to skip a check that could change nothing."""
+
+        def may_get_stored_results(version: ModelVersion) -> bool:
+            return reuses or is_stored(db, work, name, version)
+
         version = self._known_version(db, model)
-        if _are_all_loading(db, model) and is_stored(db, work, name, version):
+        if _are_all_loading(db, model) and may_get_stored_results(version):
             log.info("Waiting for the model to load, to see whether it has changed since an earlier run of these rows.")
             while _are_all_loading(db, model):
                 time.sleep(_POLL_S)
@@ -43,7 +47,7 @@ class VersionFinder:
                 f"The files in {reload.weights} have changed since they were reloaded, and the fleet stays with the"
                 f" earlier weights. To use the new ones: fleet reload {model} --weights {reload.weights}"
             )
-            if not has_workers and is_stored(db, work, name, version):
+            if not has_workers and may_get_stored_results(version):
                 raise InputError(message, code="revision_mismatch")
             log.warning("%s", message)
         if has_workers or not self.starts_workers:
@@ -52,7 +56,7 @@ class VersionFinder:
         is_unnamed = version.weights is None and not reload.number
         # A new worker would go on with an unfinished run's commit, so this run must name its own.
         needs_commit = is_unnamed and weights_of_active_runs(db, model)
-        if not needs_commit and not is_stored(db, work, name, version):
+        if not needs_commit and not may_get_stored_results(version):
             return version
         try:
             setup = self.local_models.describe_setup(model)

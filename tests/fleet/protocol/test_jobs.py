@@ -39,6 +39,7 @@ def test_a_new_rows_request_has_its_stored_form_and_is_read_back(prompt, prompt_
 def test_a_request_keeps_the_fields_of_retries_and_sessions(idle_s, idle_json):
     request = Request("Hi", parse_options({}), choices=(0, 2), idle_s=idle_s, kept_from="r")
     assert request.dumps() == (
-        f'{{"prompt":"Hi","options":{{}},"stream":false,"choices":[0,2],"idle_s":{idle_json},"kept_from":"r"}}'
+        f'{{"prompt":"Hi","options":{{}},"stream":false,"choices":[0,2],"idle_s":{idle_json},"kept_from":"r",'
+        '"options_changed":false}'
     )
     assert Request.loads(request.dumps()) == request

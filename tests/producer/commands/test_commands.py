@@ -148,6 +148,21 @@ def test_equal_rows_differ_and_seeded_rows_repeat_without_mixing_runs(live):
     assert len({*a, *c}) == 6
 
 
+def test_reused_and_added_choices_are_those_of_a_run_that_generates_them_all(live, client):
+    rows = [{"prompt": prompt} for prompt in ("fox", "fox", "hen")]
+    settings = {"seed": 1, "max_tokens": 12, "ignore_eos": True}
+    client.enqueue(rows[:2], name="few", n=2, **settings).wait()
+    more = client.enqueue(rows, name="more", n=3, reuse="few", **settings)
+    streamed = joined(more.stream())
+    whole = client.enqueue(rows, name="whole", n=3, **settings)
+    whole.wait()
+    assert [result.choices for result in more.read()] == [result.choices for result in whole.read()]
+    assert more.status().completion_tokens == (1 + 1 + 3) * 12
+    exported = live.export("more")
+    assert [row.get("reused_from") or None for row in exported] == ["few", "few", None]
+    assert streamed == stored(exported)
+
+
 @pytest.mark.parametrize("flags", [(), ("--job", "2")])
 def test_a_stream_that_joins_late_still_gives_the_whole_text(live, flags):
     name = f"late{len(flags)}"

@@ -1,0 +1,107 @@
+"""Finds a run whose results a new run could take, and decides whether they come from the same version of the model."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, text
+
+from fleet.protocol.reuse_key import deciding_options
+from fleet.store.database import Database
+from fleet.store.model_version import ModelVersion
+from fleet.store.new_run import NewRun
+from fleet.store.reloads import Reload, wanted_reload
+from fleet.store.runs import ENDED_JOBS, run_not_found_error
+from fleet.weights import revision_of
+
+_RUNS_TO_CONSIDER = 20
+
+_COLUMNS = f"""
+    id, name, model, total, options, seed, weights,
+    ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id AND has_results) AS setups,
+    (SELECT coalesce(sum({ENDED_JOBS}), 0)::bigint FROM usage WHERE run_id = runs.id AND status = 'succeeded')
+"""
+
+# A delete waits for this lock, since it changes the run's name. Workers, retries and the other commands do not.
+_HOLD_RUN = text(f"SELECT {_COLUMNS} FROM runs WHERE name = :name AND state <> 'deleted' FOR KEY SHARE")
+
+# An earlier version recorded no file, but a run's default name begins with the file's stem.
+_RUNS_OF_SAME_FILE = f"""
+    SELECT {_COLUMNS} FROM runs WHERE model = %(model)s AND state <> 'deleted' AND work <> %(work)s AND CASE
+        WHEN source IS NULL THEN name ~ %(default_name)s
+        ELSE source = %(source)s AND templates = %(templates)s END
+    ORDER BY id DESC LIMIT {_RUNS_TO_CONSIDER}
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class EarlierRun:
+    """A stored run, with what decides whether a new run can take its results."""
+
+    id: int
+    name: str
+    model: str
+    total: int
+    options: str
+    seed: int
+    weights: str | None
+    setups: list[str]
+    """The JSON of each setup that has generated text for it."""
+    succeeded: int
+
+    def wanted_revision(self, new: NewRun, reload: Reload) -> str | None:
+        """The revision that a result needs to be reused. Weights that are not known are taken to be unchanged."""
+        if reload.number:
+            return reload.revision
+        weights = new.version.weights or self.weights
+        if weights is None:
+            return None
+        return revision_of(weights)
+
+    def setups_of(self, revision: str | None) -> list[str]:
+        return [setup for setup in self.setups if json.loads(setup).get("revision") == revision]
+
+    def obstacle(self, new: NewRun, reload: Reload) -> str | None:
+        """Return a clause that says why the new run can take none of this run's results, or None if it may."""
+        if not self.succeeded:
+            return "none of its jobs has succeeded"
+        # The same weights may have two names, as a checkpoint that has been moved does.
+        are_weights_known = self.weights is not None and new.version.weights is not None
+        has_same_weights = are_weights_known and not new.version.has_other_weights_than(ModelVersion(self.weights))
+        if self.model != new.model and not has_same_weights:
+            return f"it is a run of the model {self.model}"
+        if reload.on_trial:
+            return "the model's weights are being reloaded"
+        setups = self.setups_of(self.wanted_revision(new, reload))
+        difference = new.version.difference_from(ModelVersion.of_stored_run(self.weights, setups))
+        if not difference and not setups:
+            return "its results came from other weights than the model has now"
+        return difference
+
+
+def hold_run(connection: Connection, name: str) -> EarlierRun:
+    """Find a run, and keep it from being deleted until the transaction ends."""
+    # No run has an unprintable name, and Postgres would refuse some of those.
+    found = connection.execute(_HOLD_RUN, {"name": name}).first() if name.isprintable() else None
+    if found is None:
+        raise run_not_found_error(name)
+    return EarlierRun(*found)
+
+
+def run_worth_reusing(db: Database, new: NewRun, stem: str) -> str | None:
+    """The name of a run that was made in the same way from another version of the file, which has this stem."""
+    default_name = f"^{re.escape(stem)}-[0-9a-f]{{8}}$"
+    found = db.rows(_RUNS_OF_SAME_FILE, **vars(new), default_name=default_name)
+    runs = [EarlierRun(*row) for row in found]
+    reload = wanted_reload(db, new.model)
+    runs = [run for run in runs if _has_same_settings(run, new) and not run.obstacle(new, reload)]
+    most_results = max((run.succeeded for run in runs), default=0)
+    # The newest is the most like the file, unless it was only a trial or was soon interrupted.
+    return next((run.name for run in runs if 2 * run.succeeded > most_results), None)
+
+
+def _has_same_settings(run: EarlierRun, new: NewRun) -> bool:
+    """A user who chooses another seed wants other samples."""
+    if new.seed_is_chosen and new.seed != run.seed:
+        return False
+    return deciding_options(json.loads(run.options)) == deciding_options(json.loads(new.options))

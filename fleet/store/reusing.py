@@ -1,0 +1,186 @@
+"""Gives a run that is being stored copies of an earlier run's results, so that only its other jobs are generated.
+
+A reused job takes the earlier job's seed. If it wants more choices than the earlier job has, it is stored like a job
+that waits for a retry: the copy is its result of the round before, to which its worker adds the missing choices.
+"""
+
+import json
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+
+from sqlalchemy import Connection, text
+
+from engine.results import Result
+from fleet.protocol.counters import outcome_counters, review_counters
+from fleet.protocol.results import dump_result, load_result
+from fleet.protocol.reuse_key import deciding_options
+from fleet.protocol.reused_jobs import first_choices, request_for_missing_choices, unused_seed, with_row_warnings
+from fleet.store.copying import copying
+from fleet.store.earlier_runs import hold_run
+from fleet.store.job_rows import JobRow, decode_jobs, encode_jobs
+from fleet.store.name_conflict import option_differences
+from fleet.store.new_run import EncodedJobs, NewRun
+from fleet.store.reloads import Reload
+from fleet.store.results import NO_WORKER, CounterKey, add_to_counters
+from fleet.store.reuse_matching import Match, match_jobs, read_matches
+from fleet.store.runs import ACTIVE_RUN, StoredRun
+from fleet.wording import plural
+
+log = logging.getLogger(__name__)
+
+_LARGE_RUN_JOBS = 50_000
+
+_NEXT_ROUND = text("SELECT round + 1 FROM runs WHERE id = :run")
+
+_IS_GENERATING = text(f"SELECT {ACTIVE_RUN} AND EXISTS (SELECT FROM chunks WHERE run_id = :run) FROM runs WHERE id = :run")
+
+_COPY_RESULTS = """
+    COPY results (run_id, number, round, outcome, status, worker, prompt_tokens, completion_tokens, cached_tokens)
+    FROM STDIN
+"""
+_NOTHING_USED = ("succeeded", NO_WORKER, 0, 0, 0)
+
+_COUNT_AS_REUSED = text("""
+    INSERT INTO usage (run_id, worker, day, status, reused, jobs, prompt_tokens, completion_tokens, cached_tokens)
+    VALUES (:run, '', (now() AT TIME ZONE 'UTC')::date, 'succeeded', :count, 0, 0, 0, 0)
+""")
+
+# The new run must know what generated its results, to be compared with later runs and with its own workers.
+_INHERIT_SETUP = text("""
+    INSERT INTO stints (run_id, worker, day, setup, seconds, has_results)
+    VALUES (:run, '', (now() AT TIME ZONE 'UTC')::date, :setup, 0, true)
+""")
+
+
+class Reuse:
+    """The results that one new run takes from one earlier run, within the transaction that stores the new run.
+
+    `pages` are the new run's jobs, as `encode_jobs` writes them, and `reload` is the latest of its model.
+    """
+
+    def __init__(self, connection: Connection, new: NewRun, pages: Iterable[str], reload: Reload) -> None:
+        self._connection = connection
+        self._new = new
+        self._earlier = hold_run(connection, str(new.reuse))
+        self._revision = self._earlier.wanted_revision(new, reload)
+        self._obstacle = self._earlier.obstacle(new, reload) or self._match(pages)
+        self._counters: Counter[CounterKey] = Counter()
+        self._whole_jobs = 0
+        self._partial_jobs = 0
+        self.round = 0
+        """The round of the new run's jobs. It follows the earlier run's, so that no retry derives a seed again."""
+        self.weights = new.version.weights
+        """The new run's weights. If they are not known, its other jobs must get those of the reused ones."""
+        if not self._obstacle:
+            self.round = connection.execute(_NEXT_ROUND, {"run": self._earlier.id}).scalar_one()
+            if not reload.number:
+                self.weights = self.weights or self._earlier.weights
+
+    def fill(self, run: StoredRun, batches: Iterable[EncodedJobs]) -> Iterator[EncodedJobs]:
+        """Store the reused results, and yield the batches with only the other work in their chunks."""
+        if self._obstacle:
+            yield from batches
+            return
+        for batch in batches:
+            yield self._fill_batch(run, batch)
+        self._connection.execute(_COUNT_AS_REUSED, {"run": run.id, "count": self._whole_jobs})
+        add_to_counters(self._connection, NO_WORKER, self._counters, examples={})
+        for setup in self._earlier.setups_of(self._revision):
+            self._connection.execute(_INHERIT_SETUP, {"run": run.id, "setup": setup})
+
+    def explain(self) -> None:
+        """Say what was reused, or why nothing was."""
+        new = self._new
+        name = self._earlier.name
+        if self._obstacle:
+            log.warning("Nothing is reused from the run %s, because %s.", name, self._obstacle)
+            return
+        taken = f"the results of {self._whole_jobs:,} of {plural(new.total, 'job')}"
+        if self._partial_jobs and self._whole_jobs:
+            taken += f", and the first choices of {self._partial_jobs:,} more,"
+        elif self._partial_jobs:
+            taken = f"the first choices of {self._partial_jobs:,} of {plural(new.total, 'job')}"
+        log.info("Reused %s from the run %s.", taken, name)
+        if new.seed_is_chosen and new.seed != self._earlier.seed:
+            log.warning("Reused jobs keep the seeds that they had, so the seed %d applies only to the others.", new.seed)
+        if self._connection.scalar(_IS_GENERATING, {"run": self._earlier.id}):
+            log.warning(
+                "The run %s is unfinished, and what it generates from now on is not reused."
+                " To stop it: producer cancel %s",
+                name,
+                shlex.quote(name),
+            )
+
+    def _match(self, pages: Iterable[str]) -> str | None:
+        """Pair the jobs. If none has a result to take, return a clause that says so."""
+        if self._new.total + self._earlier.total >= _LARGE_RUN_JOBS:
+            log.info("Comparing the rows with those of the run %s.", self._earlier.name)
+        if match_jobs(self._connection, pages, self._earlier, str(self._revision)):
+            return None
+        earlier_options = deciding_options(json.loads(self._earlier.options))
+        differences = option_differences(earlier_options, deciding_options(json.loads(self._new.options)))
+        sentences = ["none of its results has the prompt and the options of one of these rows.", *differences]
+        return " ".join(sentences).removesuffix(".")
+
+    def _fill_batch(self, run: StoredRun, batch: EncodedJobs) -> EncodedJobs:
+        jobs = {job[0]: job for job in decode_jobs(batch.jobs)}
+        finished = set()
+        partial_jobs_before = self._partial_jobs
+        for matches in read_matches(self._connection, self._earlier, min(jobs), max(jobs)):
+            with copying(self._connection, _COPY_RESULTS) as copy:
+                for match in matches:
+                    result = self._reused_result(match)
+                    jobs[match.number] = self._changed_job(jobs[match.number], match, result)
+                    if result is None:
+                        continue
+                    if len(result.choices) == match.n:
+                        finished.add(match.number)
+                        self._count(run, result)
+                        round_number = self.round
+                    else:
+                        self._partial_jobs += 1
+                        round_number = self.round - 1
+                    copy.write_row((run.id, match.number, round_number, dump_result(result), *_NOTHING_USED))
+        # After a first attempt, a stream's reader takes the worker's word for a job's choices, and reads no result.
+        attempt = 1 if self._partial_jobs > partial_jobs_before else 0
+        return EncodedJobs(encode_jobs(jobs.values()), _chunks_without(batch.chunks, finished), batch.skipped, attempt)
+
+    def _reused_result(self, match: Match) -> Result | None:
+        if match.result_json is None:
+            return None
+        result = first_choices(load_result(match.result_json), match.n)
+        if match.warnings != match.earlier_warnings:
+            result = with_row_warnings(result, match.earlier_warnings.split(), match.warnings.split())
+        return replace(result, reused_from=self._earlier.name)
+
+    def _changed_job(self, job: JobRow, match: Match, result: Result | None) -> JobRow:
+        number, line, custom_id_json, seed, input_json, request_json = job
+        if result is None:
+            return number, line, custom_id_json, unused_seed(seed, self.round), input_json, request_json
+        if len(result.choices) < match.n:
+            request_json = request_for_missing_choices(str(request_json), result)
+        return number, line, custom_id_json, match.seed, input_json, request_json
+
+    def _count(self, run: StoredRun, result: Result) -> None:
+        self._whole_jobs += 1
+        for name in outcome_counters(result) + review_counters(result):
+            self._counters[run.id, name] += 1
+
+
+def _chunks_without(chunks: list[list[int]], finished: Container[int]) -> list[list[int]]:
+    """Take the finished jobs out, and join what is left into full chunks. A job is as large as its share of its chunk."""
+    joined: list[list[int]] = []
+    room = 0.0
+    for chunk in chunks:
+        remaining = [number for number in chunk if number not in finished]
+        share = len(remaining) / len(chunk)
+        if share > room:
+            joined.append([])
+            room = 1.0
+        if remaining:
+            joined[-1] += remaining
+            room -= share
+    return joined
