@@ -35,5 +35,5 @@ with Client.local(model) as client:
     verdicts = client.enqueue("answers.jsonl", template=JUDGE_TEMPLATE, guided_json=VERDICT_SCHEMA, temperature=0)
     for result in verdicts.results():
         answer = result.input["text"]
-        verdict = json.loads(result.text)
+        verdict = result.parsed
         print(json.dumps({"answer": answer, **verdict}))

@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 
+from pyarrow import parquet
+
 from engine.options import parse_options
 from engine.prompts import Chat
 from engine.results import Choice, Result, Usage
@@ -14,6 +16,7 @@ ANSWER = {"role": "assistant", "content": "The Nile."}
 CHAT = Chat((QUESTION,))
 RENDERED = "<user>Name a river.<assistant>"
 RESULT = Result((Choice(0, "The Nile.", "stop"),), Usage(5, 3, 8, 0, 0.5), revision="r", rendered_prompt=RENDERED)
+JSON_ANSWER = {"response_format": {"type": "json_object"}}
 
 
 def job(prompt=CHAT, options=None, input_json='{"q": "river"}', **changes):
@@ -23,5 +26,13 @@ def job(prompt=CHAT, options=None, input_json='{"q": "river"}', **changes):
     return JobRecord(0, '""', 7, input_json, dump_result(result), request)
 
 
+def answers(*texts, **keywords):
+    """A job with these choices. One that ends in three dots was cut off."""
+    choices = [Choice(index, text, "length" if text.endswith("...") else "stop") for index, text in enumerate(texts)]
+    return job(choices=tuple(choices), **keywords)
+
+
 def rows_of(exported):
+    if exported.files[0].suffix == ".parquet":
+        return [row for path in exported.files for row in parquet.read_table(path).to_pylist()]
     return [json.loads(line) for path in exported.files for line in path.read_text().splitlines()]

@@ -11,7 +11,7 @@ from engine.prompts import Chat
 from engine.results import Alternative, Choice, TokenLogprob, Usage
 from fleet.protocol.json_text import to_json
 from producer.export import load_check
-from tests.producer.export.jobs import ANSWER, QUESTION, job, rows_of
+from tests.producer.export.jobs import ANSWER, QUESTION, answers, job, rows_of
 
 HEAD_BYTES = 2000
 PLAIN = [job()] * 20
@@ -110,6 +110,29 @@ def test_new_fields_never_keep_an_export_from_loading(export_jobs, load, caplog,
     assert [list(row["warnings"]) for row in rows] == [[]] * 12 + [["tools_ignored"], []]
     assert [bool(row["rendered_prompt"]) for row in rows] == [False] * 12 + [True] * 2
     assert "placeholder in rendered_prompt" in caplog.text and not says_it_cannot_load(caplog)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_conversations_of_every_kind_load_exactly_as_they_were(export_jobs, load, name):
+    call = Chat((QUESTION, CALL, {"role": "tool", "content": "Found."}))
+    jobs = [*[answers("The Nile.", "No")] * 12, answers("The Nile.", "No", prompt=call, options={"tools": TOOLS})]
+    pairs = {row["custom_id"]: row for row in load(export_jobs(jobs, name, "dpo", score="text | length"))}
+    assert [(pairs[key]["prompt"], pairs[key]["chosen"], pairs[key]["tools"]) for key in ("job 1", "job 13")] == [
+        ([QUESTION], [ANSWER], None),
+        (list(call.messages), [ANSWER], TOOLS),
+    ]
+    thinking = job(options={"split_reasoning": True}, choices=(Choice(0, "a", "stop", reasoning="Hm."),))
+    assert [row["messages"][-1] for row in load(export_jobs([job(), thinking], name, "sft"))] == [
+        ANSWER,
+        {"role": "assistant", "content": "a", "reasoning_content": "Hm."},
+    ]
+
+
+def test_flat_keeps_its_order_and_values_and_names_the_format_that_loads(export_jobs, load, caplog):
+    jobs = [*[job(input_json='{"warnings": null}')] * 30, job(input_json='{"warnings": ["Hot."]}')]
+    assert [row["warnings"] for row in rows_of(export_jobs(jobs, format="flat"))] == [None] * 30 + [["Hot."]]
+    assert "export with `--format flat` to a name that ends in .parquet" in caplog.text
+    assert load(export_jobs(jobs, "out.parquet", "flat"))[-1]["warnings"] == ["Hot."]
 
 
 def test_token_bytes_do_not_keep_an_export_from_loading(export_jobs, load):

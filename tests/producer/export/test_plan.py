@@ -11,8 +11,8 @@ def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def plan(target, format=None, statuses=(), per_choice=False, shard_rows=None):
-    return ExportPlan.from_arguments(target, format, statuses, (), per_choice, shard_rows)
+def plan(target, format=None, statuses=(), per_choice=False, shard_rows=None, **more):
+    return ExportPlan.from_arguments(target, format, statuses, (), per_choice, shard_rows, **more)
 
 
 @pytest.mark.parametrize("target", ["out.json", "OUT.JSON.gz"])
@@ -36,6 +36,22 @@ def test_other_names_choose_their_format_without_a_warning(target, format, caplo
         ("a.json", {"format": "parquet"}, "conflicting_options", "cannot end in .json"),
         ("a.parquet.gz", {}, "conflicting_options", "compressed already"),
         ("a.jsonl", {"format": "openai", "per_choice": True}, "conflicting_options", "Leave out --per-choice"),
+        ("a.parquet.gz", {"format": "flat"}, "conflicting_options", "compressed already"),
+        ("a.jsonl", {"format": "dpo"}, "conflicting_options", "needs --score"),
+        ("a.jsonl", {"format": "dpo", "score": "x", "per_choice": True}, "conflicting_options", "Leave out --per"),
+        ("a.jsonl", {"score": "x"}, "conflicting_options", "ranks choices for `--format dpo`"),
+        ("a.jsonl", {"text_column": "x"}, "conflicting_options", "a column of `--format flat`"),
+        ("a.jsonl", {"format": "flat", "text_column": "status"}, "invalid_option", "cannot be 'status'"),
+        ("a.jsonl", {"judge": "j", "where": "text"}, "conflicting_options", "--judge has no effect"),
+        ("a.jsonl", {"judge": "j", "where": "judge", "follow": True}, "conflicting_options", "judged later"),
+        ("a.jsonl", {"follow": True}, "conflicting_options", "needs --shard-rows"),
+        ("a.jsonl", {"where": "{{ text }}"}, "invalid_expression", "without braces"),
+        ("a.jsonl", {"where": "score = 5"}, "invalid_expression", "compare with =="),
+        ("a.jsonl", {"where": ""}, "invalid_expression", "not a valid"),
+        ("a.jsonl", {"where": "a }}{{ b"}, "invalid_expression", "one expression"),
+        ("a.jsonl", {"where": "text | lenght"}, "invalid_expression", "lenght"),
+        ("a.jsonl", {"where": "'text' == 'yes'"}, "invalid_expression", "uses no variable"),
+        ("a.jsonl", {"where": "(" * 500 + "a" + ")" * 500}, "invalid_expression", "too deep"),
         ("-", {"shard_rows": 5}, "conflicting_options", "numbered files"),
         ("a.jsonl", {"shard_rows": 0}, "invalid_option", "1 or more"),
         ("a.jsonl", {"statuses": "failed, fine"}, "invalid_option", "no status 'fine'"),

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from pyarrow import parquet
 
 from engine.prompts import Chat
 from engine.results import Alternative, Choice, TokenLogprob
@@ -15,25 +14,20 @@ FORMATS = [
     {},
     {"per_choice": True},
     {"format": "sft"},
+    {"format": "sft", "name": "out.parquet"},
     {"format": "openai"},
     {"name": "out.parquet"},
     {"name": "out.parquet", "per_choice": True},
 ]
 
 
-def read(exported):
-    if exported.files[0].suffix == ".parquet":
-        return parquet.read_table(exported.files[0]).to_pylist()
-    return rows_of(exported)
-
-
 @pytest.mark.parametrize("arguments", FORMATS, ids=str)
 def test_every_format_has_the_warnings_and_on_request_the_rendered_prompt(export_jobs, caplog, arguments):
     jobs = [job(warnings=("tools_ignored",)), job(rendered_prompt=None)]
-    rows = read(export_jobs(jobs, **arguments))
+    rows = rows_of(export_jobs(jobs, **arguments))
     assert [(row["warnings"], "rendered_prompt" in row) for row in rows] == [(["tools_ignored"], False), ([], False)]
     assert caplog.messages == []
-    assert [row["rendered_prompt"] for row in read(export_jobs(jobs, with_prompt=True, **arguments))] == [
+    assert [row["rendered_prompt"] for row in rows_of(export_jobs(jobs, with_prompt=True, **arguments))] == [
         RENDERED,
         None,
     ]
@@ -46,10 +40,10 @@ def test_a_cut_prompt_is_exported_as_the_model_saw_it(export_jobs):
         job(seen_prompt=(SHORTENED,), truncated_tokens=2),
         job("Now: Name a", seen_prompt="Name a", truncated_tokens=2),
     ]
-    assert [row["messages"] for row in read(export_jobs(jobs, format="sft"))] == [[SHORTENED, ANSWER]] * 2
+    assert [row["messages"] for row in rows_of(export_jobs(jobs, format="sft"))] == [[SHORTENED, ANSWER]] * 2
     for per_choice in (False, True):
-        assert [row["seen_prompt"] for row in read(export_jobs(jobs, per_choice=per_choice))] == [[SHORTENED], "Name a"]
-        rows = read(export_jobs(jobs, "out.parquet", per_choice=per_choice))
+        assert [row["seen_prompt"] for row in rows_of(export_jobs(jobs, per_choice=per_choice))] == [[SHORTENED], "Name a"]
+        rows = rows_of(export_jobs(jobs, "out.parquet", per_choice=per_choice))
         assert [json.loads(row["seen_prompt"]) for row in rows] == [[SHORTENED], "Name a"]
 
 
@@ -69,7 +63,7 @@ def test_sft_has_two_answers_in_a_row_only_on_request(export_jobs, caplog):
         job(ANSWERED, {"add_generation_prompt": True}),
     ]
     exported = export_jobs(jobs, format="sft")
-    answers = [[message["content"] for message in row["messages"][1:]] for row in read(exported)]
+    answers = [[message["content"] for message in row["messages"][1:]] for row in rows_of(exported)]
     assert (answers, exported.left_out) == ([["The Nile.The Nile."], ["The Nile.", "The Nile."]], 2)
     (message,) = caplog.messages
     assert "left out 2 jobs" in message and "--drop-last-answer" in message
@@ -78,7 +72,7 @@ def test_sft_has_two_answers_in_a_row_only_on_request(export_jobs, caplog):
 def test_openai_has_each_tokens_bytes(export_jobs):
     alternatives = (Alternative("é", 2, -1.0), Alternative("\ufffd", 3, -2.0, bytes=(169,)))
     token = TokenLogprob("\ufffd", 1, -0.5, alternatives, bytes=(195,))
-    (row,) = read(export_jobs([job(choices=(Choice(0, "", "stop", None, (token,)),))], format="openai"))
+    (row,) = rows_of(export_jobs([job(choices=(Choice(0, "", "stop", None, (token,)),))], format="openai"))
     (entry,) = row["response"]["body"]["choices"][0]["logprobs"]["content"]
     assert [each["bytes"] for each in (entry, *entry["top_logprobs"])] == [[195], [195, 169], [169]]
 
@@ -90,5 +84,5 @@ def test_a_choices_row_has_the_inputs_numbers_as_they_were_written(export_jobs):
 
 def test_a_choices_row_keeps_the_users_own_warnings_column_but_not_an_earlier_runs(export_jobs):
     inputs = ['{"warnings": ["May cause drowsiness."]}', '{"warnings": ["tools_ignored"], "seen_prompt": "Earlier"}']
-    own, earlier = read(export_jobs([job(input_json=text) for text in inputs], per_choice=True))
+    own, earlier = rows_of(export_jobs([job(input_json=text) for text in inputs], per_choice=True))
     assert (own["warnings"], earlier["warnings"], "seen_prompt" in earlier) == (["May cause drowsiness."], [], False)
