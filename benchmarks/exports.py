@@ -36,6 +36,8 @@ _RUNS = {
             "-o out.jsonl --format sft",
             "-o out.parquet --format sft",
             "-o out.jsonl --format sft --where 'text | length > max_tokens / 10'",
+            "-o shard.jsonl --shard-rows 50000 --follow",
+            "-o shard.parquet --format sft --shard-rows 50000 --follow",
         ],
     ),
     "pairs": (

@@ -55,9 +55,10 @@ def run_rows(
         start_workers = bool(request.model)
         run = _submit(client, request, start_workers)
         try:
+            run.check_export(plan)
             run.wait(start_workers=start_workers)
         except InputError:
-            if run.is_new:  # The model cannot be loaded, and the run's name should be free for the next try.
+            if run.is_new:  # The export or the model is at fault, and the run's name should be free for the next try.
                 run.delete(only_unstarted=True)
             raise
         except KeyboardInterrupt:

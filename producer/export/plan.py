@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,6 +134,8 @@ class ExportPlan:
     @property
     def folder(self) -> Path:
         """The folder that gets the files. If the target is a link, the file goes where that points."""
+        if is_url(self.target):
+            return Path(tempfile.gettempdir())  # A remote export's files wait there.
         target = Path(self.target)
         return target.parent if self.shard_rows else target.resolve().parent
 

@@ -67,6 +67,10 @@ class RowSource:
                 yield self.rows(page[start : start + _BATCH_JOBS])
             if on_progress:
                 on_progress(page[-1].number)
+        self.check()
+
+    def check(self) -> None:
+        """Raise InputError if an expression has failed for every choice that this source has been given."""
         if self._selection:
             self._selection.check()
 
