@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from engine.dataset_messages import in_openai_shape
 from engine.errors import RequestError
 
 _MAX_MESSAGES = 50_000
@@ -108,6 +109,8 @@ def _parse_message(number: int, message: object) -> dict[str, Any]:
         and type(message.get("content")) is str
     ):
         return message
+    if isinstance(message, Mapping):
+        message = in_openai_shape(number, message)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f'message {number} must be an object with a "role" and a "content"')
 

@@ -40,6 +40,11 @@ class LocalModels:
         (setup,) = self._ask("describe", model, [])
         return dict(setup)
 
+    def tokenizer_json(self, model: str) -> str:
+        """Return the model's tokenizer, in the form that the library `tokenizers` loads."""
+        (serialized,) = self._ask("tokenizer", model, [])
+        return str(serialized)
+
     def measure(self, model: str, requests_json: Iterable[str]) -> Iterator[Any]:
         """Yield the context's length, and then for each request its prompt's and answers' tokens, or its error."""
         return self._ask("measure", model, requests_json)

@@ -56,6 +56,16 @@ def describe(flags: EngineFlags, model: Model) -> None:
     print(json.dumps(setup_of(info)))
 
 
+@app.command(hidden=True)
+@with_flags(EngineFlags)
+def tokenizer(flags: EngineFlags, model: Model) -> None:
+    """Print the tokenizer as transformers builds it, which may differ from the model's tokenizer.json."""
+    from engine.text.tokenizer_loading import serialize_tokenizer
+
+    with translate_engine_errors():
+        print(json.dumps(serialize_tokenizer(_config(flags, model))))
+
+
 def _config(flags: EngineFlags, model: str) -> "EngineConfig":
     from engine.config import EngineConfig
 

@@ -33,7 +33,7 @@ _FILTERS_THAT_PRINT_NOTHING = frozenset(
 # These take one quick step even with a long text. Checking at each call would slow all threads for nothing.
 _QUICK_FILTERS = frozenset(
     {"capitalize", "count", "d", "default", "e", "escape", "first", "fromjson", "last", "length", "lower"}
-    | {"replace", "safe", "string", "tojson", "trim", "truncate", "upper"}
+    | {"replace", "safe", "string", "tojson", "trim", "truncate", "truncate_tokens", "upper"}
 )
 
 

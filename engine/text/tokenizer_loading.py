@@ -29,6 +29,17 @@ def load_tokenizer(config: EngineConfig) -> Any:
     return tokenizer
 
 
+def serialize_tokenizer(config: EngineConfig) -> str:
+    """Return the JSON from which the library `tokenizers` alone can load the tokenizer. Raises ModelError."""
+    backend = getattr(load_tokenizer(config), "backend_tokenizer", None)
+    if backend is None:
+        raise ModelError(
+            f"The tokenizer of {config.model!r} does not say where each token lies in a text, so it cannot cut one."
+            " Cut by characters instead, as with {{ text[:8000] }}."
+        )
+    return str(backend.to_str())
+
+
 def fit_tokenizer(name: str, tokenizer: Any, model: ModelInfo) -> ModelInfo:
     """Add the tokenizer's EOS token, and any warnings about it, to a model's description.
 

@@ -88,7 +88,9 @@ def read_generation_flags(
 @with_flags(read_generation_flags)
 def read_enqueue_flags(
     options: dict[str, Any],
-    file: Annotated[str, typer.Argument(help="JSONL, a JSON array or Parquet: a file, a glob, a URL, or - for stdin.")],
+    file: Annotated[
+        str, typer.Argument(help="JSONL, JSON, Parquet, CSV, TSV or .txt: a file, a glob, a URL, or - for stdin.")
+    ],
     model: Annotated[str | None, _run_flag("A Hugging Face id or a folder.", "--model", "-m", metavar="MODEL")] = None,
     name: Annotated[str | None, _run_flag("The run's name. A new name always makes a new run.", metavar="NAME")] = None,
     reuse: Annotated[
@@ -98,6 +100,20 @@ def read_enqueue_flags(
         str | None, _row_flag("Make the user's message from each row's columns.", metavar="JINJA|@FILE")
     ] = None,
     system: Annotated[str | None, _row_flag("The system message. It may use columns.", metavar="JINJA|@FILE")] = None,
+    messages: Annotated[
+        str | None, _row_flag("A list of messages, each a template: a few-shot prompt.", metavar="JSON|@FILE")
+    ] = None,
+    turns: Annotated[
+        list[str] | None,
+        _row_flag("A follow-up message of the user. May be repeated.", "--turn", metavar="JINJA|@FILE"),
+    ] = None,
+    raw: Annotated[bool, _row_flag("The template makes a raw prompt, for a base model.", "--raw")] = False,
+    documents: Annotated[
+        bool, _row_flag("FILE is a folder or a glob. Each file is a row, with `text` and `path`.", "--documents")
+    ] = False,
+    chunk: Annotated[
+        str | None, _row_flag("Split a long column, and make a job of each piece.", metavar="COLUMN=TOKENS")
+    ] = None,
     id_field: Annotated[str | None, _row_flag("The column that holds each row's id.", metavar="COLUMN")] = None,
     chat: Annotated[bool, _row_flag("Send each text prompt as a user's message.", "--chat")] = False,
     drop_last_answer: Annotated[
@@ -121,6 +137,11 @@ def read_enqueue_flags(
         name=_read_name(name),
         template=_read_template("--template", template),
         system=_read_template("--system", system),
+        messages=None if messages is None else flag_text("--messages", messages),
+        turns=[_read_template("--turn", turn) or "" for turn in turns or ()],
+        raw=raw,
+        documents=documents,
+        chunk=_read_name(chunk),
         id_field=_read_name(id_field),
         chat=chat,
         drop_last_answer=drop_last_answer,

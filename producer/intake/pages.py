@@ -12,8 +12,9 @@ from fleet.store.job_rows import JobRow, encode_jobs
 from producer.intake.estimates import JobEstimate
 from producer.intake.notices import Notice
 from producer.intake.readers import ConvertedRow, Line, parse_line, text_of
-from producer.intake.request import RowSettings
+from producer.intake.row_settings import RowSettings
 from producer.intake.rows import RowParser
+from producer.intake.text_cutter import TextCutter
 
 _MOST_PAGE_ROWS = 4096
 _MOST_PAGE_CHARACTERS = 2 << 20
@@ -74,25 +75,30 @@ def split_into_pages(lines: Iterable[Line]) -> Iterator[UncheckedPage]:
         yield page
 
 
-def check_page(settings: RowSettings, integer_columns: list[str], run_seed: int, page: UncheckedPage) -> CheckedPage:
+def check_page(
+    settings: RowSettings, integer_columns: list[str], cutter: TextCutter | None, run_seed: int, page: UncheckedPage
+) -> CheckedPage:
     """An invalid row still becomes a job, without a request, so that --skip-invalid can export it as failed.
 
     The check ends early after a row that is past a limit, or once the requests take too much memory.
     """
-    parser = RowParser(settings, integer_columns)
+    parser = RowParser(settings, integer_columns, cutter)
     checked = CheckedPage(page.first_number - 1, parser.notices.by_topic, parser.models)
     jobs: list[JobRow] = []
     inputs: list[str] = []
     request_characters = 0
     for number, (line, written) in enumerate(page.lines, page.first_number):
-        text, identity, shapes = written if isinstance(written, ConvertedRow) else (written, written, None)
-        custom_id_json = f'"{number}"'
+        converted = written if isinstance(written, ConvertedRow) else (written, written, None, None, None)
+        text, identity, shapes, problem, piece = converted
+        custom_id_json = f'"{piece.row_number if piece else number}"'
         seed = job_seed(run_seed, number)
         input_json = None
         request_json = None
         try:
             row, input_json = parse_line(text)
             custom_id_json = parser.custom_id_json(row) or custom_id_json
+            if problem:
+                raise RequestError(problem)
             request_json, own_seed, checked.estimates[number] = parser.parse(row, line, shapes)
             request_characters += len(request_json)
             if own_seed is not None:
@@ -100,6 +106,8 @@ def check_page(settings: RowSettings, integer_columns: list[str], run_seed: int,
         except RequestError as error:
             checked.invalid_rows.append(InvalidRow(number, line, str(error)))
             checked.reached_limit = isinstance(error, LimitError)
+        if piece:
+            custom_id_json = f'{custom_id_json[:-1]}-{piece.number}"'
         if input_json is None:
             input_json = _as_json_string(text)
         if input_json != text:

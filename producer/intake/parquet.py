@@ -1,6 +1,7 @@
 """Reads rows from Parquet, and finds in its schema what each column needs to mean the same as in JSONL."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -8,34 +9,43 @@ from pyarrow.parquet import ParquetFile
 
 from engine.options import OPTION_GROUPS
 from producer.intake import shapes
-from producer.intake.arrow_types import contains, is_list
+from producer.intake.arrow_types import contains, is_json, is_list
 from producer.intake.nanoseconds import has_nanoseconds, read_with_nanoseconds
 from producer.intake.objects import write_row
 from producer.intake.padding import NAME_KEYWORDS, NULLABLE_KEYWORDS, SCHEMA_OPTIONS
 from producer.intake.parquet_batches import read_rows
 from producer.intake.readers import Line
+from producer.intake.sharegpt import CONVERSATION_COLUMNS
 
 _CONTAINERS = ("body", *OPTION_GROUPS)
-_CONVERSATIONS = ("messages", "prompt")
+_CONVERSATIONS = ("messages", "prompt", *CONVERSATION_COLUMNS)
 
 _Path = tuple[str, ...]
 """The names of the fields that lead to a value, beginning with its column."""
 
 
-def read_parquet(file: IO[bytes], name: str) -> Iterator[Line]:
-    """The file is opened at once, so that a broken one is refused before any row is read."""
+ToRows = Callable[[Any], list[Any]]
+"""Makes Python's rows of an Arrow batch."""
+
+
+def read_parquet(file: IO[bytes], name: str) -> tuple[Iterator[Line], Any]:
+    """Return the rows and their schema. A broken file is refused at once, before any row is read."""
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    return _read_lines(table, file, name)
+    return read_arrow_rows(table.schema_arrow, partial(read_rows, table, file, name), name), table.schema_arrow
 
 
-def _read_lines(table: ParquetFile, file: IO[bytes], name: str) -> Iterator[Line]:
-    schema = table.schema_arrow
-    column_shapes = _field_shapes(schema, ())
+def read_arrow_rows(schema: Any, read_with: Callable[[ToRows], Iterator[Any]], name: str) -> Iterator[Line]:
+    """`read_with` yields the rows that the given function makes of each batch."""
+    column_shapes = shapes_of_columns(schema)
     has_times = any(has_nanoseconds(field.type) for field in schema)
     is_plain = not has_times and not any(contains(field.type, _may_be_bytes) for field in schema)
     to_rows = read_with_nanoseconds if has_times else pa.RecordBatch.to_pylist
-    for number, row in enumerate(read_rows(table, file, name, to_rows), 1):
+    for number, row in enumerate(read_with(to_rows), 1):
         yield number, write_row(row, number, name, column_shapes, is_plain)
+
+
+def shapes_of_columns(fields: Any) -> dict[str, shapes.Shape]:
+    return _field_shapes(fields, ())
 
 
 def _may_be_bytes(kind: Any) -> bool:
@@ -53,7 +63,7 @@ def _field_shapes(fields: Any, path: _Path) -> dict[str, shapes.Shape]:
 
 def _shape(kind: Any, path: _Path) -> shapes.Shape | None:
     """Return None for a type whose values need no restoring."""
-    if getattr(kind, "extension_name", None) == "arrow.json":
+    if is_json(kind):
         return shapes.JsonText()
     if pa.types.is_map(kind):
         return shapes.Map(_shape(kind.item_type, (*path, "*")))

@@ -1,5 +1,6 @@
 """Reads rows from JSONL, and parses a row's JSON. The readers of the other formats also give each row as JSON text."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
@@ -11,7 +12,15 @@ from fleet.errors import InputError
 from producer.intake.shapes import Shape
 
 MOST_ROW_CHARACTERS = 16 << 20
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _STRING_OR_NON_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
+
+
+class Piece(NamedTuple):
+    """Which part of which row a job is, under --chunk."""
+
+    row_number: int
+    number: int
 
 
 class ConvertedRow(NamedTuple):
@@ -23,6 +32,9 @@ class ConvertedRow(NamedTuple):
     """The JSON that goes into the run's digest. Stored runs are found by it, so its form must never change."""
     shapes: Mapping[str, Shape]
     """How to restore the columns that Parquet has changed."""
+    problem: str | None = None
+    """Why the row is invalid, if its reader knows that already."""
+    piece: Piece | None = None
 
 
 Line = tuple[int, str | ConvertedRow]
@@ -32,6 +44,17 @@ Line = tuple[int, str | ConvertedRow]
 def text_of(line: Line) -> str:
     _, row = line
     return row if isinstance(row, str) else row.text
+
+
+def is_utf8(text: str) -> bool:
+    """Whether the text was decoded from UTF-8. Files are read so that any other byte becomes a lone surrogate."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def invalid_row(row: Mapping[str, object], problem: str) -> ConvertedRow:
+    """`row` has what could be read of it, which --skip-invalid exports as the failed job's input."""
+    text = _SURROGATE.sub("\ufffd", json.dumps(row, ensure_ascii=False))
+    return ConvertedRow(text, text, {}, problem)
 
 
 def read_jsonl(file: IO[str], name: str) -> Iterator[Line]:

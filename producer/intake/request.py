@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,39 +11,13 @@ from engine.options import Options, describe_unused_keys, parse_options
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.store.runs import PRIORITIES
+from producer.intake.pieces import parse_piece_size
+from producer.intake.row_settings import Messages, RowSettings, read_messages
 from producer.intake.source import Rows, RowSource
-from producer.intake.templates import check_template, uses_column
 
 log = logging.getLogger(__name__)
 
 _MOST_NAME_CHARACTERS = 200
-
-
-@dataclass(frozen=True, slots=True)
-class RowSettings:
-    """How each row becomes a job."""
-
-    defaults: Options
-    """The generation options for the rows that do not set their own."""
-    chat: bool = False
-    template: str | None = None
-    system: str | None = None
-    id_field: str | None = None
-    drop_last_answer: bool = False
-
-    def __post_init__(self) -> None:
-        if self.template is not None:
-            check_template("--template", self.template, needs_a_column=True)
-        if self.system is not None:
-            check_template("--system", self.system, needs_a_column=False)
-            _warn_if_file_name(self.system)
-        if self.drop_last_answer and self.defaults.continue_final_message:
-            message = "--drop-last-answer removes the message that continue_final_message would extend. Keep one."
-            raise InputError(message, code="invalid_option")
-
-    def templates_use(self, column: str) -> bool:
-        """Whether --template or --system may read the column."""
-        return uses_column(self.template, column) or uses_column(self.system, column)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +51,11 @@ class EnqueueRequest:
         id_field: str | None = None,
         chat: bool = False,
         drop_last_answer: bool = False,
+        documents: bool = False,
+        raw: bool = False,
+        messages: Messages | None = None,
+        turns: str | Sequence[str] = (),
+        chunk: str | Mapping[str, int] | None = None,
         limit: int | None = None,
         skip_invalid: bool = False,
         seed: int | None = None,
@@ -91,9 +70,21 @@ class EnqueueRequest:
         defaults = read_options(given_options)
         if warning := describe_unused_keys(given_options):
             log.warning("%s", warning)
+        row_settings = RowSettings(
+            defaults=defaults,
+            chat=chat,
+            template=template,
+            system=system,
+            id_field=id_field,
+            drop_last_answer=drop_last_answer,
+            raw=raw,
+            messages=read_messages(messages),
+            turns=(turns,) if isinstance(turns, str) else tuple(turns or ()),
+            chunk=None if chunk is None else parse_piece_size(chunk),
+        )
         return cls(
-            source=RowSource(rows),
-            row_settings=RowSettings(defaults, chat, template, system, id_field, drop_last_answer),
+            source=RowSource(rows, documents),
+            row_settings=row_settings,
             model=str(model) if model else None,
             name=name,
             seed=seed,
@@ -139,15 +130,3 @@ def read_options(given: Mapping[str, Any]) -> Options:
 def _is_run_name(name: str) -> bool:
     """A colon would be mistaken for the one between the run and the job in a stream channel's name."""
     return 0 < len(name) <= _MOST_NAME_CHARACTERS and name.isprintable() and ":" not in name
-
-
-def _warn_if_file_name(system: str) -> None:
-    path = system.removeprefix("@")
-    if os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a long text.
-        log.warning(
-            "The system message is the text %r, and not the content of that file."
-            " To read the file, write --system @%s, or in Python pass Path(%r).read_text().",
-            system,
-            path,
-            path,
-        )

@@ -12,33 +12,39 @@ from engine.options import OPTION_NAMES, Options, check_together, describe_unuse
 from engine.prompts import Chat, RowPrompt, Turns, parse_chat, parse_prompt
 from fleet.protocol.jobs import dump_options, dump_request
 from fleet.protocol.json_text import to_json
+from producer.intake.added_messages import MessageRenderer, add_examples, add_turns
 from producer.intake.estimates import JobEstimate, estimate_job
 from producer.intake.fields import REQUEST_COLUMNS, FieldReader
 from producer.intake.last_answer import handle_last_answer
 from producer.intake.notices import Notices
 from producer.intake.padding import without_padding
-from producer.intake.request import RowSettings
+from producer.intake.row_settings import MOST_TURNS, RowSettings
 from producer.intake.shapes import Shape, is_whole_float
+from producer.intake.sharegpt import CONVERSATION_COLUMNS, read_sharegpt
 from producer.intake.system_message import add_system_column, add_system_flag
 from producer.intake.templates import list_columns, render, suggest_template
+from producer.intake.text_cutter import TextCutter
 
 _MOST_ID_BYTES = 2000  # Postgres cannot index more than about 2,700.
 _MOST_NESTING = 200  # This is the limit of pydantic's JSON parser.
-_MOST_TURNS = 1000
 _CONVERSATIONS = (Chat, Turns)
 
 
 class RowParser:
     """Parses the rows of one page. Its methods raise RequestError for an invalid row."""
 
-    def __init__(self, settings: RowSettings, integer_columns: list[str]) -> None:
+    def __init__(self, settings: RowSettings, integer_columns: list[str], cutter: TextCutter | None = None) -> None:
         self._settings = settings
         self._integer_columns = integer_columns
-        self._text_is_chat = bool(settings.chat or settings.template or settings.system)
+        self._cutter = cutter
+        self._text_is_chat = (settings.chat or bool(settings.template_sources)) and not settings.raw
+        self._columns_are_data = settings.columns_are_data
+        self._templates_use = lru_cache(maxsize=1024)(settings.templates_use)
         self._system_is_data = settings.templates_use("system") or settings.id_field == "system"
         self._cached_options = lru_cache(maxsize=1024)(self._parse_options)  # Most rows of a file have the same.
         self.notices = Notices()
         self._field_reader = FieldReader(settings.id_field, self.notices)
+        self._renderer = MessageRenderer(cutter, self.notices)
         self.models: dict[str, int] = {}
         """The first two models that rows name, each with its first line."""
 
@@ -73,34 +79,40 @@ class RowParser:
         notices.begin_row(line)
         if shapes or self._integer_columns:
             self._restore_columns(row, shapes or {})
-        if settings.template:
-            fields = self._render_template(settings.template, row)
+        if self._columns_are_data:
+            fields = self._render_prompt(row)
         else:
             fields = self._field_reader.read(row)
+            if fields.get("prompt") is None and fields.get("messages") is None and fields.get("turns") is None:
+                fields = read_sharegpt(fields, notices)
         model = fields.get("model")
         if model and isinstance(model, str) and len(self.models) < 2:
             self.models.setdefault(model, line)
 
         prompt = _read_prompt(fields, self._text_is_chat)
+        if settings.messages and (settings.template or not self._columns_are_data):
+            prompt = add_examples(prompt, self._renderer.messages(settings.messages, row), notices)
         if fields.get("system") is not None and not self._system_is_data:
             if not settings.system:
                 prompt = add_system_column(prompt, fields["system"], notices)
             elif fields["system"] not in ("", settings.system):
                 notices.column_ignored("system", "--system gives the system message")
         if settings.system:
-            prompt = add_system_flag(prompt, settings.system, row, notices)
+            prompt = add_system_flag(prompt, settings.system, row, self._renderer, notices)
         own_options_json = to_json({name: fields[name] for name in fields if name in OPTION_NAMES})
         options, dumped_options = self._cached_options(own_options_json, isinstance(prompt, _CONVERSATIONS))
         stream = fields.get("stream")
         if stream is not None and not isinstance(stream, bool):
             raise RequestError(f"stream must be true or false; got {stream!r:.60}")
+
+        if isinstance(prompt, Chat) and (settings.drop_last_answer or not settings.turns):
+            prompt = handle_last_answer(prompt, options, settings.drop_last_answer, notices)
+        elif isinstance(prompt, str) and not settings.raw:
+            notices.note("raw", "A text prompt is continued as it is. --chat sends it as a user's message.")
+        if settings.turns:
+            prompt = add_turns(prompt, self._renderer.texts("--turn", settings.turns, row))
         if options.n > 1 and isinstance(prompt, Turns):
             raise RequestError("a row with turns has one choice; for more, repeat the row")
-
-        if isinstance(prompt, Chat):
-            prompt = handle_last_answer(prompt, options, settings.drop_last_answer, notices)
-        elif isinstance(prompt, str):
-            notices.note("raw", "A text prompt is continued as it is. --chat sends it as a user's message.")
         if options.n > 1 and options.temperature == 0 and options.beam_width == 1:
             notices.warn("greedy", "with a temperature of 0, all n choices are the same.")
         request_json = dump_request(prompt, dumped_options, bool(stream), notices.codes)
@@ -111,26 +123,30 @@ class RowParser:
     def _restore_columns(self, row: dict[str, Any], shapes: Mapping[str, Shape]) -> None:
         """Undo what Parquet or pandas did to the columns that make the request."""
         for column, shape in shapes.items():
-            is_request_field = column in REQUEST_COLUMNS and not self._settings.template
-            if row[column] is not None and (is_request_field or self._settings.templates_use(column)):
+            is_request_field = not self._columns_are_data and (
+                column in REQUEST_COLUMNS or column in CONVERSATION_COLUMNS
+            )
+            if row[column] is not None and (is_request_field or self._templates_use(column)):
                 row[column] = shape.restore(row[column], self.notices)
         for column in self._integer_columns:
             if is_whole_float(row.get(column)):
                 row[column] = int(row[column])
 
-    def _render_template(self, template: str, row: dict[str, Any]) -> dict[str, Any]:
+    def _render_prompt(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the request's fields. The row's columns are only data, which may come as a surprise."""
         if row.get("system") and not self._system_is_data and self._settings.system is None:
-            message = "with --template, the column 'system' is only data. To send it, add --system '{{ system }}'."
+            message = "with a template, the column 'system' is only data. To send it, add --system '{{ system }}'."
             self.notices.warn("system is data", message)
         if "options are data" not in self.notices.by_topic and not OPTION_NAMES.isdisjoint(row):
             self._note_option_columns(row)
-        return {"prompt": render("--template", template, row)}
+        if self._settings.template:
+            return {"prompt": render("--template", self._settings.template, row, self._cutter)}
+        return {"messages": self._renderer.messages(self._settings.messages, row)}
 
     def _note_option_columns(self, row: dict[str, Any]) -> None:
         for column, value in row.items():
-            if column in OPTION_NAMES and value is not None and not self._settings.templates_use(column):
-                message = f"With --template, the column {column!r} is only data. Flags and --set give the options."
+            if column in OPTION_NAMES and value is not None and not self._templates_use(column):
+                message = f"With a template, the column {column!r} is only data. Flags and --set give the options."
                 self.notices.note("options are data", message)
 
     def _parse_options(self, own_options_json: str, is_chat: bool) -> tuple[Options, Any]:
@@ -172,6 +188,6 @@ def _read_prompt(fields: dict[str, Any], text_is_chat: bool) -> RowPrompt:
             f" Make a message of them, as with --template '{suggest_template(fields)}'"
         )
     is_list_of_texts = isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
-    if not is_list_of_texts or not 0 < len(turns) <= _MOST_TURNS:
-        raise RequestError(f"turns must be a list of 1 to {_MOST_TURNS:,} texts; got {turns!r:.60}")
+    if not is_list_of_texts or not 0 < len(turns) <= MOST_TURNS:
+        raise RequestError(f"turns must be a list of 1 to {MOST_TURNS:,} texts; got {turns!r:.60}")
     return Turns((), tuple(turns))

@@ -12,13 +12,17 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from fleet.errors import InputError
+from fleet.settings import model_name
 from fleet.store.job_rows import decode_jobs
 from fleet.wording import plural
 from producer.intake.integer_columns import find_integer_columns
 from producer.intake.pages import CheckedPage, InvalidRow, check_page, split_into_pages
 from producer.intake.parallel import check_pages
+from producer.intake.pieces import split_rows
 from producer.intake.readers import Line
 from producer.intake.request import EnqueueRequest
+from producer.intake.text_cutter import TextCutter
+from producer.local_models import LocalModels
 from producer.progress import ProgressCallback, ProgressReporter
 from producer.temporary_file import temporary_file
 
@@ -36,11 +40,22 @@ class SpooledJob(NamedTuple):
 
 
 @contextmanager
-def check_rows(request: EnqueueRequest, on_progress: ProgressCallback | None = None) -> Iterator["Spool"]:
-    """Read and check the request's rows, which last as long as the `with` block. This needs no server."""
+def check_rows(
+    request: EnqueueRequest, on_progress: ProgressCallback | None = None, local_models: LocalModels | None = None
+) -> Iterator["Spool"]:
+    """Read and check the request's rows, which last as long as the `with` block. This needs no server.
+
+    `local_models` gives the tokenizer of the request's model, if the request cuts text by tokens.
+    """
+    cutter = None
+    if request.row_settings.needs_tokenizer:
+        if not request.model or not local_models:
+            message = "--chunk and truncate_tokens count with a model's tokenizer. Name the model with -m MODEL."
+            raise InputError(message, code="model_not_chosen")
+        cutter = TextCutter(local_models.tokenizer_json(model_name(request.model)))
     with closing(Spool(request)) as spool:
         with ProgressReporter(on_progress, "checking", total=None) as reporter:
-            spool.fill(reporter)
+            spool.fill(reporter, cutter)
         yield spool
 
 
@@ -51,7 +66,7 @@ class Spool:
         self.request = request
         self.seed = secrets.randbits(53) if request.seed is None else request.seed
         self.total = 0
-        self.digest = blake2b(digest_size=16)
+        self.digest = blake2b(request.row_settings.digest_prefix(), digest_size=16)
         """The hash of all rows, as they were written."""
         self.input_schema: bytes | None = None
         """The input's serialised Arrow schema, if it has one. Exports take from it the types that JSON loses."""
@@ -65,10 +80,10 @@ class Spool:
     def close(self) -> None:
         self._file.close()
 
-    def fill(self, reporter: ProgressReporter) -> None:
+    def fill(self, reporter: ProgressReporter, cutter: TextCutter | None = None) -> None:
         request = self.request
-        integer_columns, lines = self._read_lines()
-        check = partial(check_page, request.row_settings, integer_columns, self.seed)
+        integer_columns, lines = self._read_lines(cutter)
+        check = partial(check_page, request.row_settings, integer_columns, cutter, self.seed)
         with closing(check_pages(split_into_pages(lines), check)) as checked_pages:
             for page in checked_pages:
                 self._take_stock(page)
@@ -77,10 +92,14 @@ class Spool:
                     break
                 self._write(page)
                 reporter.update(self.total)
+        self.input_schema = request.source.serialize_schema()
         if not self.total:
             raise InputError("The input has no rows.", code="empty_input")
         if self._invalid_count and not request.skip_invalid:
             message = f"Nothing was enqueued. Correct these rows, or pass --skip-invalid:{self._list_invalid_rows()}"
+            first = self._first_invalid_rows[0]
+            if first.number == 1:
+                message = f"{message}\n{request.source.advice_for_line(first.line)}".strip()
             raise InputError(message, code="invalid_rows")
         if self._invalid_count:
             count = plural(self._invalid_count, "invalid row")
@@ -107,18 +126,20 @@ class Spool:
             raise InputError(message, code="model_not_chosen")
         return next(iter(self._first_line_of_model), None)
 
-    def _read_lines(self) -> tuple[list[str], Iterator[Line]]:
+    def _read_lines(self, cutter: TextCutter | None) -> tuple[list[str], Iterator[Line]]:
         """Return the columns that templates print as integers, and the lines up to the limit."""
         source = self.request.source
         settings = self.request.row_settings
         limit = min(self.request.limit or sys.maxsize, sys.maxsize)
-        lines = source.lines()
+        lines = source.lines(settings.request_columns)
         if source.is_iterator:
             lines = islice(lines, limit)
         integer_columns: list[str] = []
-        if settings.template or settings.system:
+        if settings.template_sources:
             # This looks beyond the limit, so that --dry-run shows the prompts that the whole run will have.
             integer_columns, lines = find_integer_columns(lines, settings.templates_use)
+        if settings.chunk and cutter:
+            lines = split_rows(lines, settings.chunk, cutter)
         return integer_columns, islice(lines, limit)
 
     def _take_stock(self, page: CheckedPage) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 from engine.errors import RequestError
 from engine.prompts import Chat, RowPrompt, Turns, parse_chat
 from engine.text.chat.roles import standard_role
+from producer.intake.added_messages import MessageRenderer
 from producer.intake.notices import Notices
-from producer.intake.templates import render
 
 
 def add_system_column(prompt: RowPrompt, column: object, notices: Notices) -> RowPrompt:
@@ -31,18 +31,16 @@ def add_system_column(prompt: RowPrompt, column: object, notices: Notices) -> Ro
     return prompt
 
 
-def add_system_flag(prompt: RowPrompt, template: str, row: dict[str, Any], notices: Notices) -> RowPrompt:
+def add_system_flag(
+    prompt: RowPrompt, template: str, row: dict[str, Any], renderer: MessageRenderer, notices: Notices
+) -> RowPrompt:
     """Put the message of --system first, unless the row has its own."""
     if not isinstance(prompt, Chat | Turns):
         raise RequestError("--system cannot be added to a prompt of token ids")
     if _own_system_text(prompt) is not None:
         notices.warn("own system", "it has its own system message, which is used instead of --system.")
         return prompt
-    text = render("--system", template, row)
-    if text == template:
-        for name in row:
-            if "{" + name + "}" in text:
-                notices.warn("braces", "--system uses no column. Did you mean {{ " + name + " }}?")
+    text = renderer.text("--system", template, row)
     return _with_opening(prompt, text) if text else prompt
 
 
@@ -57,5 +55,5 @@ def _own_system_text(prompt: Chat | Turns) -> str | None:
 def _with_opening(prompt: Chat | Turns, text: str) -> Chat | Turns:
     opening = ({"role": "system", "content": text},)
     if isinstance(prompt, Turns):
-        return Turns(opening, prompt.questions)
+        return Turns(opening + prompt.opening, prompt.questions)
     return Chat(opening + prompt.messages)

@@ -1,11 +1,12 @@
-"""Renders the Jinja templates of --template and --system, in a sandbox, with a row's columns as variables."""
+"""Renders the Jinja templates of flags such as --template, in a sandbox, with a row's columns as variables."""
 
 import re
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes, pass_context
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import from_json
 
@@ -13,12 +14,15 @@ from engine.errors import RequestError
 from engine.limits import LimitError, OverLimitError, TimeLimit
 from engine.text.limited_jinja import LimitedJinja
 from fleet.errors import InputError
+from producer.intake.text_cutter import TextCutter
 
 _PRINTS_NULL = "it would print a null; test for one with {% if COLUMN %}, or write {{ COLUMN or '' }}"
 _PRINTS_METHOD = "it would print a method; write a key such as items or values as COLUMN['items']"
 _MOST_COLUMNS_LISTED = 20
 _MOST_SOURCE_CHARACTERS = 4_000_000
 _MOST_SOURCE_TOKENS = 20_000
+_MOST_CACHED_TEMPLATES = 2048  # Each message of --messages and each --turn is one.
+_CUTTER = "the text cutter"  # No template can name this variable.
 _TIME_LIMIT = TimeLimit(seconds=1)
 
 
@@ -67,6 +71,16 @@ def _from_json(value: Any) -> object:
     return value if isinstance(value, dict | list) else from_json(value)
 
 
+@pass_context
+def _truncate_tokens(context: Context, value: object, tokens: object) -> str:
+    if type(tokens) is not int or tokens < 0:
+        raise ValueError(f"truncate_tokens takes a whole number of tokens, but it got {tokens!r:.60}")
+    cutter = context.get(_CUTTER)
+    if not isinstance(cutter, TextCutter):
+        raise ValueError("truncate_tokens must be written out, as in {{ text | truncate_tokens(2000) }}")
+    return cutter.truncate(str(_refuse_unprintable(value)), tokens)
+
+
 def _null_as_none(value: object) -> None:
     """Let the filter `tojson` write a null."""
     if not isinstance(value, _NullColumn):
@@ -75,10 +89,11 @@ def _null_as_none(value: object) -> None:
 
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_refuse_unprintable)
 _JINJA.filters["fromjson"] = _from_json
+_JINJA.filters["truncate_tokens"] = _truncate_tokens
 _JINJA.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": _null_as_none}
 _JINJA.tests["none"] = _is_null
 _LIMITED_JINJA = LimitedJinja(_JINJA)
-_compile = lru_cache(maxsize=16)(_LIMITED_JINJA.compile)
+_compile = lru_cache(maxsize=_MOST_CACHED_TEMPLATES)(_LIMITED_JINJA.compile)
 
 
 def check_template(flag: str, source: str, *, needs_a_column: bool) -> None:
@@ -111,12 +126,12 @@ def _check_source_size(flag: str, source: str) -> None:
         raise InputError(message, code="invalid_template")
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=_MOST_CACHED_TEMPLATES)
 def _variables_of(source: str) -> set[str]:
     return meta.find_undeclared_variables(_LIMITED_JINJA.parse(source))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=_MOST_CACHED_TEMPLATES)
 def _keys_of_row(source: str) -> list[object] | None:
     """The keys that the template reads from `row`, or None if it may read any."""
     tree = _LIMITED_JINJA.parse(source)
@@ -133,6 +148,20 @@ def uses_column(source: str | None, column: str) -> bool:
         return False
     keys = _keys_of_row(source)
     return keys is None or column in keys or column in _variables_of(source)
+
+
+def uses_any_column(source: str) -> bool:
+    return bool(_variables_of(source))
+
+
+def uses_tokenizer(source: str) -> bool:
+    """Whether the template has the filter `truncate_tokens`, or gives its name to a filter such as `map`."""
+    if "truncate_tokens" not in source:
+        return False
+    tree = _LIMITED_JINJA.parse(source)
+    filters = [node.name for node in tree.find_all(nodes.Filter)]
+    constants = [node.value for node in tree.find_all(nodes.Const)]
+    return "truncate_tokens" in filters + constants
 
 
 def _key_of_row(node: nodes.Node) -> object:
@@ -156,11 +185,12 @@ def _advice_for_constant(source: str) -> str:
     return "Write a column as {{ COLUMN }}. To read the template from a file, write --template @FILE."
 
 
-def render(flag: str, source: str, row: dict[str, Any]) -> str:
+def render(flag: str, source: str, row: dict[str, Any], cutter: TextCutter | None = None) -> str:
     """The whole row is also the variable `row`, for a column whose name has a space: row["first name"]."""
     variables: dict[str, Any] = {"row": row}
     for name, value in row.items():
         variables[name] = _NullColumn() if value is None else value
+    variables[_CUTTER] = cutter
     try:
         template = _compile(source)
         with _TIME_LIMIT:
@@ -179,8 +209,8 @@ def list_columns(row: dict[str, Any]) -> str:
 
 
 def suggest_template(row: dict[str, Any]) -> str:
-    """Return a template that prints the row's first text column that does not look like an id."""
-    text_columns = [name for name, value in row.items() if isinstance(value, str) and not name.endswith("id")]
+    """Return a template that prints the row's first text column that does not look like an id or a path."""
+    text_columns = [name for name, value in row.items() if isinstance(value, str) and not name.endswith(("id", "path"))]
     name = text_columns[0] if text_columns else "COLUMN"
     if not name.isidentifier():
         name = f'row["{name:.40}"]'

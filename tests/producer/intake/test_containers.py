@@ -56,6 +56,9 @@ CONTAINERS = {
     "pandas' Parquet": lambda rows: pd.DataFrame(rows).to_parquet(),
     "pyarrow's Parquet": lambda rows: as_parquet(table_of(rows)),
     "datasets' Parquet": datasets_parquet,
+    "a DataFrame": pd.DataFrame,
+    "an Arrow table": table_of,
+    "a Dataset": lambda rows: datasets.Dataset.from_list(padded(rows), on_mixed_types="use_json"),
 }
 
 
@@ -267,7 +270,7 @@ def test_nanoseconds_are_read_without_pandas(tmp_path):
     (tmp_path / "pandas.py").write_text("raise ImportError")
     program = (
         "from producer.intake.parquet import read_parquet;"
-        "print(next(read_parquet(open('a.parquet', 'rb'), 'a'))[1].text)"
+        "print(next(read_parquet(open('a.parquet', 'rb'), 'a')[0])[1].text)"
     )
     printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, check=True).stdout
     assert json.loads(printed) == {

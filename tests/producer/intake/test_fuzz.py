@@ -14,14 +14,14 @@ from fleet.errors import InputError
 from fleet.protocol.jobs import Request
 from producer.intake import json_array
 from producer.intake.formats import open_reader
-from producer.intake.readers import parse_line
-from producer.intake.request import RowSettings
+from producer.intake.readers import parse_line, text_of
+from producer.intake.row_settings import RowSettings
 from producer.intake.rows import RowParser
 from producer.intake.templates import check_template, render, uses_column
 from tests.fuzzing import fuzz, json_values, texts_of
 
 JSON_PIECES = (*'[]{},:" \n\\-.e10é', '"a"', "true", "null", "NaN", "Infinity", "\\u00", "\\ud83e", '{"a":1}')
-MESSAGE_KEYS = ("role", "content", "tool_calls", "function", "arguments", "name", "type", "text", "refusal")
+MESSAGE_KEYS = ("role", "content", "tool_calls", "function", "arguments", "name", "type", "text", "value", "refusal")
 SCHEMA_KEYS = ("schema", "strict", "properties", "items", "$ref", "allOf", "const", "required")
 OPTION_KEYS = ("json", "regex", "choice", "grammar", "json_schema", "5", "prompt", "messages", "n", "extra_body")
 INNER_KEYS = st.sampled_from((*MESSAGE_KEYS, *SCHEMA_KEYS, *OPTION_KEYS))
@@ -38,9 +38,11 @@ MESSAGES = st.lists(
     ),
     max_size=3,
 )
+SPEAKERS = st.sampled_from(["human", "gpt", "function_call"])
 PROMPTS = st.one_of(
     st.fixed_dictionaries({"prompt": WORDS}),
     st.fixed_dictionaries({"messages": MESSAGES | MESSAGES.map(json.dumps)}),
+    st.fixed_dictionaries({"conversations": st.lists(st.fixed_dictionaries({"from": SPEAKERS, "value": FIELDS}))}),
     st.fixed_dictionaries({"turns": st.lists(WORDS, max_size=2)}),
     st.dictionaries(st.sampled_from(["prompt", "messages", "turns", "body"]), FIELDS, max_size=2),
 )
@@ -73,6 +75,16 @@ def test_any_bytes_give_valid_json_or_a_refusal(data):
             with suppress(RequestError):
                 row, valid_text = parse_line(text)
                 assert json.loads(valid_text) == row
+
+
+@fuzz
+@given(texts_of(*'a1,;\t|"\r\n \0', "n", "stop", "\udcff", "sep="))
+def test_any_spreadsheet_gives_objects_or_a_refusal(text):
+    file = io.BytesIO(b"x" + text.encode(errors="surrogateescape"))
+    with ExitStack() as stack, suppress(InputError):
+        for line in open_reader(file, "a.csv", stack, OPTION_NAMES).lines:
+            row, _ = parse_line(text_of(line))
+            assert isinstance(row, dict)
 
 
 @fuzz

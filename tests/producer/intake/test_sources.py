@@ -94,8 +94,8 @@ def test_a_tables_dates_bytes_and_null_keys_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", b"prompt\nHi\n", "is CSV.*read_csv"),
-        ("a.csv.gz", gzip.compress(b"prompt\nHi\n"), "is CSV"),
+        ("a.md", b"# Title\n", "is Markdown.*--documents"),
+        ("a.xml.gz", gzip.compress(b"<rows/>"), "is XML"),
         ("a.xlsx", b"PK\x03\x04", "is Excel"),
         ("a.jsonl", gzip.compress(JSONL), "is compressed"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "Cannot read .*ended before"),

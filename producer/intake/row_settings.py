@@ -1,0 +1,180 @@
+"""`RowSettings`, which says how each row becomes a job, and the checks of the flags that it holds."""
+
+import json
+import logging
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from engine.errors import RequestError
+from engine.options import Options
+from engine.prompts import parse_chat
+from engine.text.chat.roles import standard_role
+from fleet.errors import InputError
+from producer.intake.fields import REQUEST_COLUMNS
+from producer.intake.pieces import PieceSize
+from producer.intake.templates import check_template, uses_any_column, uses_column, uses_tokenizer
+
+log = logging.getLogger(__name__)
+
+Messages = str | Sequence[Mapping[str, Any]]
+"""A list of messages, or its JSON."""
+
+MOST_TURNS = 1000
+_MOST_MESSAGES = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class RowSettings:
+    """How each row becomes a job."""
+
+    defaults: Options
+    """The generation options for the rows that do not set their own."""
+    chat: bool = False
+    template: str | None = None
+    system: str | None = None
+    id_field: str | None = None
+    drop_last_answer: bool = False
+    raw: bool = False
+    messages: tuple[dict[str, Any], ...] = ()
+    """The content of each is a template."""
+    turns: tuple[str, ...] = ()
+    chunk: PieceSize | None = None
+
+    def __post_init__(self) -> None:
+        self._check_templates()
+        if self.drop_last_answer and self.defaults.continue_final_message:
+            message = "--drop-last-answer removes the message that continue_final_message would extend. Keep one."
+            raise InputError(message, code="invalid_option")
+        if self.system is not None and self.messages and standard_role(self.messages[0]["role"]) == "system":
+            raise InputError("--system and --messages both give a system message. Keep one.", code="invalid_argument")
+        if self.turns and self.defaults.n > 1:
+            message = "A job with --turn has one choice, so -n cannot be used with it. For more, repeat the rows."
+            raise InputError(message, code="invalid_option")
+        if self.raw:
+            self._check_raw()
+        if self.chunk:
+            self._check_chunk(self.chunk.column)
+
+    @property
+    def templates(self) -> dict[str, Any]:
+        """The templates that were given, as JSON values under the names of their keywords, the main one first."""
+        values = {
+            "template": self.template,
+            "messages": list(self.messages),
+            "system": self.system,
+            "turns": list(self.turns),
+        }
+        return {name: value for name, value in values.items() if value}
+
+    @property
+    def template_sources(self) -> list[str]:
+        """The text of each template, whichever flag gave it."""
+        sources = [self.system, *(message["content"] for message in self.messages), self.template, *self.turns]
+        return [source for source in sources if source]
+
+    @property
+    def columns_are_data(self) -> bool:
+        """Whether flags make the whole prompt, so that no column but the id has a meaning of its own."""
+        return bool(self.template) or any(uses_any_column(message["content"]) for message in self.messages)
+
+    @property
+    def request_columns(self) -> Collection[str]:
+        """The columns that have a meaning of their own."""
+        id_column = self.id_field or "custom_id"
+        if self.columns_are_data:
+            return {id_column}
+        return REQUEST_COLUMNS | {id_column}
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return self.chunk is not None or any(map(uses_tokenizer, self.template_sources))
+
+    def templates_use(self, column: str) -> bool:
+        """Whether any template may read the column."""
+        return any(uses_column(source, column) for source in self.template_sources)
+
+    def digest_prefix(self) -> bytes:
+        """What --raw, --messages, --turn and --chunk add to the digest of a run's rows. Without them, it is nothing."""
+        settings = [self.raw, self.messages, self.turns, self.chunk]
+        if not any(settings):
+            return b""
+        return f"settings {json.dumps(settings)}\n".encode()
+
+    def _check_templates(self) -> None:
+        if self.template is not None:
+            check_template("--template", self.template, needs_a_column=True)
+        if self.system is not None:
+            check_template("--system", self.system, needs_a_column=False)
+            _warn_if_file_name("--system", self.system)
+        for number, message in enumerate(self.messages, 1):
+            check_template(f"Message {number} of --messages", message["content"], needs_a_column=False)
+        if self.messages and not self.columns_are_data and standard_role(self.messages[-1]["role"]) == "user":
+            check_template("--messages", self.messages[-1]["content"], needs_a_column=True)
+        if len(self.turns) >= MOST_TURNS or not all(isinstance(turn, str) and turn for turn in self.turns):
+            message = f"--turn takes a text that is not empty, and may be given up to {MOST_TURNS - 1} times."
+            raise InputError(message, code="invalid_argument")
+        for turn in self.turns:
+            check_template("--turn", turn, needs_a_column=False)
+            _warn_if_file_name("--turn", turn)
+
+    def _check_raw(self) -> None:
+        chat_flags = {"--chat": self.chat, "--system": self.system, "--messages": self.messages, "--turn": self.turns}
+        for flag, value in chat_flags.items():
+            if value:
+                message = f"--raw makes a prompt that is not a chat, so {flag} cannot be used with it. Keep one."
+                raise InputError(message, code="invalid_argument")
+        if not self.template:
+            message = "--raw needs a --template. A row's own `prompt` is raw already, without either flag."
+            raise InputError(message, code="invalid_argument")
+        if self.template.endswith("\n") and not self.template.endswith("\n\n"):
+            log.info("Note: A template's last line break is left out. To end the raw prompt with one, write two.")
+
+    def _check_chunk(self, column: str) -> None:
+        is_prompt = column == "prompt" and not self.columns_are_data
+        if not is_prompt and not self.templates_use(column):
+            message = f"--chunk splits {column!r}, but no template uses that column, so all pieces would be alike."
+            raise InputError(message, code="invalid_argument")
+
+
+def read_messages(value: Messages | None) -> tuple[dict[str, Any], ...]:
+    """Check the value of --messages."""
+    if value is None:
+        return ()
+    try:
+        messages = parse_chat(_parse_json(value) if isinstance(value, str) else value).messages
+    except RequestError as error:
+        raise InputError(f"--messages is invalid: {error}.", code="invalid_template") from None
+    if len(messages) > _MOST_MESSAGES:
+        message = f"--messages has more than the limit of {_MOST_MESSAGES:,} messages. Remove some."
+        raise InputError(message, code="invalid_template")
+    return messages
+
+
+def _parse_json(text: str) -> object:
+    try:
+        return from_json(text.encode(), allow_inf_nan=False)
+    except ValueError as error:
+        if text.lstrip().startswith(("[", "{")):
+            raise RequestError(f"it is not valid JSON ({error})") from None
+        raise RequestError(
+            "it takes a JSON list of messages. To read that from a file, write --messages @FILE,"
+            " or in Python pass Path(FILE).read_text()"
+        ) from None
+
+
+def _warn_if_file_name(flag: str, text: str) -> None:
+    path = text.removeprefix("@")
+    if os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a long text.
+        log.warning(
+            "The message of %s is the text %r, and not the content of that file."
+            " To read the file, write %s @%s, or in Python pass Path(%r).read_text().",
+            flag,
+            text,
+            flag,
+            path,
+            path,
+        )
