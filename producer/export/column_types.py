@@ -53,7 +53,8 @@ class ColumnType:
             self.kind = _common_kind(self.kind, kind)
         if "integer" in kinds:
             integers = [value for value in values if type(value) is int]
-            self.integer_bits = max(self.integer_bits, max(integers).bit_length(), (~min(integers)).bit_length())
+            largest = max(max(integers), -1 - min(integers))
+            self.integer_bits = max(self.integer_bits, largest.bit_length())
         if self.kind == "object" and not self._is_row:
             self._key_sets.update(map(frozenset, _key_orders(values)))
             if len(self._key_sets) > 1 or frozenset() in self._key_sets:

@@ -63,7 +63,9 @@ def test_every_shard_has_the_type_that_fits_all_rows(export_jobs, caplog, values
     assert caplog.messages == []
 
 
-@pytest.mark.parametrize("values", [[5, "5"], [True, 1], [{"a": 1}, {"b": 2}], [{}], [1, 2**63], [0.5, 2**53 + 1]], ids=str)
+@pytest.mark.parametrize(
+    "values", [[5, "5"], [True, 1], [{"a": 1}, {"b": 2}], [{}], [1, 2**63], [0.5, 2**53 + 1]], ids=str
+)
 def test_values_that_fit_no_type_become_json_text_with_a_warning(export_jobs, caplog, values):
     exported = export_jobs([job(input_json=json.dumps({"x": value})) for value in values], "out.parquet", "flat")
     assert [row["x"] for row in rows_of(exported)] == [json.dumps(value).replace(" ", "") for value in values]
@@ -75,7 +77,9 @@ def test_a_deep_value_and_a_line_that_was_no_object_can_be_read_back(export_jobs
     assert [row["x"] is None for row in rows_of(export_jobs(jobs, "out.parquet", "flat"))] == [True, False]
 
 
-@pytest.mark.parametrize("arguments", [{"format": "flat"}, {"format": "flat", "name": "out.parquet"}, {"per_choice": True}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{"format": "flat"}, {"format": "flat", "name": "out.parquet"}, {"per_choice": True}], ids=str
+)
 def test_only_a_complete_constrained_answer_is_parsed(export_jobs, arguments):
     jobs = [answers('{\n"score": 4}', '{"sco...', '{"score"', options=JSON_ANSWER), answers('{"other": 1}')]
     rows = rows_of(export_jobs(jobs, **arguments))

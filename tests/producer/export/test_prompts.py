@@ -42,7 +42,10 @@ def test_a_cut_prompt_is_exported_as_the_model_saw_it(export_jobs):
     ]
     assert [row["messages"] for row in rows_of(export_jobs(jobs, format="sft"))] == [[SHORTENED, ANSWER]] * 2
     for per_choice in (False, True):
-        assert [row["seen_prompt"] for row in rows_of(export_jobs(jobs, per_choice=per_choice))] == [[SHORTENED], "Name a"]
+        assert [row["seen_prompt"] for row in rows_of(export_jobs(jobs, per_choice=per_choice))] == [
+            [SHORTENED],
+            "Name a",
+        ]
         rows = rows_of(export_jobs(jobs, "out.parquet", per_choice=per_choice))
         assert [json.loads(row["seen_prompt"]) for row in rows] == [[SHORTENED], "Name a"]
 

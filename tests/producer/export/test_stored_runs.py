@@ -79,11 +79,17 @@ def test_a_parquet_input_comes_back_with_its_types(enqueue, tmp_path, caplog):
 
 
 def test_a_dataset_keeps_its_class_labels(enqueue, tmp_path):
-    features = datasets.Features({"question": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])})
-    parquet.write_table(datasets.Dataset.from_dict({"question": ["?"], "label": [1]}, features).data.table, tmp_path / "in.parquet")
+    features = datasets.Features(
+        {"question": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
+    )
+    parquet.write_table(
+        datasets.Dataset.from_dict({"question": ["?"], "label": [1]}, features).data.table, tmp_path / "in.parquet"
+    )
     dataset = enqueue(str(tmp_path / "in.parquet"), [["A"]]).to_dataset(text_column="answer")
     assert dataset.features["label"] == features["label"]
-    assert list(dataset) == [{"question": "?", "label": 1, "answer": "A", "finish_reason": "stop", "status": "succeeded"}]
+    assert list(dataset) == [
+        {"question": "?", "label": 1, "answer": "A", "finish_reason": "stop", "status": "succeeded"}
+    ]
 
 
 def test_the_last_page_decides_a_type_too(enqueue, monkeypatch):
