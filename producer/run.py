@@ -4,8 +4,9 @@ import logging
 import os
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from engine.results import FinishReason, Status
@@ -82,13 +83,17 @@ class Run:
 
     def wait(self, *, start_workers: bool = False) -> Progress:
         """Wait until the run ends or pauses itself. Workers that this call starts are stopped when it returns."""
+        return self._wait(start_workers, on_poll=None)
+
+    def _wait(self, start_workers: bool, on_poll: Callable[[], None] | None) -> Progress:
         connection = self._connection
         with ExitStack() as stack:
             if start_workers:
                 stack.enter_context(connection.starting_workers(self.model))
             stack.enter_context(connection.db.patiently())
             reporter = stack.enter_context(connection.report("generating", self.total))
-            wait_for_run(connection.db, self._stored, connection.watch_workers(self.model, self._stored), reporter)
+            workers = connection.watch_workers(self.model, self._stored)
+            wait_for_run(connection.db, self._stored, workers, reporter, on_poll)
         return self.status()
 
     def results(self) -> Iterator[Result]:
@@ -202,13 +207,17 @@ class Run:
 
         make_selection(self._connection.db, self._stored, plan, Counter())
 
-    def write(self, plan: ExportPlan) -> Exported:
-        """Do what `export` does, with its arguments gathered in one value."""
+    def write(self, plan: ExportPlan, *, start_workers: bool = False) -> Exported:
+        """Do what `export` does, with its arguments gathered in one value. `start_workers` is for `follow`."""
+        from producer.export.following import follow_export
         from producer.export.writing import write_export
 
         self.status()
+        db = self._connection.db
         with self._connection.report("exporting", self.total) as reporter:
-            return write_export(self._connection.db, self._stored, plan, reporter.update)
+            if plan.follow:
+                return follow_export(db, self._stored, plan, partial(self._wait, start_workers), reporter.update)
+            return write_export(db, self._stored, plan, reporter.update)
 
     def cancel(self, job: str | None = None) -> bool:
         """End the run or one job, and keep results and partial text. Return False if it had ended already."""

@@ -18,6 +18,7 @@ from producer.commands.export_flags import read_export_flags, require_output
 from producer.commands.flags import AsJson, read_enqueue_flags
 from producer.commands.progress_display import command_client
 from producer.commands.summary import export_and_report, summarize_and_exit
+from producer.export.destination import check_destination
 from producer.export.plan import ExportPlan
 from producer.run import Run
 
@@ -51,12 +52,16 @@ def run_rows(
             return
         plan = require_output(plan)
         plan.check_not_an_input(request.source.local_files())
+        check_destination(plan, request.source.location)
         # Only the operator chooses what a worker loads, so a model that only the rows name is not started.
         start_workers = bool(request.model)
         run = _submit(client, request, start_workers)
         try:
             run.check_export(plan)
-            run.wait(start_workers=start_workers)
+            if plan.follow:
+                export_and_report(run, plan, start_workers)
+            else:
+                run.wait(start_workers=start_workers)
         except InputError:
             if run.is_new:  # The export or the model is at fault, and the run's name should be free for the next try.
                 run.delete(only_unstarted=True)
@@ -64,7 +69,8 @@ def run_rows(
         except KeyboardInterrupt:
             say(f"Interrupted. If you run the same command again, it goes on with {run.name} where it stopped.")
             raise
-        export_and_report(run, plan)
+        if not plan.follow:
+            export_and_report(run, plan)
         summarize_and_exit(run)
 
 

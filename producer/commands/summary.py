@@ -14,9 +14,12 @@ from producer.export.plan import ExportPlan
 from producer.run import Run
 
 
-def export_and_report(run: Run, plan: ExportPlan) -> None:
+def export_and_report(run: Run, plan: ExportPlan, start_workers: bool = False) -> None:
+    """`start_workers` is for `--follow`, which waits for the run."""
     progress = run.status()
-    exported = run.write(plan)
+    exported = run.write(plan, start_workers=start_workers)
+    if plan.follow:
+        progress = run.status()
     if exported.files:
         files = str(exported.files[0])
         if len(exported.files) > 1:
@@ -26,6 +29,9 @@ def export_and_report(run: Run, plan: ExportPlan) -> None:
         say(sentence)
     if not progress.ended:
         say(f"The run is not finished: {describe_counts(progress.counts)}.")
+    if plan.follow and progress.halted:
+        explain_failures(run, progress)
+        raise typer.Exit(1)
 
 
 def summarize_and_exit(run: Run) -> None:

@@ -11,7 +11,8 @@ import shutil
 import socket
 import stat
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import IO
@@ -36,31 +37,36 @@ class PendingFiles:
         self._cleanup = ExitStack()
         self.count = 0
 
-    def open_next(self) -> IO[bytes]:
-        """Begin another file. The caller closes it."""
+    @contextmanager
+    def open_next(self) -> Iterator[IO[bytes]]:
+        """Begin another file. It is on the disk when the block ends."""
         if not self.count:
             _remove_abandoned(self._folder)
         index = self.count
         self.count += 1
+        with self._open(index) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def paths(self) -> list[Path]:
+        """Return a hidden path for each file, from which it can be renamed or uploaded. All must be closed."""
+        # A link cannot replace a file, as a rename can. So the nameless files get hidden names first.
+        while self._descriptors_of_nameless:
+            index, descriptor = self._descriptors_of_nameless.popitem()
+            _link(descriptor, self._hidden_path(index))
+        return [self._hidden_path(index) for index in range(self.count)]
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _open(self, index: int) -> IO[bytes]:
         descriptor = _open_nameless(self._folder) if index < _MAX_NAMELESS_FILES else None
         if descriptor is None:
             return self._hidden_path(index).open("wb")
         self._cleanup.callback(os.close, descriptor)
         self._descriptors_of_nameless[index] = descriptor
         return os.fdopen(descriptor, "wb", closefd=False)
-
-    def publish(self, paths: list[Path]) -> None:
-        """Give each file its name. One that replaces another file takes over that file's owner, group and mode."""
-        # A link cannot replace a file, as a rename can. So the nameless files get hidden names first.
-        for index, descriptor in self._descriptors_of_nameless.items():
-            _link(descriptor, self._hidden_path(index))
-        for index, path in enumerate(paths):
-            _copy_permissions(path, self._hidden_path(index))
-        for index, path in enumerate(paths):
-            self._hidden_path(index).replace(path.resolve())
-
-    def close(self) -> None:
-        self._cleanup.close()
 
     def _hidden_path(self, index: int) -> Path:
         while self._hidden_folder is None or not self._hidden_folder.exists():
@@ -78,6 +84,14 @@ class PendingFiles:
             self._cleanup.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         return path
+
+
+def put_in_place(files: Mapping[Path, Path]) -> None:
+    """Rename each file to its key. One that replaces another file takes over that file's owner, group and mode."""
+    for path, file in files.items():
+        _copy_permissions(path, file)
+    for path, file in files.items():
+        file.replace(path.resolve())
 
 
 def _open_nameless(folder: Path) -> int | None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from fleet.errors import InputError
 from fleet.local.disks import describe_full_disk, is_no_room
 from fleet.store.database import Database
 from fleet.store.runs import StoredRun
+from producer.export.card import make_card
 from producer.export.files import OutputFiles
 from producer.export.head import Head, warn_of_misfits
 from producer.export.plan import STDOUT, Exported, ExportPlan
@@ -70,7 +72,7 @@ def _write_files(db: Database, run: StoredRun, plan: ExportPlan, on_progress: On
             misfits = files.load_check.misfits
             mended_head = head.mended(misfits, plan)
             if mended_head == head or attempt == _MAX_ATTEMPTS:
-                paths = files.finish()
+                paths = files.finish(partial(make_card, db, run, plan))
                 break
         head = mended_head
     source.finish()

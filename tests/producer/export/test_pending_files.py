@@ -10,7 +10,7 @@ import pytest
 
 from fleet.errors import InputError
 from producer.export import pending_files
-from producer.export.pending_files import PendingFiles
+from producer.export.pending_files import PendingFiles, put_in_place
 from tests.disks import small_disk
 from tests.producer.export.jobs import job, rows_of
 
@@ -69,7 +69,7 @@ def test_an_export_leaves_the_files_of_a_running_one_alone(export_jobs, tmp_path
     with running.open_next() as file:
         file.write(b"whole")
     export_jobs([job()])
-    running.publish([tmp_path / "other"])
+    put_in_place({tmp_path / "other": running.paths()[0]})
     running.close()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "out.jsonl"]
     assert (tmp_path / "other").read_text() == "whole"

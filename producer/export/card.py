@@ -1,0 +1,115 @@
+"""The dataset card, which says how an export's data was made.
+
+A card may be public. So it names the input and a local model without their folders, and quotes no error message.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from hashlib import blake2b
+from importlib.metadata import version
+from pathlib import PurePosixPath
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from fleet.store.database import Database
+from fleet.store.provenance import read_worker_setups
+from fleet.store.reports import RunDetails, read_details
+from fleet.store.runs import StoredRun, read_progress
+from fleet.wording import plural
+from producer.export.plan import ExportPlan
+
+_NEW_README = "---\ntags:\n- synthetic\n- tokenmill\n---\n"
+
+
+class Contents(NamedTuple):
+    """What an export has published."""
+
+    rows: int
+    files: int
+    is_growing: bool = False
+
+
+def make_card(db: Database, run: StoredRun, plan: ExportPlan, contents: Contents) -> str:
+    """Return the export's section of the card, in Markdown."""
+    details = read_details(db, run)
+    summary = (
+        f"This is synthetic data, which a language model generated with Tokenmill {version('tokenmill')}."
+        f" The export has {plural(contents.rows, 'row')} in {plural(contents.files, 'file')}."
+    )
+    if contents.is_growing:
+        summary += " It is not complete yet: shards are added as the run goes on."
+    facts = "\n".join(f"- {label}: {value}" for label, value in _facts(db, run, details).items() if value)
+    parts = [f"## How {_code(PurePosixPath(plan.target).name)} was made", summary, facts]
+    for flag, template in details.templates.items():
+        parts += _block(f"The prompts were made with this {_code(flag)}:", template)
+    parts += _block("The run had these generation options. A row's own options override them.", details.options)
+    if details.retry_options:
+        parts += _block("The last retry changed these options for its jobs:", details.retry_options)
+    parts += _block("The rows were exported with these flags:", shlex.join(plan.as_flags()))
+    return "\n\n".join(parts)
+
+
+def readme_with_card(readme: str, path: str, card: str) -> str:
+    """Add the section of the export to `path`, or replace it. The rest of the README stays as its authors wrote it."""
+    key = blake2b(path.encode(), digest_size=6).hexdigest()
+    start = f"<!-- Tokenmill replaces this section with each export: {key} -->"
+    end = f"<!-- End of Tokenmill's section: {key} -->"
+    section = f"{start}\n\n{card}\n\n{end}"
+    before, _, rest = readme.rpartition(start)
+    _, has_end, after = rest.partition(end)
+    if start in readme and has_end:
+        return f"{before}{section}{after}"
+    return f"{(readme or _NEW_README).rstrip()}\n\n{section}\n"
+
+
+def _facts(db: Database, run: StoredRun, details: RunDetails) -> dict[str, str]:
+    model = PurePosixPath(run.model).name if run.model.startswith("/") else run.model
+    setups = [f"{_code(setup.revision)} in {_code(setup.dtype)}" for setup in read_worker_setups(db, run)]
+    progress = read_progress(db, run)
+    return {
+        "Model": _code(model),
+        "Weights": ", ".join(setups),
+        "Run": f"{_code(run.name)}, enqueued at {details.created_at}, with the seed {details.seed}",
+        "Input": _code(_last_part(details.source)) if details.source else "",
+        "Jobs": _counts({str(status): count for status, count in progress.counts.items()}),
+        "Reused": f"{plural(details.reused, 'job')} from the run {_code(details.reuse)}" if details.reuse else "",
+        "Finish reasons": _counts(details.finish_reasons),
+        "Errors": _counts({error.code: error.count for error in details.errors}),
+        "Warnings": _counts(details.warning_counts),
+    }
+
+
+def _last_part(source: str) -> str:
+    """Return the name of the input's file. A URL's host and query are left out, since they may hold credentials."""
+    if source.startswith("hf://"):
+        return source
+    if "://" in source:
+        source = urlsplit(source).path
+    return PurePosixPath(source).name or "a URL"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {_code(name)}" for name, count in counts.items() if count)
+
+
+def _code(text: str) -> str:
+    """Return a code span, in which Markdown and HTML have no effect."""
+    line = " ".join(text.split())
+    if "`" in line:
+        line = f" {line} "
+    fence = _fence(line, shortest=1)
+    return f"{fence}{line}{fence}"
+
+
+def _block(introduction: str, value: object) -> list[str]:
+    """Return a paragraph and a code block, which holds a text as it is and any other value as JSON."""
+    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    fence = _fence(text, shortest=3)
+    return [introduction, f"{fence}\n{text}\n{fence}"]
+
+
+def _fence(text: str, shortest: int) -> str:
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(shortest, longest_run + 1)
