@@ -45,7 +45,7 @@ _DELETE_JOBS = f"""
     DELETE FROM jobs WHERE {_JOB_RANGE}
 """
 
-# The run's sums go with it, by their foreign keys, and what it has used is kept. A repeat finds no run, so adds nothing.
+# The run's sums go with it, by their foreign keys, and what it has used is kept. A repeat finds no run to add.
 _DELETE_RUN = f"""
     WITH run AS (DELETE FROM runs WHERE id = %(run)s RETURNING coalesce(former_name, name) AS name, model)
     INSERT INTO past_usage (name, model, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, seconds)

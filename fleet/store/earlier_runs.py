@@ -17,7 +17,7 @@ from fleet.weights import revision_of
 _RUNS_TO_CONSIDER = 20
 
 _COLUMNS = f"""
-    id, name, model, total, options, seed, weights,
+    id, name, model, total, options, seed, weights, source,
     ARRAY(SELECT DISTINCT setup FROM stints WHERE run_id = runs.id AND has_results) AS setups,
     (SELECT coalesce(sum({ENDED_JOBS}), 0)::bigint FROM usage WHERE run_id = runs.id AND status = 'succeeded')
 """
@@ -45,6 +45,8 @@ class EarlierRun:
     options: str
     seed: int
     weights: str | None
+    source: str | None
+    """It is None if an earlier version stored the run."""
     setups: list[str]
     """The JSON of each setup that has generated text for it."""
     succeeded: int

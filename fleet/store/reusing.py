@@ -35,7 +35,9 @@ _LARGE_RUN_JOBS = 50_000
 
 _NEXT_ROUND = text("SELECT round + 1 FROM runs WHERE id = :run")
 
-_IS_GENERATING = text(f"SELECT {ACTIVE_RUN} AND EXISTS (SELECT FROM chunks WHERE run_id = :run) FROM runs WHERE id = :run")
+_IS_GENERATING = text(f"""
+    SELECT {ACTIVE_RUN} AND EXISTS (SELECT FROM chunks WHERE run_id = :run) FROM runs WHERE id = :run
+""")
 
 _COPY_RESULTS = """
     COPY results (run_id, number, round, outcome, status, worker, prompt_tokens, completion_tokens, cached_tokens)
@@ -105,7 +107,13 @@ class Reuse:
             taken = f"the first choices of {self._partial_jobs:,} of {plural(new.total, 'job')}"
         log.info("Reused %s from the run %s.", taken, name)
         if new.seed_is_chosen and new.seed != self._earlier.seed:
-            log.warning("Reused jobs keep the seeds that they had, so the seed %d applies only to the others.", new.seed)
+            log.warning("Reused jobs keep the seeds that they had, so --seed %d applies only to the others.", new.seed)
+        if self._earlier.source is None:
+            log.warning(
+                "An earlier version of Tokenmill generated the run %s. Its results are taken as they are, although that"
+                " version cut prompts in another way, and compared only samples of a folder's weights.",
+                name,
+            )
         if self._connection.scalar(_IS_GENERATING, {"run": self._earlier.id}):
             log.warning(
                 "The run %s is unfinished, and what it generates from now on is not reused."
@@ -171,7 +179,7 @@ class Reuse:
 
 
 def _chunks_without(chunks: list[list[int]], finished: Container[int]) -> list[list[int]]:
-    """Take the finished jobs out, and join what is left into full chunks. A job is as large as its share of its chunk."""
+    """Take the finished jobs out, and join the rest into full chunks. A job is as large as its share of its chunk."""
     joined: list[list[int]] = []
     room = 0.0
     for chunk in chunks:

@@ -1,6 +1,7 @@
 """Prints runs, usage and token counts as tables."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,7 +50,9 @@ def _origin_cells(origin: Origin | None) -> tuple[str, str, str]:
     if origin is None:
         return "", "", ""
     created = f"{origin.created_at.astimezone():%Y-%m-%d %H:%M}"
-    file = (origin.source or "-").removeprefix(f"{Path.cwd()}/")
+    file = origin.source or "-"
+    with suppress(OSError):  # The working folder may have been removed.
+        file = file.removeprefix(f"{Path.cwd()}/")
     template = next(iter(origin.templates.values()), "-")
     if isinstance(template, list):  # The earlier messages are examples, which many runs share.
         template = template[-1]

@@ -105,7 +105,8 @@ def test_moved_rows_are_reused_add_no_usage_and_outlive_the_earlier_run(bench, m
     assert [(r.choices, r.seed, r.usage) for r in reused] == [(r.choices, r.seed, r.usage) for r in (d, a, b)]
     assert (reused[0].custom_id, reused[0].input) == ("1", {"prompt": "d", "note": 1})
     status = new.status()
-    assert (status.state, status.counts["succeeded"], status.prompt_tokens, status.completion_tokens) == ("done", 4, 3, 2)
+    assert (status.state, status.counts["succeeded"]) == ("done", 4)
+    assert (status.prompt_tokens, status.completion_tokens) == (3, 2)
     assert [(row.jobs, row.completion_tokens) for row in bench.client.usage("new")] == [(2, 2)]
     assert (new.details().reused, new.details().finish_reasons) == (3, {"stop": 4, "error": 1})
 
