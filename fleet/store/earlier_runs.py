@@ -26,10 +26,12 @@ _COLUMNS = f"""
 _HOLD_RUN = text(f"SELECT {_COLUMNS} FROM runs WHERE name = :name AND state <> 'deleted' FOR KEY SHARE")
 
 # An earlier version recorded no file, but a run's default name begins with the file's stem.
+# The new run is stored by now. If another has the same work, the user is repeating that on purpose.
 _RUNS_OF_SAME_FILE = f"""
     SELECT {_COLUMNS} FROM runs WHERE model = %(model)s AND state <> 'deleted' AND work <> %(work)s AND CASE
         WHEN source IS NULL THEN name ~ %(default_name)s
         ELSE source = %(source)s AND templates = %(templates)s END
+        AND (SELECT count(*) FROM runs WHERE work = %(work)s) = 1
     ORDER BY id DESC LIMIT {_RUNS_TO_CONSIDER}
 """
 

@@ -26,10 +26,7 @@ def describe_source(source: RowSource) -> str:
 
 def dump_templates(settings: RowSettings) -> str:
     """Return the JSON of the templates that were given. The one that does most to make the prompt comes first."""
-    templates = {
-        "template": settings.template,
-        "system": settings.system,
-    }
+    templates = {"template": settings.template, "system": settings.system}
     given = {name: template for name, template in templates.items() if template}
     return _storable(json.dumps(given, ensure_ascii=False))
 
