@@ -110,8 +110,8 @@ class RowSettings:
         if self.system is not None:
             check_template("--system", self.system, needs_a_column=False)
             _warn_if_file_name("--system", self.system)
-        for number, message in enumerate(self.messages, 1):
-            check_template(f"Message {number} of --messages", message["content"], needs_a_column=False)
+        for number, example in enumerate(self.messages, 1):
+            check_template(f"Message {number} of --messages", example["content"], needs_a_column=False)
         if self.messages and not self.columns_are_data and standard_role(self.messages[-1]["role"]) == "user":
             check_template("--messages", self.messages[-1]["content"], needs_a_column=True)
         if len(self.turns) >= MOST_TURNS or not all(isinstance(turn, str) and turn for turn in self.turns):
