@@ -8,8 +8,9 @@ import logging
 import sys
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from fleet.durations import Duration, parse_duration
@@ -21,6 +22,7 @@ from fleet.store.runs import Priority, Progress
 from producer.connection import ClientConnection
 from producer.export.plan import check_names
 from producer.progress import ProgressCallback
+from producer.result import Result
 from producer.run import Run
 from producer.session import Session, SessionState
 from producer.statuses import read_statuses
@@ -28,6 +30,7 @@ from producer.statuses import read_statuses
 if TYPE_CHECKING:
     from fleet.protocol.jobs import Request
     from producer.counting import Count
+    from producer.generating import Generation, Prompt
     from producer.intake.request import EnqueueRequest
     from producer.intake.source import Rows
     from producer.previewing import RenderedJob
@@ -113,9 +116,12 @@ class Client:
         """Queue the rows of a path, a glob, a URL or any iterable of dicts.
 
         `options` are generation options, such as `max_tokens`. A row's own options override them.
+        `response_format` may be a Pydantic class, and each result's `parsed` is then an instance of it.
         """
         from producer.intake.request import EnqueueRequest
+        from producer.response_types import split_response_type
 
+        options, response_type = split_response_type(options)
         request = EnqueueRequest.from_arguments(
             rows,
             options,
@@ -134,6 +140,7 @@ class Client:
             deadline=deadline,
         )
         run = self.submit(request)
+        run.response_type = response_type
         if not run.is_new:
             log.warning(
                 "The run %s has the same work, so nothing was added, and its results are the ones that you get."
@@ -141,6 +148,24 @@ class Client:
                 run.name,
             )
         return run
+
+    def generate(self, prompts: "Iterable[Prompt] | Rows", model: str | None = None, **keywords: Any) -> list[Result]:
+        """Return a result for each prompt, in the order of the prompts. The keywords are those of `enqueue`.
+
+        A prompt is a text, token ids, a list of messages or a row. With `name`, the run is kept, and the same call
+        goes on with it. Without one, each call generates anew, and its run is deleted when the call returns.
+        """
+        from producer.generating import generate
+
+        return generate(self._start_generation(prompts, model, keywords))
+
+    async def agenerate(
+        self, prompts: "Iterable[Prompt] | Rows", model: str | None = None, **keywords: Any
+    ) -> list[Result]:
+        """Do what `generate` does, without blocking the event loop."""
+        from producer.generating import agenerate
+
+        return await agenerate(partial(self._start_generation, prompts, model, keywords))
 
     def submit(self, order: "EnqueueRequest", *, will_start_workers: bool = False) -> Run:
         """Queue the rows that `order` describes. Both `enqueue` and the commands call this.
@@ -242,6 +267,17 @@ class Client:
         idle_s = parse_duration(idle_timeout) or sys.float_info.max
         return Session(self, self._connection, start, idle_s)
 
+    def _start_generation(
+        self, prompts: "Iterable[Prompt] | Rows", model: str | None, keywords: dict[str, Any]
+    ) -> "Generation":
+        from producer.generating import Generation, rows_of, temporary_name
+
+        is_temporary = keywords.get("name") is None
+        if is_temporary:
+            keywords = keywords | {"name": temporary_name()}
+        run = self.enqueue(rows_of(prompts), model, **keywords)
+        return Generation(self._connection, run, is_temporary)
+
     def _serve_locally(self, model: str) -> None:
         self._default_model = model
         if not self._connection.fleet.home:
@@ -258,7 +294,9 @@ class Client:
 
 def _as_request(rows: "Rows | EnqueueRequest", keywords: dict[str, Any]) -> "EnqueueRequest":
     from producer.intake.request import EnqueueRequest
+    from producer.response_types import split_response_type
 
     if isinstance(rows, EnqueueRequest):
         return rows
+    keywords, _ = split_response_type(keywords)
     return EnqueueRequest.from_arguments(rows, {}, **keywords)
