@@ -8,7 +8,8 @@ import logging
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -17,8 +18,8 @@ from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
 from fleet.settings import Settings, model_name
 from fleet.store import runs
-from fleet.store.reports import Grouping, UsageRow, read_usage
 from fleet.store.runs import Priority, Progress
+from fleet.store.usage import Grouping, UsageRow, read_usage
 from producer.connection import ClientConnection
 from producer.export.plan import check_names
 from producer.progress import ProgressCallback
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from producer.generating import Generation, Prompt
     from producer.intake.request import EnqueueRequest
     from producer.intake.source import Rows
+    from producer.intake.spool import Spool
     from producer.previewing import RenderedJob
 
 log = logging.getLogger(__name__)
@@ -111,9 +113,15 @@ class Client:
         priority: Priority | None = None,
         timeout: Duration = None,
         deadline: Duration = None,
+        documents: bool = False,
+        raw: bool = False,
+        messages: str | Sequence[Mapping[str, Any]] | None = None,
+        turns: str | Sequence[str] = (),
+        chunk: str | Mapping[str, int] | None = None,
+        reuse: str | Run | None = None,
         **options: Any,
     ) -> Run:
-        """Queue the rows of a path, a glob, a URL or any iterable of dicts.
+        """Queue the rows of a path, a glob, a URL, a Dataset, a DataFrame, another run, or any iterable of dicts.
 
         `options` are generation options, such as `max_tokens`. A row's own options override them.
         `response_format` may be a Pydantic class, and each result's `parsed` is then an instance of it.
@@ -138,6 +146,12 @@ class Client:
             priority=priority,
             timeout=timeout,
             deadline=deadline,
+            documents=documents,
+            raw=raw,
+            messages=messages,
+            turns=turns,
+            chunk=chunk,
+            reuse=reuse.name if isinstance(reuse, Run) else reuse,
         )
         run = self.submit(request)
         run.response_type = response_type
@@ -174,11 +188,10 @@ class Client:
         only if it was generated as those workers would generate it.
         """
         from producer.intake.enqueue import enqueue
-        from producer.intake.spool import check_rows
         from producer.intake.wanted_version import VersionFinder
 
         connection = self._connection
-        with check_rows(order, connection.on_progress) as spool:
+        with self._check_rows(order) as spool:
             is_local = connection.fleet.home is not None
             starts_workers = is_local and (will_start_workers or connection.local_models.has_engine_settings)
             versions = VersionFinder(connection.local_models, starts_workers)
@@ -188,16 +201,14 @@ class Client:
     def preview(self, rows: "Rows | EnqueueRequest", **keywords: Any) -> list[tuple[str, "Request"]]:
         """Return the ids and the requests of the first jobs that `enqueue` would make. This needs no server."""
         from fleet.protocol.jobs import Request
-        from producer.intake.spool import check_rows
 
         request = _as_request(rows, keywords)
         request = replace(request, limit=request.limit or _PREVIEW_ROWS)
-        with check_rows(request, self._connection.on_progress) as spool:
+        with self._check_rows(request) as spool:
             return [(json.loads(job.custom_id_json), Request.loads(job.request_json)) for job in spool.valid_jobs()]
 
     def render(self, rows: "Rows | EnqueueRequest", model: str | None = None, **keywords: Any) -> list["RenderedJob"]:
         """Return the jobs of `preview`, each with its prompt as the model would see it. This loads no weights."""
-        from producer.intake.spool import check_rows
         from producer.previewing import render_jobs
 
         request = _as_request(rows, keywords)
@@ -205,17 +216,16 @@ class Client:
         if not model:
             raise InputError("Name the model whose tokenizer is to render the prompts.", code="model_not_chosen")
         request = replace(request, limit=request.limit or _PREVIEW_ROWS)
-        with check_rows(request, self._connection.on_progress) as spool:
+        with self._check_rows(request, model) as spool:
             return render_jobs(spool, model_name(str(model)), self._connection.local_models)
 
     def count(self, rows: "Rows | EnqueueRequest", model: str | None = None, **keywords: Any) -> "Count":
         """Count the tokens of the jobs that `enqueue` would make. This loads no weights."""
         from producer.counting import count_tokens
         from producer.intake.enqueue import only_served_model
-        from producer.intake.spool import check_rows
 
         request = _as_request(rows, keywords)
-        with check_rows(request, self._connection.on_progress) as spool:
+        with self._check_rows(request, model) as spool:
             model = model or request.model or self._default_model or spool.model_of_rows()
             model = model or only_served_model(self._connection.db)
             with self._connection.report("counting", spool.total) as reporter:
@@ -237,9 +247,7 @@ class Client:
     def usage(self, run: str | None = None, by: Grouping = "run") -> list[UsageRow]:
         """Sum the tokens and the workers' time, of one run or of all."""
         check_names("grouping", by, Grouping)
-        db = self._connection.db
-        stored = None if run is None else runs.find_run(db, run)
-        return read_usage(db, by, stored)
+        return read_usage(self._connection.db, by, run)
 
     def session(
         self,
@@ -266,6 +274,16 @@ class Client:
         start = replace(start, max_length=max_length or start.max_length, options=start.options | options)
         idle_s = parse_duration(idle_timeout) or sys.float_info.max
         return Session(self, self._connection, start, idle_s)
+
+    def _check_rows(self, request: "EnqueueRequest", model: str | None = None) -> "AbstractContextManager[Spool]":
+        """A request that cuts text by tokens needs its model before the first row is checked."""
+        from producer.intake.enqueue import only_served_model
+        from producer.intake.spool import check_rows
+
+        if request.row_settings.needs_tokenizer:
+            model = model or request.model or self._default_model or only_served_model(self._connection.db)
+            request = replace(request, model=str(model))
+        return check_rows(request, self._connection.on_progress, self._connection.local_models)
 
     def _start_generation(
         self, prompts: "Iterable[Prompt] | Rows", model: str | None, keywords: dict[str, Any]
