@@ -8,6 +8,8 @@ Run each from the root of the repository, as `python -m benchmarks.NAME`:
     perplexity     the quality that a lower precision loses
     host           the CPU time that scheduling, detokenising and streaming cost
     scale          the fleet's own cost for each job, without a model
+    intake         the speed of reading and checking each input format
+    exports        the speed and the memory of an export in each format
     many_runs      the commands and a worker while thousands of small runs are open
     limits         the time and memory that it takes to refuse an input that is past a limit
     reaction       how soon workers obey a cancellation, and replace a killed worker

@@ -93,3 +93,10 @@ def test_a_pydantic_class_constrains_the_answers_and_parses_them(client):
 def test_another_class_is_refused_by_name(client):
     with pytest.raises(InputError, match=r"The class dict .* pydantic\.BaseModel"):
         client.generate(["a"], response_format=dict)
+
+
+def test_a_run_is_the_input_of_the_next_once_it_has_ended(client):
+    first = client.enqueue([{"q": "a"}, {"q": "b"}], template="{{ q }}", choice=["yes"], n=2)
+    results = client.generate(first, template="{{ q }} {{ text }}", turns="Sure?", choice=["ok"])
+    found = [(result.custom_id, [message["content"] for message in result.messages]) for result in results]
+    assert found[1:3] == [("1-1", ["a yes", "ok", "Sure?", "ok"]), ("2-0", ["b yes", "ok", "Sure?", "ok"])]
