@@ -65,7 +65,9 @@ def test_the_tutorial_makes_a_training_set_of_right_answers(site):
     results = {result["custom_id"]: result for result in site.read("capitals/answers.jsonl")}
     assert [len(result["choices"]) for result in results.values()] == [4] * 6
     training_set = site.read("capitals/train.jsonl")
-    assert 3 <= len(training_set) < len(site.read("capitals/candidates.jsonl"))
+    answers = [(result["input"]["capital"], choice) for result in results.values() for choice in result["choices"]]
+    are_right = [capital in choice["text"] for capital, choice in answers if choice["finish_reason"] == "stop"]
+    assert 3 <= len(training_set) == sum(are_right) < len(are_right)
     for conversation in training_set:
         result = results[conversation["custom_id"]]
         choice = result["choices"][conversation["index"]]
