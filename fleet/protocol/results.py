@@ -259,7 +259,11 @@ def parse_result(text: str) -> StoredResult:
 
 def load_result(text: str) -> PackedResult:
     """Build the result that `dump_result` wrote, for the store's own use. Readers use `JobRecord.outcome`."""
-    stored = parse_result(text)
+    return build_result(parse_result(text))
+
+
+def build_result(stored: StoredResult) -> PackedResult:
+    """Do what `load_result` does, for JSON that has been parsed already."""
     return PackedResult(**_load_fields(stored), prompt_pieces=stored.get("rendered_prompt"))
 
 

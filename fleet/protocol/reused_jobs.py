@@ -1,34 +1,41 @@
-"""What becomes of a result, a request and a seed when a new run reuses the results of an earlier one."""
+"""What becomes of a result, a request and a seed when a new run reuses the results of an earlier one.
+
+A result is changed in its parsed JSON, since to build objects and write them again would take several times as long.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
 
-from engine.results import Result
 from fleet.protocol.jobs import Request
-from fleet.protocol.results import choice_token_counts
+from fleet.protocol.results import StoredResult, build_result, choice_token_counts
 
 
-def first_choices(result: Result, count: int) -> Result:
-    """Return the result that a job with no more than `count` choices would have had."""
-    if len(result.choices) <= count:
-        return result
-    tokens = choice_token_counts(result)[:count]
-    usage = replace(result.usage, completion_tokens=sum(tokens), total_tokens=result.usage.prompt_tokens + sum(tokens))
-    return replace(result, choices=result.choices[:count], usage=usage, choice_tokens=tokens)
+def keep_first_choices(result: StoredResult, count: int) -> None:
+    """Make it the result that a job with no more than `count` choices would have had."""
+    if len(result["choices"]) <= count:
+        return
+    tokens = list(choice_token_counts(build_result(result))[:count])
+    result["choices"] = result["choices"][:count]
+    result["choice_tokens"] = tokens
+    usage = result["usage"]
+    usage["completion_tokens"] = sum(tokens)
+    usage["total_tokens"] = usage["prompt_tokens"] + sum(tokens)
 
 
-def with_row_warnings(result: Result, earlier_row: Sequence[str], new_row: Sequence[str]) -> Result:
+def exchange_row_warnings(result: StoredResult, earlier_row: Sequence[str], new_row: Sequence[str]) -> None:
     """Exchange the warning codes that intake gave the earlier row for those of the new row. The engine's stay."""
-    engine_warnings = [code for code in result.warnings if code not in earlier_row]
-    return replace(result, warnings=tuple(dict.fromkeys([*new_row, *engine_warnings])))
+    engine_warnings = [code for code in result.pop("warnings", ()) if code not in earlier_row]
+    warnings = list(dict.fromkeys([*new_row, *engine_warnings]))
+    if warnings:
+        result["warnings"] = warnings
 
 
-def request_for_missing_choices(request_json: str, reused: Result) -> str:
+def request_for_missing_choices(request_json: str, reused: StoredResult) -> str:
     """Return a request that keeps the reused choices, as a retry keeps some, and generates those after them."""
     request = Request.loads(request_json)
-    missing = tuple(range(len(reused.choices), request.options.n))
-    return replace(request, choices=missing, kept_from=reused.revision).dumps()
+    missing = tuple(range(len(reused["choices"]), request.options.n))
+    return replace(request, choices=missing, kept_from=reused["revision"]).dumps()
 
 
 def unused_seed(seed: int, round_number: int) -> int:

@@ -73,8 +73,10 @@ _MATCH = text(f"""
 """)
 
 # Postgres cannot tell how many rows the steps of `_MATCH` give, and a loop over a million rows for each would not end.
-_BEFORE_MATCH = (text("SET LOCAL enable_nestloop = off"), text("SET LOCAL work_mem = '32MB'"))
-_AFTER_MATCH = (text("SET LOCAL enable_nestloop = on"), text("CREATE INDEX ON matches (number)"))
+_AVOID_LOOPS = text("SET LOCAL enable_nestloop = off")
+_ALLOW_LOOPS = text("SET LOCAL enable_nestloop = on")
+
+_INDEX_MATCHES = text("CREATE INDEX ON matches (number)")
 
 _HAS_PAIRS = text("SELECT EXISTS (SELECT FROM matches WHERE earlier_number IS NOT NULL)")
 
@@ -110,7 +112,7 @@ def match_jobs(connection: Connection, pages: Iterable[str], earlier: EarlierRun
         connection.execute(statement)
     _list_wanted_jobs(connection, pages)
     _list_offered_results(connection, earlier, revision)
-    for statement in (*_BEFORE_MATCH, _MATCH, *_AFTER_MATCH):
+    for statement in (_AVOID_LOOPS, _MATCH, _ALLOW_LOOPS, _INDEX_MATCHES):
         connection.execute(statement)
     return bool(connection.scalar(_HAS_PAIRS))
 

@@ -9,22 +9,26 @@ import logging
 import shlex
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import replace
 
 from sqlalchemy import Connection, text
 
-from engine.results import Result
-from fleet.protocol.counters import outcome_counters, review_counters
-from fleet.protocol.results import dump_result, load_result
+from fleet.protocol.counters import CounterName, outcome_counters, review_counters
+from fleet.protocol.json_text import to_json
+from fleet.protocol.results import StoredResult, build_result, parse_result
 from fleet.protocol.reuse_key import deciding_options
-from fleet.protocol.reused_jobs import first_choices, request_for_missing_choices, unused_seed, with_row_warnings
+from fleet.protocol.reused_jobs import (
+    exchange_row_warnings,
+    keep_first_choices,
+    request_for_missing_choices,
+    unused_seed,
+)
 from fleet.store.copying import copying
 from fleet.store.earlier_runs import hold_run
 from fleet.store.job_rows import JobRow, decode_jobs, encode_jobs
 from fleet.store.name_conflict import option_differences
 from fleet.store.new_run import EncodedJobs, NewRun
 from fleet.store.reloads import Reload
-from fleet.store.results import NO_WORKER, CounterKey, add_to_counters
+from fleet.store.results import NO_WORKER, add_to_counters
 from fleet.store.reuse_matching import Match, match_jobs, read_matches
 from fleet.store.runs import ACTIVE_RUN, StoredRun
 from fleet.wording import plural
@@ -69,7 +73,7 @@ class Reuse:
         self._earlier = hold_run(connection, str(new.reuse))
         self._revision = self._earlier.wanted_revision(new, reload)
         self._obstacle = self._earlier.obstacle(new, reload) or self._match(pages)
-        self._counters: Counter[CounterKey] = Counter()
+        self._counters: Counter[CounterName] = Counter()
         self._whole_jobs = 0
         self._partial_jobs = 0
         self.round = 0
@@ -89,7 +93,8 @@ class Reuse:
         for batch in batches:
             yield self._fill_batch(run, batch)
         self._connection.execute(_COUNT_AS_REUSED, {"run": run.id, "count": self._whole_jobs})
-        add_to_counters(self._connection, NO_WORKER, self._counters, examples={})
+        changes = Counter({(run.id, name): count for name, count in self._counters.items()})
+        add_to_counters(self._connection, NO_WORKER, changes, examples={})
         for setup in self._earlier.setups_of(self._revision):
             self._connection.execute(_INHERIT_SETUP, {"run": run.id, "setup": setup})
 
@@ -135,8 +140,8 @@ class Reuse:
 
     def _fill_batch(self, run: StoredRun, batch: EncodedJobs) -> EncodedJobs:
         jobs = {job[0]: job for job in decode_jobs(batch.jobs)}
-        finished = set()
-        partial_jobs_before = self._partial_jobs
+        finished: set[int] = set()
+        partial_jobs = 0
         for matches in read_matches(self._connection, self._earlier, min(jobs), max(jobs)):
             with copying(self._connection, _COPY_RESULTS) as copy:
                 for match in matches:
@@ -144,38 +149,42 @@ class Reuse:
                     jobs[match.number] = self._changed_job(jobs[match.number], match, result)
                     if result is None:
                         continue
-                    if len(result.choices) == match.n:
+                    if len(result["choices"]) == match.n:
                         finished.add(match.number)
-                        self._count(run, result)
+                        self._count(result)
                         round_number = self.round
                     else:
-                        self._partial_jobs += 1
+                        partial_jobs += 1
                         round_number = self.round - 1
-                    copy.write_row((run.id, match.number, round_number, dump_result(result), *_NOTHING_USED))
-        # After a first attempt, a stream's reader takes the worker's word for a job's choices, and reads no result.
-        attempt = 1 if self._partial_jobs > partial_jobs_before else 0
+                    copy.write_row((run.id, match.number, round_number, to_json(result), *_NOTHING_USED))
+        self._whole_jobs += len(finished)
+        self._partial_jobs += partial_jobs
+        # In a job's first attempt, a stream's reader would take the worker's choices for all that the job has.
+        attempt = 1 if partial_jobs else 0
         return EncodedJobs(encode_jobs(jobs.values()), _chunks_without(batch.chunks, finished), batch.skipped, attempt)
 
-    def _reused_result(self, match: Match) -> Result | None:
+    def _reused_result(self, match: Match) -> StoredResult | None:
         if match.result_json is None:
             return None
-        result = first_choices(load_result(match.result_json), match.n)
+        result = parse_result(match.result_json)
+        result["reused_from"] = self._earlier.name
+        keep_first_choices(result, match.n)
         if match.warnings != match.earlier_warnings:
-            result = with_row_warnings(result, match.earlier_warnings.split(), match.warnings.split())
-        return replace(result, reused_from=self._earlier.name)
+            exchange_row_warnings(result, match.earlier_warnings.split(), match.warnings.split())
+        return result
 
-    def _changed_job(self, job: JobRow, match: Match, result: Result | None) -> JobRow:
+    def _changed_job(self, job: JobRow, match: Match, result: StoredResult | None) -> JobRow:
         number, line, custom_id_json, seed, input_json, request_json = job
         if result is None:
             return number, line, custom_id_json, unused_seed(seed, self.round), input_json, request_json
-        if len(result.choices) < match.n:
+        if len(result["choices"]) < match.n:
             request_json = request_for_missing_choices(str(request_json), result)
         return number, line, custom_id_json, match.seed, input_json, request_json
 
-    def _count(self, run: StoredRun, result: Result) -> None:
-        self._whole_jobs += 1
+    def _count(self, stored: StoredResult) -> None:
+        result = build_result(stored)
         for name in outcome_counters(result) + review_counters(result):
-            self._counters[run.id, name] += 1
+            self._counters[name] += 1
 
 
 def _chunks_without(chunks: list[list[int]], finished: Container[int]) -> list[list[int]]:

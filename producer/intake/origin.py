@@ -4,7 +4,7 @@ import json
 import os
 
 from fleet.settings import masked
-from producer.intake.request import RowSettings
+from producer.intake.row_settings import RowSettings
 from producer.intake.source import STDIN, RowSource
 
 
@@ -12,7 +12,7 @@ def describe_source(source: RowSource) -> str:
     """Return the absolute path of a local input, and otherwise a description that holds no secret."""
     location = source.location
     if location is None:
-        return "rows from Python"
+        return source.kind_of_rows
     if location == STDIN:
         return "stdin"
     if location.startswith(("http://", "https://")):
@@ -26,9 +26,7 @@ def describe_source(source: RowSource) -> str:
 
 def dump_templates(settings: RowSettings) -> str:
     """Return the JSON of the templates that were given. The one that does most to make the prompt comes first."""
-    templates = {"template": settings.template, "system": settings.system}
-    given = {name: template for name, template in templates.items() if template}
-    return _storable(json.dumps(given, ensure_ascii=False))
+    return _storable(json.dumps(settings.templates, ensure_ascii=False))
 
 
 def _storable(text: str) -> str:

@@ -37,10 +37,11 @@ class Bench:
 
     def serve(self, commit, dtype="float32"):
         self.setup = {"revision": commit, "dtype": dtype, "template": "t"}
-        worker = Worker("w", MODEL, 1, ready=True, state="ready", weights=commit, own_weights=commit, setup=self.setup)
-        beat(self.db, worker)
+        self.worker = Worker("w", MODEL, 1, state="ready", weights=commit, own_weights=commit, setup=self.setup)
 
     def enqueue(self, rows, name=None, **keywords):
+        if self.worker:
+            beat(self.db, self.worker)
         if isinstance(rows, str):
             rows = [{"prompt": letter} for letter in rows]
         return self.client.enqueue(rows, keywords.pop("model", MODEL), name=name, **keywords)
@@ -273,6 +274,7 @@ def test_after_a_reload_only_the_results_of_the_reloaded_weights_are_reused(benc
 
 def test_without_a_worker_the_other_jobs_are_tied_to_the_weights_of_the_reused_ones(bench, idle):
     bench.finished("a", "old")
+    bench.worker = None
     idle.sql("TRUNCATE workers")
     assert sources(bench.enqueue("ab", "new", reuse="old")) == ["old", None]
     assert weights_of_active_runs(bench.db, MODEL) == [COMMIT]
