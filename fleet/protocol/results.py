@@ -171,6 +171,7 @@ def for_storage(result: Result, attempt: int, prompt: Prompt, row_warnings: tupl
         choice_tokens=choice_tokens,
         warnings=warnings,
         seen_prompt=result.seen_prompt,
+        reused_from=result.reused_from,
         prompt_pieces=prompt_pieces,
     )
 

@@ -12,11 +12,8 @@ from typing import Any, NamedTuple
 
 from engine.job_warnings import EXPLANATIONS
 from fleet.protocol import counters
-from fleet.store import usage
 from fleet.store.database import Database
 from fleet.store.runs import ENDED_JOBS, PRIORITIES, StoredRun, run_deleted_error
-from fleet.store.usage import Grouping as Grouping
-from fleet.store.usage import UsageRow as UsageRow
 from fleet.wording import plural
 
 _RUN_SETTINGS = """
@@ -111,10 +108,6 @@ class _WorkerSetup(NamedTuple):
 
     fields: dict[str, Any]
     has_results: bool
-
-
-def read_usage(db: Database, by: Grouping, run: StoredRun | None) -> list[UsageRow]:
-    return usage.read_usage(db, by, run.name if run else None)
 
 
 def read_details(db: Database, run: StoredRun) -> RunDetails:

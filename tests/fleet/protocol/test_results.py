@@ -38,6 +38,7 @@ FULL = Result(
     warnings=("tools_ignored",),
     rendered_prompt="<user>Hi",
     seen_prompt=({"role": "user", "content": "Hi", "size": 2**70, "bytes": None},),
+    reused_from="earlier",
 )
 LONG = "A long text. " * 100
 ANSWER = Result((Choice(0, "Yes.", "stop"),), Usage(2, 1, 3))
