@@ -51,7 +51,8 @@ def check_run(db: Database, run: AcceptedRun, folder: Path) -> Iterator[str]:
         yield f"{name} is still there after it was deleted." if is_stored else f"{name} is lost."
     if run.is_deleted or not is_stored:
         return
-    (path,) = run.handle.export(folder / "export.jsonl").files
+    path = folder / "export.jsonl"
+    run.handle.export(path)
     exported = [json.loads(line) for line in path.read_text().splitlines()]
     if [job["input"] for job in exported] != run.rows:
         yield f"{name} has other jobs than those that were enqueued."

@@ -5,7 +5,6 @@ A card may be public. So it names the input and a local model without their fold
 
 import json
 import re
-import shlex
 from collections.abc import Mapping
 from hashlib import blake2b
 from importlib.metadata import version
@@ -42,12 +41,12 @@ def make_card(db: Database, run: StoredRun, plan: ExportPlan, contents: Contents
         summary += " It is not complete yet: shards are added as the run goes on."
     facts = "\n".join(f"- {label}: {value}" for label, value in _facts(db, run, details).items() if value)
     parts = [f"## How {_code(PurePosixPath(plan.target).name)} was made", summary, facts]
-    for flag, template in details.templates.items():
-        parts += _block(f"The prompts were made with this {_code(flag)}:", template)
+    for setting, template in details.templates.items():
+        parts += _block(f"The prompts were made with the setting {_code(setting)}:", template)
     parts += _block("The run had these generation options. A row's own options override them.", details.options)
     if details.retry_options:
         parts += _block("The last retry changed these options for its jobs:", details.retry_options)
-    parts += _block("The rows were exported with these flags:", shlex.join(plan.as_flags()))
+    parts += _block("The rows were exported with these flags:", _flag_lines(plan))
     return "\n\n".join(parts)
 
 
@@ -88,6 +87,12 @@ def _last_part(source: str) -> str:
     if "://" in source:
         source = urlsplit(source).path
     return PurePosixPath(source).name or "a URL"
+
+
+def _flag_lines(plan: ExportPlan) -> str:
+    """Return a line for each flag. A shell's quoting would make an expression hard to read."""
+    words = [f"\n{word}" if word.startswith("--") else f" {word}" for word in plan.as_flags()]
+    return "".join(words).strip()
 
 
 def _counts(counts: Mapping[str, int]) -> str:

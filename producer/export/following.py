@@ -63,6 +63,7 @@ class Follower:
         self._shards = FollowedShards(plan, fresh, self._make_card)
         self._manifest = self._shards.manifest
         self._next_poll_at = 0.0
+        self._position = Position(1)
         self._go_to_last_checkpoint()
         # The check of a JSONL export means something only if it sees all rows once, beginning with the first.
         self._can_check_loading = not self._manifest.current_shards

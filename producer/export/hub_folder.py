@@ -15,7 +15,7 @@ from huggingface_hub import (
     hf_raise_for_status,
 )
 from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fleet.errors import InputError
 from producer.export.card import readme_with_card
