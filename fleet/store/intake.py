@@ -74,14 +74,18 @@ def store_run(
             existing.set_other_versions_aside()
             return same_run, False
         existing.refuse_taken_name(WorkSummary(new.model, new.options, new.seed, new.total))
-        columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights, "round": 0}
+        columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights}
+        round_number = 0
         reuse = None
         if new.reuse is not None:
             reuse = Reuse(connection, new, pages_to_match, reload)
-            columns |= {"weights": reuse.weights, "round": reuse.round}
-        run = StoredRun.from_row(connection.execute(_INSERT_RUN, columns).one())
-        for batch in reuse.fill(run, batches) if reuse else batches:
-            _store_batch(connection, run, columns["round"], batch)
+            columns["weights"] = reuse.weights
+            round_number = reuse.round
+        run = StoredRun.from_row(connection.execute(_INSERT_RUN, columns | {"round": round_number}).one())
+        if reuse:
+            batches = reuse.fill(run, batches)
+        for batch in batches:
+            _store_batch(connection, run, round_number, batch)
         _refuse_repeated_custom_ids(connection, run, name_lines)
         existing.explain_new_run()
         existing.set_other_versions_aside()

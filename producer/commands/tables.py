@@ -130,7 +130,7 @@ def _usage_fields(row: UsageRow) -> dict[str, Any]:
 
 
 def _total_usage(rows: list[UsageRow]) -> UsageRow:
-    sums = {name: sum(getattr(row, name) for row in rows) for name in _USAGE_SUMS}
+    sums: dict[str, Any] = {name: sum(getattr(row, name) for row in rows) for name in _USAGE_SUMS}
     return UsageRow("total", **sums)
 
 
