@@ -222,6 +222,8 @@ def _call(original: SandboxedEnvironment, context: Context, function: Any, /, *a
 def _limited_filter(original: SandboxedEnvironment, name: str) -> Callable[..., object]:
     estimate = template_sizes.OF_FILTERS.get(name)
     may_print = name not in _FILTERS_THAT_PRINT_NOTHING
+    function: Any = original.filters[name]
+    is_plain = not hasattr(function, "jinja_pass_arg")  # It takes neither the context nor the environment.
 
     @pass_context
     def limited(context: Context, value: Any, /, *arguments: Any, **keywords: Any) -> object:
@@ -235,6 +237,8 @@ def _limited_filter(original: SandboxedEnvironment, name: str) -> Callable[..., 
         if _may_be_slow(name, value):
             with checking_at_each_call():
                 result = original.call_filter(name, value, arguments, keywords, context, context.eval_ctx)
+        elif is_plain:
+            result = function(value, *arguments, **keywords)  # `call_filter` takes several times as long.
         else:
             result = original.call_filter(name, value, arguments, keywords, context, context.eval_ctx)
         if name == "map":
