@@ -182,6 +182,8 @@ def _read_prompt(fields: dict[str, Any], text_is_chat: bool) -> RowPrompt:
         return parsed
 
     turns = fields.get("turns")
+    if turns is None and "prompt" in fields:
+        raise RequestError("it has no prompt: that column is empty")
     if turns is None:
         raise RequestError(
             f"it has no prompt, messages or turns; its columns are {list_columns(fields)}."

@@ -52,8 +52,10 @@ class SpreadsheetReader:
         """What to tell the user if some rows turn out to be invalid."""
         header = self._find_header()
         if header:
-            self._name_columns(header)
+            self._name_columns(header, request_columns)
         self._request_columns = [column for column in self._columns if column in request_columns]
+        if self._request_columns:
+            self.advice = ""  # The header has names that mean something, so it is no title.
 
     def __iter__(self) -> Iterator[Line]:
         for record in self._records:
@@ -118,7 +120,7 @@ class SpreadsheetReader:
                 log.warning("Line %d of %s, %.60r, is left out as a title above the header.", line, self._name, title)
         return last
 
-    def _name_columns(self, header: _Record) -> None:
+    def _name_columns(self, header: _Record, request_columns: Collection[str]) -> None:
         if not is_utf8("".join(header.cells)):
             raise InputError(f"{self._name} is not UTF-8 text. Please {_SAVE_AS_UTF8}.", code="unsupported_format")
         self.advice = (
@@ -129,10 +131,20 @@ class SpreadsheetReader:
             self._columns.append(cell.strip() or f"column_{number}")
             if not cell.strip():
                 self._unnamed_columns.append(self._columns[-1])
+        if "prompt" in request_columns:  # A template would use the names as they are written.
+            self._columns = [self._respell(column, request_columns) for column in self._columns]
         ((name, count),) = Counter(self._columns).most_common(1)
         if count > 1:
             message = f"Nothing was enqueued. {count} columns are called {name!r:.60}. Rename them. {self.advice}"
             raise InputError(message, code="invalid_rows")
+
+    def _respell(self, column: str, request_columns: Collection[str]) -> str:
+        """People head a column "Max tokens", and not max_tokens."""
+        spelling = column.lower().replace(" ", "_")
+        if column in request_columns or spelling not in request_columns or spelling in self._columns:
+            return column
+        log.info("Note: The column %r of %s is read as %s.", column, self._name, spelling)
+        return spelling
 
     def _write_row(self, record: _Record, row: dict[str, object]) -> str | ConvertedRow:
         """`row` has the record's cells under their names. Raises RequestError."""

@@ -91,6 +91,12 @@ def test_cells_under_an_options_name_become_its_values(read):
     assert [(row["max_tokens"], row["zip"]) for row in found.inputs] == [(5, "007"), (None, "")]
 
 
+def test_names_may_be_written_as_headings_unless_a_template_uses_them(read):
+    content = "Prompt,Max tokens,Topic\na,5,b\n"
+    assert read(content).inputs == [{"prompt": "a", "max_tokens": 5, "Topic": "b"}]
+    assert read(content, template="{{ Prompt }}").inputs == [{"Prompt": "a", "Max tokens": "5", "Topic": "b"}]
+
+
 def test_a_cell_may_hold_messages_as_json(read):
     (chat,) = read('messages,system\n"[{""role"": ""user"", ""content"": ""Hi""}]",\n').prompts
     assert said(chat.messages) == ["user: Hi"]
@@ -115,7 +121,7 @@ def test_missing_and_empty_cells_are_empty_text_with_a_warning(read, caplog):
         ("1,Why?\n2,How?\n", "add a header"),
         ("prompt;temperature\na;0,5\n", "line 2: temperature has the invalid value '0,5'"),
         ("prompt;max_tokens\na;1.000\n", "could mean 1 or 1000"),
-        ("id,prompt\n1,\n", "line 2: it has no prompt"),
+        ("id,prompt\n1,\n", "line 2: it has no prompt: that column is empty$"),
         ("prompt\ncaf\u00e9\n".encode("cp1252"), "line 2: it is not UTF-8.*CSV UTF-8"),
         ("id\tprompt\n1\ta\n".encode("utf-16"), "is not UTF-8 text"),
         ("id,prompt\n", "no rows"),
