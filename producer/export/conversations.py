@@ -8,7 +8,7 @@ from fleet.protocol.jobs import load_prompt, parse_request
 from fleet.protocol.results import StoredChoice, StoredResult
 from producer.export.gaps import Gaps
 from producer.export.job import Job
-from producer.export.rows import Embed, Row
+from producer.export.rows import Row
 
 Message = dict[str, Any]
 
@@ -28,22 +28,22 @@ class _Conversation(NamedTuple):
         return answer
 
 
-def sft_rows(gaps: Gaps, embed: Embed, job: Job) -> Iterator[Row]:
+def sft_rows(gaps: Gaps, job: Job) -> Iterator[Row]:
     """Yield a conversation for each of the job's choices."""
     conversation = _conversation(job, gaps)
     if conversation is None:
         return
     for choice in job.result["choices"]:
-        row: Row = {"messages": embed([*conversation.messages, conversation.answer(choice)])}
+        row: Row = {"messages": [*conversation.messages, conversation.answer(choice)]}
         if conversation.tools:
-            row["tools"] = embed(conversation.tools)
+            row["tools"] = conversation.tools
         row["custom_id"] = job.custom_id
         row["index"] = choice["index"]
         row["warnings"] = job.result.get("warnings", [])
         yield row
 
 
-def dpo_rows(gaps: Gaps, embed: Embed, job: Job) -> Iterator[Row]:
+def dpo_rows(gaps: Gaps, job: Job) -> Iterator[Row]:
     """Yield the job's best and worst choice as a pair, if they differ. Of equal scores, the first choice is taken."""
     best_score = max(job.scores)
     worst_score = min(job.scores)
@@ -57,9 +57,9 @@ def dpo_rows(gaps: Gaps, embed: Embed, job: Job) -> Iterator[Row]:
     rejected = conversation.answer(choices[job.scores.index(worst_score)])
     if chosen == rejected:
         return  # A judge can give one answer two scores.
-    row: Row = {"prompt": embed(conversation.messages), "chosen": embed([chosen]), "rejected": embed([rejected])}
+    row: Row = {"prompt": conversation.messages, "chosen": [chosen], "rejected": [rejected]}
     if conversation.tools:
-        row["tools"] = embed(conversation.tools)
+        row["tools"] = conversation.tools
     row["custom_id"] = job.custom_id
     row["score_chosen"] = best_score
     row["score_rejected"] = worst_score

@@ -6,7 +6,7 @@ from fleet.store.scans import RunScanner
 from producer.export.job import Job
 from producer.export.parsed import JSON_CONSTRAINT, parse_choice, wants_json
 from producer.export.plan import ExportPlan
-from producer.export.rows import Row, as_fragment, exact_columns
+from producer.export.rows import Row, exact_columns
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,7 @@ class FlatRows:
             row[self.text_column] = choice["text"]
             row["finish_reason"] = choice["finish_reason"]
             if has_parsed:
-                parsed = parse_choice(choice)
-                row["parsed"] = parsed if self._as_table else as_fragment(parsed)
+                row["parsed"] = parse_choice(choice)
             if self.has_reasoning:
                 row["reasoning"] = choice.get("reasoning")
             rows.append(row)

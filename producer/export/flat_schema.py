@@ -23,6 +23,7 @@ from producer.export.column_types import ColumnType
 from producer.export.flat import FlatRows
 from producer.export.parquet import TableLayout
 from producer.export.parsed import JSON_CONSTRAINT, parse_choice
+from producer.export.read_ahead import read_ahead
 from producer.export.rows import Row
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def flat_columns(scanner: RunScanner, flat: FlatRows, will_get_results: bool) ->
 def _input_columns(scanner: RunScanner, flat: FlatRows, declared: Any) -> Columns:
     row_type = ColumnType(is_row=True)
     declared_columns = flat.with_free_names({field.name: declared_column(field.type) for field in declared})
-    for page in scanner.inputs():
+    for page in read_ahead(scanner.inputs()):
         rows = [flat.with_free_names(row) for row in from_json(page, cache_strings="keys") if isinstance(row, dict)]
         is_first_page = not row_type.parts
         row_type.infer(rows)
@@ -78,7 +79,7 @@ def _fits(name: str, column: Column, rows: list[Row]) -> bool:
 
 def _parsed_column(scanner: RunScanner) -> Column:
     found = ColumnType()
-    for page in scanner.results(request_has=JSON_CONSTRAINT):
+    for page in read_ahead(scanner.results(request_has=JSON_CONSTRAINT)):
         results = filter(None, from_json(page, cache_strings="keys"))
         found.infer([parse_choice(choice) for result in results for choice in result["choices"]])
     column = inferred_column(found)

@@ -2,7 +2,9 @@
 
 from typing import IO
 
-from fleet.protocol.json_text import escape_line_separators, to_json_with_fragments
+import orjson
+
+from fleet.protocol.json_text import escape_line_separators
 from producer.export.load_check import LoadCheck
 from producer.export.rows import Row
 
@@ -15,7 +17,26 @@ class JsonlWriter:
         self._load_check = load_check
 
     def write(self, rows: list[Row]) -> None:
-        text = "\n".join(map(to_json_with_fragments, rows)) + "\n"
-        lines = escape_line_separators(text).encode()
+        lines = b"".join(map(_line, rows))
+        if not lines.isascii():
+            lines = escape_line_separators(lines.decode()).encode()
         self._file.write(lines)
         self._load_check.add(rows, lines)
+
+
+def _line(row: Row) -> bytes:
+    try:
+        return orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_with_integers_as_fragments(row), option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _with_integers_as_fragments(value: object) -> object:
+    """orjson refuses an integer of more than 64 bits, which a user's value or a model's answer can hold."""
+    if isinstance(value, dict):
+        return {key: _with_integers_as_fragments(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers_as_fragments(item) for item in value]
+    if type(value) is int:
+        return orjson.Fragment(str(value))
+    return value

@@ -3,6 +3,7 @@
 from fleet.protocol.jobs import is_conversation, parse_request
 from fleet.protocol.results import JobRecord, StoredAlternative, StoredChoice, StoredError, StoredLogprob, StoredResult
 from fleet.store.runs import StoredRun
+from producer.export.job import Job
 from producer.export.rows import Row
 
 _ERROR_CODE_OF_STATUS = {"cancelled": "batch_cancelled", "expired": "batch_expired", "timed_out": "request_timeout"}
@@ -10,13 +11,15 @@ _SERVER_ERROR_CODES = ("engine_crash", "internal_error", "result_not_stored", "u
 _REPLACEMENT_CHARACTER = "\ufffd"
 
 
-def batch_row(record: JobRecord, result: StoredResult, run: StoredRun, created: int) -> Row:
+def batch_row(job: Job, run: StoredRun, created: int) -> Row:
     """Return a job's line. One that succeeded or failed has a `response`, and any other has only an `error`.
 
     `created` is the time at which the run was made, in seconds since 1970.
     """
+    record = job.record
+    result = job.result
     job_key = f"{run.id}-{record.number}"
-    row: Row = {"id": f"batch_req_{job_key}", "custom_id": record.custom_id, "response": None, "error": None}
+    row: Row = {"id": f"batch_req_{job_key}", "custom_id": job.custom_id, "response": None, "error": None}
     row["warnings"] = result.get("warnings", [])
     status = result["status"]
     if status == "succeeded":

@@ -19,7 +19,8 @@ from producer.export.job import Job
 from producer.export.openai_batch import batch_row
 from producer.export.parsed import JSON_CONSTRAINT
 from producer.export.plan import Exported, ExportPlan
-from producer.export.rows import Row, as_fragment, as_it_is, choice_rows, job_rows
+from producer.export.read_ahead import read_ahead
+from producer.export.rows import Row, choice_rows, job_rows
 
 if TYPE_CHECKING:
     from producer.export.parquet import TableLayout
@@ -62,7 +63,7 @@ class RowSource:
 
     def batches(self, on_progress: OnProgress | None) -> Iterator[list[Row]]:
         """Yield the rows of the whole run, in input order."""
-        for page in read_pages(self._db, self._run, requests=self.needs_requests):
+        for page in read_ahead(read_pages(self._db, self._run, requests=self.needs_requests)):
             for start in range(0, len(page), _BATCH_JOBS):
                 yield self.rows(page[start : start + _BATCH_JOBS])
             if on_progress:
@@ -126,17 +127,16 @@ class RowSource:
 
     def _row_maker(self) -> RowMaker:
         """Choose how jobs become rows in the plan's format."""
-        embed = as_it_is if self._as_table else as_fragment
         if self._flat:
             return self._flat.rows
         if self._plan.format == "sft":
-            return partial(sft_rows, self.gaps, embed)
+            return partial(sft_rows, self.gaps)
         if self._plan.format == "dpo":
-            return partial(dpo_rows, self.gaps, embed)
+            return partial(dpo_rows, self.gaps)
         if self._plan.format == "openai":
             created_at = datetime.fromisoformat(read_details(self._db, self._run).created_at)
             created = int(created_at.timestamp())
-            return lambda job: [batch_row(job.record, job.result, self._run, created)]
+            return lambda job: [batch_row(job, self._run, created)]
         if self._plan.per_choice:
             return partial(choice_rows, self._run.model, self._as_table)
         return partial(job_rows, self._run.model, self._as_table)

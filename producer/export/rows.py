@@ -1,11 +1,10 @@
 """Turns a job and its result into exported rows: one for the job, or one for each choice."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from orjson import Fragment
-from pydantic_core import to_json
 
 from engine.job_warnings import EXPLANATIONS
 from fleet.protocol.results import OPTIONAL_FIELDS, StoredResult
@@ -14,22 +13,11 @@ from producer.export.parsed import parse_choice, wants_json
 
 Row = dict[str, Any]
 """A row's columns. For JSONL, they may be or hold JSON fragments."""
-Embed = Callable[[Any], Any]
-"""Prepares a user's value to be a part of a row. It is `as_fragment` for JSONL, and `as_it_is` for a table."""
 
 _JOB_ONLY_COLUMNS = ("choices", "usage")
 _NEVER_COPIED = ("input", "seen_prompt", "reused_from")  # An earlier run's would pass for this run's.
 # This keeps a number as it was written. As a float, 1e999 would be written as Infinity, which is not JSON.
 _EXACT_NUMBERS = json.JSONDecoder(parse_float=Fragment, parse_int=Fragment, parse_constant=lambda _: None)
-
-
-def as_fragment(value: object) -> Fragment:
-    """The writer of JSONL cannot take every value by itself, such as an integer of more than 64 bits."""
-    return Fragment(to_json(value, inf_nan_mode="null"))
-
-
-def as_it_is(value: object) -> object:
-    return value
 
 
 def exact_columns(job: Job) -> Row:
@@ -40,11 +28,10 @@ def exact_columns(job: Job) -> Row:
 
 def job_rows(model: str, as_table: bool, job: Job) -> list[Row]:
     """Return the one row of a whole job. Its `text`, `finish_reason` and `parsed` are those of its first choice."""
-    row = _job_columns(job, model, as_table)
+    row = _job_columns(job, model)
     choices = job.result["choices"]
     if choices and wants_json(job.record):
-        parsed = parse_choice(choices[0])
-        row["parsed"] = parsed if as_table else as_fragment(parsed)
+        row["parsed"] = parse_choice(choices[0])
     row["input"] = _input(job, as_table)
     return [row]
 
@@ -54,7 +41,7 @@ def choice_rows(model: str, as_table: bool, job: Job) -> Iterator[Row]:
 
     In JSONL, a row also has those columns of the input whose names are not taken. A table has no room for them.
     """
-    inherited = _job_columns(job, model, as_table)
+    inherited = _job_columns(job, model)
     for name in _JOB_ONLY_COLUMNS:
         del inherited[name]
     job_id = inherited["custom_id"]
@@ -68,8 +55,7 @@ def choice_rows(model: str, as_table: bool, job: Job) -> Iterator[Row]:
     for choice in job.result["choices"]:
         row: Row = {"custom_id": f"{job_id}-{choice['index']}", "job_id": job_id, **choice}
         if has_parsed:
-            parsed = parse_choice(choice)
-            row["parsed"] = parsed if as_table else as_fragment(parsed)
+            row["parsed"] = parse_choice(choice)
         for name, value in inherited.items():
             if name not in row:
                 row[name] = value
@@ -77,7 +63,7 @@ def choice_rows(model: str, as_table: bool, job: Job) -> Iterator[Row]:
         yield row
 
 
-def _job_columns(job: Job, model: str, as_table: bool) -> Row:
+def _job_columns(job: Job, model: str) -> Row:
     result = job.result
     if '"bytes":' in job.record.outcome_json:
         _remove_token_bytes(result)
@@ -106,7 +92,7 @@ def _job_columns(job: Job, model: str, as_table: bool) -> Row:
     if "reused_from" in result:
         row["reused_from"] = result["reused_from"]
     if "seen_prompt" in result:
-        row["seen_prompt"] = result["seen_prompt"] if as_table else as_fragment(result["seen_prompt"])
+        row["seen_prompt"] = result["seen_prompt"]
     return row
 
 

@@ -13,6 +13,7 @@ from producer.export.flat import FlatRows
 from producer.export.flat_schema import flat_columns
 from producer.export.parquet import TableLayout
 from producer.export.plan import ExportPlan
+from producer.export.read_ahead import read_ahead
 
 _TOKEN_IDS = pa.list_(pa.int32())
 _TOKEN_FIELDS = {"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float64()}
@@ -121,7 +122,7 @@ def _conversation_columns(scanner: RunScanner, names: list[str]) -> Columns:
 
 
 def _requests(scanner: RunScanner) -> Iterator[StoredRequest]:
-    for page in scanner.requests():
+    for page in read_ahead(scanner.requests()):
         yield from filter(None, from_json(page, cache_strings="keys"))
 
 

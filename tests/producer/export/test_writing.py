@@ -83,3 +83,10 @@ def test_a_job_that_failed_because_its_request_is_unreadable_can_be_exported(exp
     assert exported.rows == (1 if format == "sft" else 2)
     if format == "openai":
         assert rows_of(exported)[0]["response"]["status_code"] == 500
+
+
+def test_reused_from_is_this_runs_and_never_the_inputs(export_jobs):
+    jobs = [job(input_json='{"reused_from": "older"}'), job()]
+    jobs[1] = jobs[1]._replace(outcome_json=json.dumps(json.loads(jobs[1].outcome_json) | {"reused_from": "first"}))
+    for arguments in ({}, {"per_choice": True}, {"name": "out.parquet"}):
+        assert [row.get("reused_from") for row in rows_of(export_jobs(jobs, **arguments))] == [None, "first"]
