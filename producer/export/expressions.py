@@ -53,7 +53,7 @@ def _from_json(value: Any) -> object:
 _JINJA = _Environment(undefined=StrictUndefined)
 _JINJA.globals.clear()  # So a column may be called `range` or `dict`.
 _JINJA.filters |= {"fromjson": _from_json, "last_number": _last_number}
-_JINJA.tests["_kept_in_"] = lambda value, values: list.append(values, value)  # type: ignore[assignment]
+_JINJA.tests["_kept_in_"] = lambda value, values: list.append(values, value)
 _LIMITED_JINJA = LimitedJinja(_JINJA)
 
 
