@@ -6,9 +6,19 @@ from typing import NamedTuple
 from fleet.store.database import Database
 from fleet.store.runs import StoredRun, run_deleted_error
 
-_ROUND = "SELECT round FROM runs WHERE id = %(run)s AND name = %(name)s AND state <> 'deleted'"
+_VERSION = """
+    SELECT id || ' ' || extract(epoch FROM created_at)::bigint AS key, round FROM runs
+    WHERE id = %(run)s AND name = %(name)s AND state <> 'deleted'
+"""
 _FIRST_RETRIED_JOB = "SELECT min(number) FROM jobs WHERE run_id = %(run)s AND round > %(round)s"
 _SETUPS_WITH_RESULTS = "SELECT DISTINCT setup FROM stints WHERE run_id = %(run)s AND has_results"
+
+
+class RunVersion(NamedTuple):
+    key: str
+    """This tells the run from any other with the same name, in this database or another."""
+    round: int
+    """This rises with each retry."""
 
 
 class WorkerSetup(NamedTuple):
@@ -18,9 +28,8 @@ class WorkerSetup(NamedTuple):
     dtype: str
 
 
-def read_round(db: Database, run: StoredRun) -> int:
-    """The run's round, which rises with each retry."""
-    found: list[int] = db.column(_ROUND, run=run.id, name=run.name)
+def read_version(db: Database, run: StoredRun) -> RunVersion:
+    found = db.rows_as(RunVersion, _VERSION, run=run.id, name=run.name)
     if not found:
         raise run_deleted_error(run)
     return found[0]

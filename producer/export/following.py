@@ -13,9 +13,8 @@ from itertools import takewhile
 
 from fleet.protocol.results import JobRecord, dump_status
 from fleet.store.database import Database
-from fleet.store.provenance import first_retried_job, read_round
+from fleet.store.provenance import first_retried_job, read_version
 from fleet.store.records import ended_in, read_pages
-from fleet.store.reports import read_details
 from fleet.store.runs import Progress, StoredRun
 from producer.export.card import Contents, make_card
 from producer.export.followed_shards import FollowedShards
@@ -58,8 +57,8 @@ class Follower:
         self._db = db
         self._run = run
         self._plan = plan
-        run_key = f"{run.id} {read_details(db, run).created_at}"
-        fresh = Manifest(run=run.name, run_key=run_key, flags=plan.as_flags(), round=read_round(db, run))
+        version = read_version(db, run)
+        fresh = Manifest(run=run.name, run_key=version.key, flags=plan.as_flags(), round=version.round)
         self._shards = FollowedShards(plan, fresh, self._make_card)
         self._manifest = self._shards.manifest
         self._next_poll_at = 0.0
@@ -155,7 +154,7 @@ class Follower:
 
     def _go_back_to_retried_jobs(self) -> bool:
         """Return whether a retry has replaced any result since the export last went back."""
-        latest_round = read_round(self._db, self._run)
+        latest_round = read_version(self._db, self._run).round
         if latest_round == self._manifest.round:
             return False
         job = first_retried_job(self._db, self._run, self._manifest.round)

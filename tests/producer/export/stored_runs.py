@@ -8,7 +8,7 @@ from engine.results import Choice, Result, Usage
 from fleet.protocol.jobs import dump_request
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
-from fleet.store.provenance import read_round
+from fleet.store.provenance import read_version
 from fleet.store.results import JobResult, insert_results
 from fleet.store.retry_candidates import RetryFilter
 from fleet.store.retrying import open_round
@@ -30,7 +30,7 @@ class HandRun:
 
     def end(self, *numbers, reasons=("stop",), text="first"):
         """Give each job a choice for each finish reason."""
-        round_number = read_round(self.db, self.stored)
+        round_number = read_version(self.db, self.stored).round
         results = []
         for number in numbers:
             choices = tuple(Choice(i, f"{text} {number}.{i}", reason) for i, reason in enumerate(reasons))
