@@ -120,6 +120,8 @@ def _extension_column(kind: Any) -> Column:
 
 
 def _struct_column(fields: Columns) -> Column:
+    if not fields:
+        return JSON  # Parquet has no struct without fields.
     encoders = {name: field.encode for name, field in fields.items() if field.encode}
     kind = pa.struct({name: field.type for name, field in fields.items()})
     storage_type = pa.struct({name: field.storage_type for name, field in fields.items()})
