@@ -118,7 +118,7 @@ def with_tiny_pages(statement):
 
 def test_equal_rows_stay_separate_samples_through_a_chain_of_runs_with_one_seed(bench):
     run = bench.finished("xxaa", "0", seed=7)
-    for number, rows in enumerate(["aaab", "baaaa", "aaaaab"], 1):
+    for number, rows in enumerate(["aaab", "baaaa", "aaaaab", "baaaaab", "aabbbaaa", "bbbaaaaaa", "aaaaaaabbb"], 1):
         earlier_texts = texts(run)
         run = bench.finished(rows, str(number), seed=7, reuse=run.name)
         assert len({result.seed for result in run.read()}) == len(rows)
