@@ -10,6 +10,8 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
     HfApi,
+    RepoFile,
+    RepoFolder,
     get_session,
     hf_hub_url,
     hf_raise_for_status,
@@ -20,7 +22,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from fleet.errors import InputError
 from producer.export.card import readme_with_card
 from producer.export.destination import MakeCard
-from producer.export.remote_errors import remote_errors
+from producer.export.remote_errors import folder_error, remote_errors
 from producer.export.urls import HubFile
 
 log = logging.getLogger(__name__)
@@ -57,15 +59,12 @@ class HubFolder:
             except RepositoryNotFoundError:
                 self._api.create_repo(self._repo_id, repo_type=_DATASET, private=True)
                 log.info("Created the private dataset %s on the Hugging Face Hub.", self._repo_id)
-        self.names()  # This fails if there is no such branch.
+        for entry in self._entries():  # This fails if there is no such branch.
+            if entry.path == self._path and isinstance(entry, RepoFolder):
+                raise folder_error(self._url)
 
     def names(self) -> set[str]:
-        with remote_errors(self._url, _ADVICE):
-            entries = self._api.list_repo_tree(self._repo_id, self._folder, revision=self._branch, repo_type=_DATASET)
-            try:
-                return {posixpath.basename(entry.path) for entry in entries}
-            except RemoteEntryNotFoundError:  # A folder exists only while it has files.
-                return set()
+        return {posixpath.basename(entry.path) for entry in self._entries()}
 
     def read(self, name: str) -> bytes:
         with remote_errors(self._url, _ADVICE):
@@ -85,6 +84,14 @@ class HubFolder:
                 self._repo_id, operations, commit_message=message, repo_type=_DATASET, revision=self._branch
             )
         self._check_arrived(files)
+
+    def _entries(self) -> list[RepoFile | RepoFolder]:
+        with remote_errors(self._url, _ADVICE):
+            entries = self._api.list_repo_tree(self._repo_id, self._folder, revision=self._branch, repo_type=_DATASET)
+            try:
+                return list(entries)
+            except RemoteEntryNotFoundError:  # A folder exists only while it has files.
+                return []
 
     def _check_arrived(self, names: Collection[str]) -> None:
         """The Hub's client leaves out the files that the dataset's .gitignore names, and raises no error."""

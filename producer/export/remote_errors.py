@@ -43,6 +43,11 @@ def remote_errors(url: str, advice: str) -> Iterator[None]:
         raise InputError(f"{failure} {advice}", code="output_not_writable") from None
 
 
+def folder_error(url: str) -> InputError:
+    message = f"The output {url} is a folder. Name a file, such as {url}/train.parquet."
+    return InputError(message, code="output_not_writable")
+
+
 def _describe(error: Exception) -> str:
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     text = _SECRET_PARTS.sub("***", text)

@@ -7,7 +7,7 @@ from pathlib import Path
 import fsspec
 
 from producer.export.destination import MakeCard
-from producer.export.remote_errors import remote_errors
+from producer.export.remote_errors import folder_error, remote_errors
 
 _PROBE = ".tokenmill-write-test"
 _PARALLEL_PARTS = 2  # s3fs holds each part of 50 MB in memory while it is sent.
@@ -37,6 +37,8 @@ class S3Folder:
         """Write an empty object and remove it. Only a write shows what the bucket's policies allow."""
         probe = self.locate(_PROBE)
         with remote_errors(self._url, _ADVICE):
+            if self._s3.isdir(self._url):
+                raise folder_error(self._url)
             self._s3.pipe_file(probe, b"")
             with suppress(PermissionError):  # Some credentials may add objects, but remove none.
                 self._s3.rm_file(probe)

@@ -60,10 +60,15 @@ class Handler(BaseHTTPRequestHandler):
     do_POST = do_PUT = do_GET  # noqa: N815
 
     def tree(self, folder, _):
-        paths = [path for path in self.server.files if path.rpartition("/")[0] == folder]
-        if folder and not paths:
+        prefix = f"{folder}/" if folder else ""
+        kinds = {}
+        for path in self.server.files:
+            if path.startswith(prefix):
+                name, is_folder, _ = path.removeprefix(prefix).partition("/")
+                kinds[prefix + name] = "directory" if is_folder else "file"
+        if folder and not kinds:
             return self.not_found("EntryNotFound")
-        return self.answer(200, [{"type": "file", "path": path, "size": 0, "oid": "0"} for path in paths])
+        return self.answer(200, [{"type": kind, "path": path, "size": 0, "oid": "0"} for path, kind in kinds.items()])
 
     def resolve(self, name, _):
         if name not in self.server.files:

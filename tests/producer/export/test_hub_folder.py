@@ -117,6 +117,19 @@ def test_a_failed_commit_changes_nothing(fleet, hub):
     assert hub.files == {}
 
 
+def test_a_hub_that_is_down_is_unavailable(hub):
+    hub.close()
+    with pytest.raises(UnavailableError, match="cannot be reached"):
+        check_destination(plan(f"{URL}/out.jsonl"), None)
+
+
+def test_a_folder_is_refused(hub):
+    hub.files = {"data/train.parquet": b""}
+    check_destination(plan(f"{URL}/data/train.parquet"), None)
+    with pytest.raises(InputError, match="is a folder"):
+        check_destination(plan(f"{URL}/data"), None)
+
+
 def test_a_file_that_the_dataset_ignores_is_reported(fleet, hub):
     hub.ignored = {"out.jsonl"}
     with pytest.raises(InputError, match=r"did not take .*out\.jsonl"):

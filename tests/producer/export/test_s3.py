@@ -115,8 +115,11 @@ def test_a_server_that_is_down_is_unavailable_and_its_password_is_not_shown(s3, 
     assert "dummy" not in str(raised.value)
 
 
-def test_the_check_leaves_nothing_and_refuses_the_input(s3):
+def test_the_check_leaves_nothing_and_refuses_a_folder_and_the_input(s3):
     check_destination(plan("s3://bucket/out.jsonl"), "s3://bucket/in/*.jsonl")
     assert s3.find("bucket") == []
+    s3.touch("bucket/data/train.parquet")
+    with pytest.raises(InputError, match="is a folder"):
+        check_destination(plan("s3://bucket/data"), None)
     with pytest.raises(InputError, match="its own input"):
         check_destination(plan("s3://bucket/in/out.jsonl"), "s3://bucket/in/*.jsonl")
