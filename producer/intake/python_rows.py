@@ -43,7 +43,7 @@ def describe_rows(rows: object) -> str:
         return f"the run {rows.name}"
     if _is_instance(rows, "datasets", "Dataset"):
         return "a Dataset"
-    if hasattr(rows, "__arrow_c_stream__") or _is_instance(rows, "pandas", "DataFrame"):
+    if _is_arrow_table(rows) or _is_instance(rows, "pandas", "DataFrame"):
         return f"a {type(rows).__name__}"
     return "rows from Python"
 
@@ -55,7 +55,7 @@ def open_python_rows(rows: Any) -> InputFile:
         return _open_dataset(rows)
     if _is_instance(rows, "pandas", "DataFrame"):
         return _open_data_frame(rows)
-    if hasattr(rows, "__arrow_c_stream__"):
+    if _is_arrow_table(rows):
         return _open_arrow_table(rows)
     if _is_instance(rows, "datasets", "DatasetDict"):
         message = f"A DatasetDict has several splits. Pass one of them: {', '.join(map(str, rows))}."
@@ -69,6 +69,11 @@ def open_python_rows(rows: Any) -> InputFile:
 def _is_instance(value: object, module: str, class_name: str) -> bool:
     """This imports nothing. A program that has such a value has imported its module."""
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+
+
+def _is_arrow_table(value: object) -> bool:
+    """A single column, such as a pandas Series of dicts, can also be handed to Arrow, but it has no schema."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "schema")
 
 
 def _open_dataset(dataset: Any) -> InputFile:

@@ -30,6 +30,10 @@ def test_a_table_is_the_same_work_as_its_dicts_and_keeps_its_types(rows):
     assert types_of(rows) == [pa.int8(), pa.date32()]
 
 
+def test_a_series_of_dicts_is_read_as_those_dicts():
+    assert check(pd.Series([{"prompt": "a"}, {"prompt": [1]}])).prompts == ["a", (1,)]
+
+
 def test_parquet_files_keep_their_types_only_if_all_agree(tmp_path):
     for name in ("a", "b"):
         parquet.write_table(TABLE, tmp_path / f"{name}.parquet")
