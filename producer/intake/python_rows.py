@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _NAME = "the rows"
 _BATCH_ROWS = 1024
+_EXACT_TIME_TYPES = ("datetime64[ns", "timedelta64[ns", "timestamp[ns", "duration[ns")
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
 
@@ -104,9 +105,26 @@ def _open_data_frame(frame: Any) -> InputFile:
     for name, column in frame.items():
         with suppress(pa.ArrowException, TypeError, OverflowError):
             fields.append(pa.field(str(name), pa.Schema.from_pandas(column.to_frame("values")).field(0).type))
-    batches = (frame.iloc[start : start + _BATCH_ROWS] for start in range(0, len(frame), _BATCH_ROWS))
-    rows = (row for batch in batches for row in batch.to_dict("records"))
-    return InputFile(_NAME, "row", read_objects(rows, _NAME), pa.schema(fields))
+    return InputFile(_NAME, "row", read_objects(_rows_of_frame(frame), _NAME), pa.schema(fields))
+
+
+def _rows_of_frame(frame: Any) -> Iterator[dict[Any, Any]]:
+    """Times in nanoseconds go through Arrow, since their last digits would be lost as Python's own types."""
+    import pyarrow as pa
+
+    from producer.intake.nanoseconds import read_with_nanoseconds
+
+    exact_columns = [name for name, kind in frame.dtypes.items() if str(kind).startswith(_EXACT_TIME_TYPES)]
+    for start in range(0, len(frame), _BATCH_ROWS):
+        batch = frame.iloc[start : start + _BATCH_ROWS]
+        rows = batch.to_dict("records")
+        for name in exact_columns:
+            times = read_with_nanoseconds(
+                pa.RecordBatch.from_pandas(batch[name].to_frame("time"), preserve_index=False)
+            )
+            for row, exact in zip(rows, times, strict=True):
+                row[name] = exact["time"]
+        yield from rows
 
 
 def _open_arrow_table(table: ArrowTable) -> InputFile:

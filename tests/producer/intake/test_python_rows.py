@@ -43,10 +43,10 @@ def test_parquet_files_keep_their_types_only_if_all_agree(tmp_path):
 
 
 def test_a_data_frame_keeps_a_named_index_and_its_missing_values():
-    columns = {"id": ["x", "y"], "prompt": ["a", [1]], "n": pd.array([2, None]), "at": [pd.NaT, pd.Timestamp(0)]}
+    columns = {"id": ["x", "y"], "prompt": ["a", [1]], "n": pd.array([2, None]), "at": [pd.NaT, pd.Timestamp(1)]}
     assert check(pd.DataFrame(columns).set_index("id")).inputs == [
         {"id": "x", "prompt": "a", "n": 2, "at": None},
-        {"id": "y", "prompt": [1], "n": None, "at": "1970-01-01T00:00:00"},
+        {"id": "y", "prompt": [1], "n": None, "at": "1970-01-01T00:00:00.000000001"},
     ]
 
 
