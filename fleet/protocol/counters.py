@@ -6,7 +6,7 @@ A counter is named by a kind and a label. Both are stored, so neither may change
 from typing import Final
 
 from engine.results import Choice, Result
-from fleet.protocol.results import choice_token_counts
+from fleet.protocol.results import StoredResult, build_result, choice_token_counts
 
 CounterName = tuple[str, str]
 
@@ -59,6 +59,28 @@ def review_counters(result: Result) -> list[CounterName]:
         elif is_empty_answer(choice.text, choice.finish_reason):
             counters.append((EMPTY_ANSWER, str(_min_tokens_against(choice, tokens, result))))
     return counters
+
+
+def counters_of_stored(stored: StoredResult) -> list[CounterName]:
+    """Return both kinds of counters for a parsed result. Most need no `Result`, which is slow to build."""
+    if _is_remarkable(stored):
+        result = build_result(stored)
+        return outcome_counters(result) + review_counters(result)
+    counters: list[CounterName] = [(FINISH_REASON, "stop")] * len(stored["choices"])
+    counters.append((REVIEWED, ""))
+    if "reused_from" in stored:
+        counters.append((REUSED, ""))
+    return counters
+
+
+def _is_remarkable(stored: StoredResult) -> bool:
+    if stored["error"] or "warnings" in stored or "truncated_tokens" in stored:
+        return True
+    for choice in stored["choices"]:
+        finish_reason = choice["finish_reason"]
+        if finish_reason != "stop" or is_empty_answer(choice["text"], finish_reason):
+            return True
+    return False
 
 
 def _min_tokens_against(empty_answer: Choice, tokens: int, result: Result) -> int:

@@ -32,7 +32,7 @@ _CREATE_TABLES = (
 _PAGE_OF_EARLIER_JOBS = text(f"""
     SELECT number, seed, round, input, request, bytes FROM (
         SELECT number, seed, round, input, request, sum(size) OVER (ORDER BY number) - size AS bytes_before
-        FROM jobs, coalesce(octet_length(input) + octet_length(request), 0) AS size
+        FROM jobs, LATERAL (SELECT coalesce(octet_length(input) + octet_length(request), 0) AS size) AS sizes
         WHERE run_id = :run AND number >= :first AND number < :first + {_PAGE_JOBS}
     ) AS job LEFT JOIN LATERAL (
         SELECT octet_length(outcome) AS bytes FROM results
@@ -60,7 +60,7 @@ _MATCH = text(f"""
         other_offered AS (
             SELECT * FROM offered WHERE NOT EXISTS (SELECT FROM same_rows WHERE earlier_number = offered.number)),
         same_keys AS ({_PAIRS.format(wanted="other_wanted", offered="other_offered", columns="key")}),
-        pairs AS (SELECT * FROM same_rows UNION ALL SELECT * FROM same_keys),
+        pairs AS NOT MATERIALIZED (SELECT * FROM same_rows UNION ALL SELECT * FROM same_keys),
         new_jobs AS (
             SELECT number, key, seed FROM other_wanted
             WHERE seed IS NOT NULL AND NOT EXISTS (SELECT FROM same_keys WHERE number = other_wanted.number)),

@@ -12,9 +12,9 @@ from collections.abc import Container, Iterable, Iterator
 
 from sqlalchemy import Connection, text
 
-from fleet.protocol.counters import CounterName, outcome_counters, review_counters
+from fleet.protocol.counters import CounterName, counters_of_stored
 from fleet.protocol.json_text import to_json
-from fleet.protocol.results import StoredResult, build_result, parse_result
+from fleet.protocol.results import StoredResult, parse_result
 from fleet.protocol.reuse_key import deciding_options
 from fleet.protocol.reused_jobs import (
     exchange_row_warnings,
@@ -141,6 +141,7 @@ class Reuse:
     def _fill_batch(self, run: StoredRun, batch: EncodedJobs) -> EncodedJobs:
         jobs = {job[0]: job for job in decode_jobs(batch.jobs)}
         finished: set[int] = set()
+        counters: list[CounterName] = []
         partial_jobs = 0
         for matches in read_matches(self._connection, self._earlier, min(jobs), max(jobs)):
             with copying(self._connection, _COPY_RESULTS) as copy:
@@ -151,12 +152,13 @@ class Reuse:
                         continue
                     if len(result["choices"]) == match.n:
                         finished.add(match.number)
-                        self._count(result)
+                        counters += counters_of_stored(result)
                         round_number = self.round
                     else:
                         partial_jobs += 1
                         round_number = self.round - 1
                     copy.write_row((run.id, match.number, round_number, to_json(result), *_NOTHING_USED))
+        self._counters.update(counters)
         self._whole_jobs += len(finished)
         self._partial_jobs += partial_jobs
         # In a job's first attempt, a stream's reader would take the worker's choices for all that the job has.
@@ -180,11 +182,6 @@ class Reuse:
         if len(result["choices"]) < match.n:
             request_json = request_for_missing_choices(str(request_json), result)
         return number, line, custom_id_json, match.seed, input_json, request_json
-
-    def _count(self, stored: StoredResult) -> None:
-        result = build_result(stored)
-        for name in outcome_counters(result) + review_counters(result):
-            self._counters[name] += 1
 
 
 def _chunks_without(chunks: list[list[int]], finished: Container[int]) -> list[list[int]]:

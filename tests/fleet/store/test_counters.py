@@ -4,7 +4,9 @@ import pytest
 
 from engine.options import Options
 from engine.results import Choice, Result, Usage
+from fleet.protocol.counters import counters_of_stored, outcome_counters, review_counters
 from fleet.protocol.jobs import Request, dump_options, dump_request
+from fleet.protocol.results import dump_result, parse_result
 from fleet.store import recount
 from fleet.store.intake import EncodedJobs, NewRun, store_run
 from fleet.store.job_rows import encode_jobs
@@ -69,6 +71,21 @@ def test_the_counts_follow_a_retry_whichever_version_stored_the_results(fleet, i
     monkeypatch.delattr(recount, "recount")  # The results are read at most once.
     store(db, run, {2: Result((FINE,), Usage(1, 2, 3))}, round=1)
     assert counts(db, run) == (1, 1, 1, {"from_the_future": 1})
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        *RESULTS.values(),
+        Result((FINE, FINE)),
+        Result((FINE,), reused_from="earlier"),
+        Result((FINE,), warnings=("tools_ignored",)),
+        Result((FINE,), truncated_tokens=1),
+        Result((Choice(0, " ", "stop"),)),
+    ],
+)
+def test_a_result_has_the_same_counters_in_its_stored_form(result):
+    assert counters_of_stored(parse_result(dump_result(result))) == outcome_counters(result) + review_counters(result)
 
 
 def test_a_retry_of_cut_prompts_redoes_whole_jobs_without_truncation(fleet):
