@@ -75,6 +75,7 @@ def main(
                 box.run("producer", "enqueue", file, "-m", "null", "--name", name, *enqueue_flags)
                 store_answers(box, name, [texts])
                 box.sql("ANALYZE")  # Otherwise Postgres would do this during the first export.
+                box.status(name)  # This counts the finish reasons, which a worker would have done.
             for flags in exports:
                 cost = measure_command(box, "producer", "export", name, *shlex.split(flags))
                 print(f"{name} {flags}: {rows / cost.seconds:,.0f} rows/s, {cost}", flush=True)

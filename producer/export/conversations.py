@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from engine.prompts import Chat, Prompt, Turns
-from fleet.protocol.jobs import load_prompt, parse_request
+from fleet.protocol.jobs import StoredRequest, is_conversation, parse_request
 from fleet.protocol.results import StoredChoice, StoredResult
 from producer.export.gaps import Gaps
 from producer.export.job import Job
@@ -73,11 +72,10 @@ def _conversation(job: Job, gaps: Gaps) -> _Conversation | None:
         return None
     request = parse_request(job.record.request_json)
     options = request["options"]
-    prompt = load_prompt(request)
-    messages = _messages_before_answer(prompt, job.result)
+    messages = _messages_before_answer(request, job.result)
     if messages is None:
         return None
-    if _was_cut_in_unknown_way(prompt, job.result):
+    if _was_cut_in_unknown_way(request, job.result):
         gaps["unknown_cut"] += 1
         return None
     answer_start: Message = {"role": "assistant", "content": ""}
@@ -89,25 +87,26 @@ def _conversation(job: Job, gaps: Gaps) -> _Conversation | None:
     return _Conversation(messages, answer_start, options.get("tools"))
 
 
-def _messages_before_answer(prompt: Prompt, result: StoredResult) -> list[Message] | None:
+def _messages_before_answer(request: StoredRequest, result: StoredResult) -> list[Message] | None:
     """Return the conversation that the choices answer, or None if the prompt is not text, such as token ids."""
     seen_prompt = result.get("seen_prompt")
     if isinstance(seen_prompt, list):
         return list(seen_prompt)
     if "messages" in result:
         return result["messages"][:-1]
-    if isinstance(prompt, Chat):
-        return list(prompt.messages)
+    if "messages" in request:
+        return request["messages"]
+    prompt = request.get("prompt")
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt if seen_prompt is None else seen_prompt}]
     return None
 
 
-def _was_cut_in_unknown_way(prompt: Prompt, result: StoredResult) -> bool:
+def _was_cut_in_unknown_way(request: StoredRequest, result: StoredResult) -> bool:
     """Earlier versions did not store a cut prompt. And a conversation that was cut across its markers is only text."""
     if not result.get("truncated_tokens"):
         return False
-    expected_type = list if isinstance(prompt, Chat | Turns) else str
+    expected_type = list if is_conversation(request) else str
     return not isinstance(result.get("seen_prompt"), expected_type)
 
 

@@ -18,7 +18,8 @@ _TIME_LIMIT = TimeLimit(seconds=1)
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 # Starting a template takes several times as long as a usual expression, so one template evaluates many choices.
-_LOOP = "{%% for (%s,) in _choices_ %%}{%% if (%s) is _kept_in_(_values_) %%}{%% endif %%}{%% endfor %%}"
+# Its test appends each value to a list, since a template can itself return only text.
+_LOOP = "{%% for (%s,) in _choices_ %%}{%% if _values_ is _given_((%s)) %%}{%% endif %%}{%% endfor %%}"
 
 
 class Failure(NamedTuple):
@@ -53,7 +54,7 @@ def _from_json(value: Any) -> object:
 _JINJA = _Environment(undefined=StrictUndefined)
 _JINJA.globals.clear()  # So a column may be called `range` or `dict`.
 _JINJA.filters |= {"fromjson": _from_json, "last_number": _last_number}
-_JINJA.tests["_kept_in_"] = lambda value, values: list.append(values, value)
+_JINJA.tests["_given_"] = list.append
 _LIMITED_JINJA = LimitedJinja(_JINJA)
 
 

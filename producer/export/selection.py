@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _Choices = list[tuple[Job, StoredChoice]]
 _OWN_NAMES = ("text", "finish_reason", "parsed", "input")
 _MOST_COLUMNS_LISTED = 20
+_NUMBER_TYPES = (int, float)
 
 
 class _Evaluator:
@@ -154,7 +155,7 @@ def _variable(name: str, choices: _Choices, verdicts: list[Verdict] | None) -> l
 
 
 def _as_score(value: Any) -> float:
-    if isinstance(value, int | float) and math.isfinite(value):
+    if isinstance(value, _NUMBER_TYPES) and math.isfinite(value):
         return float(value)
     # Printing an undefined value raises the error that names it.
     raise ValueError(f"it gives {value!s:.40} of the type {type(value).__name__!r}, and a score must be a number")
