@@ -33,7 +33,7 @@ def start_worker(db, revision=None):
 
 
 def test_a_late_worker_loads_the_runs_commit_and_afterwards_its_own(fleet, monkeypatch):
-    monkeypatch.setattr(Supervisor, "_run_test_job", lambda *_: None)
+    monkeypatch.setattr(Supervisor, "_run_test_jobs", lambda *_: [])
     unfinished = new_run(fleet.db, "old", version=ModelVersion(OLD))
     follower, supervisor, loaded = start_worker(fleet.db)
     assert follower.weights == (OLD, MAIN)
