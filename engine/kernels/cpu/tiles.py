@@ -189,9 +189,19 @@ def rank1_update(typing_context: Any, tile_type: Any, inputs_type: Any, offset: 
                     sums = _DOT_PRODUCTS[row_type](builder, sums, factors, weights)
                 tile = builder.insert_value(tile, sums, index)
                 offset = builder.add(offset, stride)
+            emit_barrier(builder)
         return tile
 
     return tile_type(tile_type, inputs_type, types.intp, types.intp, row_type), codegen
+
+
+def emit_barrier(builder: Any) -> None:
+    """Keep LLVM from unrolling the loop and from moving the next step's loads above this point.
+
+    With AVX2 a tile leaves no register free, so either would spill the sums to memory, which halves the speed.
+    """
+    if not HAS_AVX512:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 def _emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
