@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange, types
 from numba.extending import overload
 
-from engine.kernels.cpu import amx
+from engine.kernels.cpu import amx, avx2_w8a8
 from engine.kernels.cpu.arrays import CACHE_LINE_BYTES, aligned_matrix
 from engine.kernels.cpu.bfloat16 import narrow_into
 from engine.kernels.cpu.dot_products import VNNI_ZERO_POINT
@@ -27,6 +27,8 @@ def prepare_rows(panels: Array, x: Array, threads: int) -> Any:
 def _choose_by_format(panels: Any, x: Any, threads: Any) -> Any:
     if panels.dtype == types.int8:
         return lambda panels, x, threads: quantize_to_int16(x)
+    if panels.dtype == types.uint8:
+        return lambda panels, x, threads: (avx2_w8a8.quantize_to_blocks(x, threads), np.empty((0, 2), np.float32))
     if panels.dtype == types.uint32:
         zero_point = 0 if panels.ndim == AMX_NDIM else VNNI_ZERO_POINT
         return lambda panels, x, threads: _to_int8_quads(x, zero_point, threads)

@@ -10,13 +10,12 @@ from llvmlite import ir
 
 from engine.kernels.cpu.numba_internals import emit_llvm_call
 from engine.kernels.cpu.processor import HAS_AVX2, HAS_AVX512, HAS_VNNI
-from engine.kernels.cpu.simd import INT8, INT16, INT32, emit_shuffle
+from engine.kernels.cpu.simd import INT16, INT32, emit_shuffle
 
 VNNI_ZERO_POINT = 128 if HAS_VNNI else 0
 """What `emit_int8_quads` needs added to each weight, because VNNI multiplies unsigned bytes by signed ones."""
 
-_AVX2_LANES = 8
-_REGISTER_LANES = 16 if HAS_AVX512 else _AVX2_LANES
+_REGISTER_LANES = 16 if HAS_AVX512 else 8
 
 
 def emit_int16_pairs(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
@@ -26,10 +25,10 @@ def emit_int16_pairs(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
     instruction = "x86.avx512.pmaddw.d.512" if HAS_AVX512 else "x86.avx2.pmadd.wd"
 
     def emit(sums: Any, inputs: Any, weights: Any) -> Any:
-        operands = [_emit_as(builder, inputs, INT16), _emit_as(builder, weights, INT16)]
+        operands = [emit_as(builder, inputs, INT16), emit_as(builder, weights, INT16)]
         return builder.add(sums, emit_llvm_call(builder, instruction, sums.type, operands))
 
-    return _emit_by_register(builder, emit, _REGISTER_LANES, sums, inputs, weights)
+    return emit_by_register(builder, emit, _REGISTER_LANES, sums, inputs, weights)
 
 
 def emit_int8_quads(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
@@ -39,21 +38,8 @@ def emit_int8_quads(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
         instruction = f"x86.avx512.vpdpbusd.{_REGISTER_LANES * INT32.width}"
         return emit_llvm_call(builder, instruction, sums.type, [sums, weights, inputs])
 
-    def emit_with_avx2(sums: Any, inputs: Any, weights: Any) -> Any:
-        # `pmaddubsw` takes one unsigned operand, so the inputs' signs move to the weights. No pair's sum saturates.
-        inputs = _emit_as(builder, inputs, INT8)
-        weights = _emit_as(builder, weights, INT8)
-        magnitudes = emit_llvm_call(builder, "x86.avx2.psign.b", inputs.type, [inputs, inputs])
-        signed_weights = emit_llvm_call(builder, "x86.avx2.psign.b", inputs.type, [weights, inputs])
-        int16s = ir.VectorType(INT16, 2 * _AVX2_LANES)
-        pair_sums = emit_llvm_call(builder, "x86.avx2.pmadd.ub.sw", int16s, [magnitudes, signed_weights])
-        ones = int16s([1] * int16s.count)
-        return builder.add(sums, emit_llvm_call(builder, "x86.avx2.pmadd.wd", sums.type, [pair_sums, ones]))
-
     if HAS_VNNI:
-        return _emit_by_register(builder, emit_with_vnni, _REGISTER_LANES, sums, inputs, weights)
-    if HAS_AVX2:
-        return _emit_by_register(builder, emit_with_avx2, _AVX2_LANES, sums, inputs, weights)
+        return emit_by_register(builder, emit_with_vnni, _REGISTER_LANES, sums, inputs, weights)
     return _emit_portable(builder, sums, inputs, weights, bits=8)
 
 
@@ -63,7 +49,7 @@ def emit_bfloat16_pairs(builder: Any, sums: Any, inputs: Any, weights: Any) -> A
     def emit(sums: Any, inputs: Any, weights: Any) -> Any:
         return emit_llvm_call(builder, "x86.avx512bf16.dpbf16ps.512", sums.type, [sums, inputs, weights])
 
-    return _emit_by_register(builder, emit, _REGISTER_LANES, sums, inputs, weights)
+    return emit_by_register(builder, emit, _REGISTER_LANES, sums, inputs, weights)
 
 
 def _emit_portable(builder: Any, sums: Any, inputs: Any, weights: Any, bits: int) -> Any:
@@ -82,7 +68,7 @@ def _emit_portable(builder: Any, sums: Any, inputs: Any, weights: Any, bits: int
     return sums
 
 
-def _emit_by_register(builder: Any, emit: Callable[..., Any], register_lanes: int, *vectors: Any) -> Any:
+def emit_by_register(builder: Any, emit: Callable[..., Any], register_lanes: int, *vectors: Any) -> Any:
     """Halve the vectors until they fit one register, apply `emit` to those parts, and join its results."""
     lanes = vectors[0].type.count
     if lanes == register_lanes:
@@ -90,12 +76,12 @@ def _emit_by_register(builder: Any, emit: Callable[..., Any], register_lanes: in
     results = []
     for half in (range(lanes // 2), range(lanes // 2, lanes)):
         parts = [emit_shuffle(builder, vector, vector, half) for vector in vectors]
-        results.append(_emit_by_register(builder, emit, register_lanes, *parts))
+        results.append(emit_by_register(builder, emit, register_lanes, *parts))
     first_half, second_half = results
     return emit_shuffle(builder, first_half, second_half, range(lanes))
 
 
-def _emit_as(builder: Any, int32s: Any, item_type: Any) -> Any:
+def emit_as(builder: Any, int32s: Any, item_type: Any) -> Any:
     """Emit the same bits as a vector of narrower integers."""
     count = int32s.type.count * INT32.width // item_type.width
     return builder.bitcast(int32s, ir.VectorType(item_type, count))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from engine.kernels.cpu import matmul, packing
 from engine.kernels.cpu.matmul import PackedWeights
-from engine.kernels.cpu.processor import HAS_FAST_BFLOAT16_DOT
+from engine.kernels.cpu.processor import HAS_AVX2, HAS_FAST_BFLOAT16_DOT, HAS_VNNI
 from engine.kernels.cpu.tiles import WIDE
 from engine.kernels.linear import LinearMethod, LinearParameters
 
@@ -27,6 +27,8 @@ def choose_format(dtype: torch.dtype, quantize: str | None, use_amx: bool) -> Pa
     if quantize == "int8":
         return packing.int8_panels
     if quantize == "w8a8":
+        if HAS_AVX2 and not HAS_VNNI and not use_amx:
+            return packing.avx2_w8a8_panels
         return partial(packing.w8a8_panels, for_amx=use_amx)
     if dtype == torch.bfloat16 and multiplies_bfloat16(use_amx):
         return partial(packing.bfloat16_panels, for_amx=use_amx)

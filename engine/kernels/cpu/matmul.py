@@ -11,9 +11,10 @@ A step with few rows is bound by memory bandwidth, so the next panel is prefetch
 import numpy as np
 from numba import prange
 
-from engine.kernels.cpu import amx, amx_matmul
+from engine.kernels.cpu import amx, amx_matmul, avx2_w8a8
 from engine.kernels.cpu.activations import prepare_rows
 from engine.kernels.cpu.arrays import aligned_matrix
+from engine.kernels.cpu.avx2_w8a8 import BLOCKS_NDIM
 from engine.kernels.cpu.epilogue import ADD, GATE, STORE, Epilogue, finish_row, prefetch_output
 from engine.kernels.cpu.jit import Array, cached, compiled, inlined, parallel
 from engine.kernels.cpu.packing import AMX_NDIM
@@ -112,6 +113,8 @@ def _multiply_on_thread(x: Array, panels: Array, epilogue: Epilogue, counters: A
             for panel in range(strip * panels_per_strip, (strip + 1) * panels_per_strip):
                 if panels.ndim == AMX_NDIM:
                     amx_matmul.multiply_block(x, panels, epilogue, first_row, end_row, panel, amx_sums)
+                elif panels.ndim == BLOCKS_NDIM:
+                    avx2_w8a8.multiply_block(x, panels, epilogue, first_row, end_row, panel)
                 else:
                     _macro_kernel(x, panels, epilogue, first_row, end_row, panel)
     if panels.ndim == AMX_NDIM:

@@ -7,10 +7,12 @@ A panel has the weights of WIDE outputs, input by input. Compiled code tells the
     int8       [panel, pair of inputs, output and input of the pair]: int8s, for int16 activations
     int32      [panel, pair of inputs, output]: pairs of bfloat16s
     uint32     [panel, four inputs, output]: four rotated int8s, for int8 activations
+    uint8      [panel, block, four inputs, output, input of the four]: the same for AVX2, which `avx2_w8a8.py` describes
 
-For AMX, the second dimension of the last two is cut into tiles, so those arrays have four dimensions.
+For AMX, the second dimension of int32 and uint32 panels is cut into tiles, so those arrays have four dimensions.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.cpu import amx
+from engine.kernels.cpu import amx, avx2_w8a8
 from engine.kernels.cpu.dot_products import VNNI_ZERO_POINT
 from engine.kernels.cpu.jit import Array
 from engine.kernels.cpu.quantize import INT8_MAX, ROTATED_INPUTS, SMALLEST_SCALE
@@ -52,7 +54,7 @@ def float_panels(weight: Tensor) -> Panels:
 
 
 def int8_panels(weight: Tensor) -> Panels:
-    int8s, scales = _round_to_int8(_pad_inputs(weight, multiple=2))
+    int8s, scales = _round_to_int8(_pad_inputs(weight, multiple=2), _scales_for_int8)
     return Panels(_in_groups(int8s, group_size=2).numpy(), scales)
 
 
@@ -62,6 +64,22 @@ def bfloat16_panels(weight: Tensor, for_amx: bool) -> Panels:
 
 
 def w8a8_panels(weight: Tensor, for_amx: bool) -> Panels:
+    int8s, scales = _rotate_and_round(weight, _scales_for_int8)
+    stored = int8s.view(torch.uint8)
+    if not for_amx:
+        stored += VNNI_ZERO_POINT  # This wraps round, which turns a negative number's bits into the right byte.
+    return Panels(_in_lanes(stored, for_amx).view(np.uint32), scales)
+
+
+def avx2_w8a8_panels(weight: Tensor) -> Panels:
+    int8s, scales = _rotate_and_round(weight, _scales_for_int16_sums)
+    stored = int8s.view(torch.uint8)
+    stored += avx2_w8a8.LARGEST_VALUE
+    quads = _in_groups(stored, group_size=4)
+    return Panels(quads.reshape(len(quads), -1, ROTATED_INPUTS // 4, WIDE, 4).numpy(), scales)
+
+
+def _rotate_and_round(weight: Tensor, find_scales: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """Rotate the weights as `quantize.py` rotates the activations, and then round them to 8 bits."""
     padded = _pad_inputs(weight, multiple=ROTATED_INPUTS)
     inverse_rotation = _hadamard_matrix(ROTATED_INPUTS) / ROTATED_INPUTS
@@ -70,20 +88,30 @@ def w8a8_panels(weight: Tensor, for_amx: bool) -> Panels:
     for start in range(0, len(padded), _OUTPUTS_ROTATED_AT_ONCE):
         part = slice(start, start + _OUTPUTS_ROTATED_AT_ONCE)
         rotated = padded[part].float().unflatten(1, (-1, ROTATED_INPUTS)) @ inverse_rotation
-        int8s[part], scales[part] = _round_to_int8(rotated.flatten(1))
-    stored = int8s.view(torch.uint8)
-    if not for_amx:
-        stored += VNNI_ZERO_POINT  # This wraps round, which turns a negative number's bits into the right byte.
-    return Panels(_in_lanes(stored, for_amx).view(np.uint32), scales)
+        int8s[part], scales[part] = _round_to_int8(rotated.flatten(1), find_scales)
+    return int8s, scales
 
 
 def _pad_inputs(weight: Tensor, multiple: int) -> Tensor:
     return functional.pad(weight, (0, -weight.shape[1] % multiple))
 
 
-def _round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _scales_for_int8(weight: Tensor) -> Tensor:
+    return weight.abs().amax(1).clamp(min=SMALLEST_SCALE) / INT8_MAX
+
+
+def _scales_for_int16_sums(weight: Tensor) -> Tensor:
+    """Keep the weights within the two limits that `avx2_w8a8.py` explains."""
+    by_sum = weight.unflatten(1, (-1, ROTATED_INPUTS // 4, 2, 2))  # [output, block, quad, sum, input of the pair]
+    largest_norms = by_sum.square().sum((2, 4)).amax((1, 2)).sqrt()
+    largest_values = weight.abs().amax(1)
+    scales = torch.maximum(largest_norms / avx2_w8a8.LARGEST_WEIGHT_NORM, largest_values / avx2_w8a8.LARGEST_VALUE)
+    return scales.clamp(min=avx2_w8a8.SMALLEST_SCALE)
+
+
+def _round_to_int8(weight: Tensor, find_scales: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """Return the int8s, and for each output the scale that restores them."""
-    scales = weight.abs().amax(1).clamp(min=SMALLEST_SCALE) / INT8_MAX
+    scales = find_scales(weight)
     return (weight / scales[:, None]).round().to(torch.int8), scales
 
 

@@ -97,7 +97,7 @@ def _rotate_lanes(typing_context: Any, vector_type: Any) -> Any:
 
 
 @intrinsic
-def _round(typing_context: Any, vector_type: Any) -> Any:
+def round_lanes(typing_context: Any, vector_type: Any) -> Any:
     """Round each lane to the nearest whole number."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -107,7 +107,7 @@ def _round(typing_context: Any, vector_type: Any) -> Any:
 
 
 @intrinsic
-def _to_int8s(typing_context: Any, vector_type: Any) -> Any:
+def to_int8s(typing_context: Any, vector_type: Any) -> Any:
     """Convert whole numbers from -127 to 127."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -118,7 +118,7 @@ def _to_int8s(typing_context: Any, vector_type: Any) -> Any:
 
 
 @inlined
-def _rotate_row(source: Array, target: Array) -> None:
+def rotate_row(source: Array, target: Array) -> None:
     for start in range(0, len(source), ROTATED_INPUTS):
         first = _rotate_lanes(load(source, start))
         second = _rotate_lanes(load(source, start + LANES))
@@ -139,14 +139,14 @@ def quantize_to_int8(x: Array, first_row: int, end_row: int, zero_point: int, ou
     inputs = x.shape[1]
     rotated = aligned_matrix(1, inputs, np.float32)[0]
     for row in range(first_row, end_row):
-        _rotate_row(x[row], rotated)
+        rotate_row(x[row], rotated)
         largest, _ = _max_and_sum_of_magnitudes(rotated)
         scale = np.float32(max(largest / INT8_MAX, SMALLEST_SCALE))
         factor = splat(1 / scale)
         totals = splat(0)
         for column in range(0, inputs, LANES):
-            rounded = _round(load(rotated, column) * factor)
-            store(out[row], column, _to_int8s(rounded))
+            rounded = round_lanes(load(rotated, column) * factor)
+            store(out[row], column, to_int8s(rounded))
             totals = totals + rounded
         scales[row, 0] = scale
         scales[row, 1] = -zero_point * reduce_sum(totals) * scale

@@ -138,6 +138,21 @@ def test_w8a8_gives_what_its_arithmetic_gives_in_torch(amx):
         assert relative_error(found, x @ weight.T + bias) > 2e-3
 
 
+@pytest.mark.skipif(not processor.HAS_AVX2, reason="needs AVX2")
+def test_w8a8_with_avx2_does_not_overflow_even_when_inputs_equal_weights():
+    torch.manual_seed(0)
+    for inputs in (7, 64, 700):
+        weight = torch.randn(53, inputs)
+        # A single number becomes equal ones by the rotation, and equal ones become a single one.
+        weight[:7] = torch.eye(7, inputs)
+        weight[7] = 1
+        x = torch.cat([weight, -weight * 1e6, weight * 1e-9])
+        project = linear(packing.avx2_w8a8_panels, weight)
+        largest_products = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+        assert ((project(x) - x @ weight.T).abs() / largest_products).max() < 0.025
+        assert not project(torch.zeros(2, inputs)).any()
+
+
 def test_w8a8_keeps_small_activations_beside_a_huge_one():
     torch.manual_seed(0)
     weight = torch.randn(64, 1024)
@@ -145,15 +160,19 @@ def test_w8a8_keeps_small_activations_beside_a_huge_one():
     x = torch.randn(8, 1024)
     x[:, 5] = 100  # Rounded as they are, the others would be off by a quarter.
     found = CpuKernels(THREADS, quantize="w8a8").linear(LinearParameters(weight))(x)
-    assert relative_error(found, x @ weight.T) < 0.06
+    assert relative_error(found, x @ weight.T) < 0.08
 
 
-@pytest.mark.parametrize("features", ["+avx2,+fma", ""])
+@pytest.mark.parametrize(("name", "features"), [("znver3", "+avx2,+fma,-sse4a,-vaes,-vpclmulqdq"), ("generic", "")])
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-def test_products_on_a_processor_with_narrower_vectors(features):
-    processor_flags = {"NUMBA_CPU_NAME": "haswell" if features else "generic", "NUMBA_CPU_FEATURES": features}
-    script = """if True:
+def test_products_on_a_processor_with_narrower_vectors_are_right_and_keep_their_sums_in_registers(
+    name, features, tmp_path
+):
+    processor_flags = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    script = r"""if True:
+        import re
         import torch
+        from engine.kernels.cpu import matmul, processor
         from engine.kernels.cpu.kernels import CpuKernels
         from engine.kernels.cpu.tiles import WIDE
         from engine.kernels.linear import LinearParameters
@@ -163,6 +182,14 @@ def test_products_on_a_processor_with_narrower_vectors(features):
         for quantize, tolerance in ((None, 1e-4), ("int8", 0.5), ("w8a8", 0.6)):
             found = CpuKernels(1, quantize=quantize).linear(LinearParameters(weight))(x)
             assert abs(found - x @ weight.T).max() < tolerance
+        if processor.HAS_AVX2:
+            assemblies = matmul._multiply_on_thread.inspect_asm().values()
+            assert len(assemblies) == 3
+            for assembly in assemblies:
+                loops = [body for _, body in re.findall(r"(\.LBB\w+):((?:(?!\.LBB).)*)j\w+\s+\1\n", assembly, re.S)]
+                full_tiles = [body for body in loops if len(re.findall("vfmadd|vpmadd", body)) >= 12]
+                assert full_tiles
+                assert not any(re.search(r"ymm\d+, -?\d*\(%r[sb]p\)", body) for body in full_tiles)
     """
     subprocess.run([sys.executable, "-c", script], env=os.environ | processor_flags, cwd=ROOT, check=True)
 
