@@ -10,7 +10,7 @@ from benchmarks import faults
 from benchmarks.sandbox import Sandbox
 from benchmarks.servers.pgbouncer import PgBouncer
 from benchmarks.servers.postgres import PostgresPair
-from benchmarks.servers.redis import RedisPair
+from benchmarks.servers.redis import RedisPair, run_command
 from fleet.connection import connect
 
 
@@ -44,7 +44,6 @@ def deploy(servers: Servers, folder: Path) -> Iterator[Deployment]:
     with ExitStack() as stack:
         deployment = _local(folder, stack) if servers == Servers.LOCAL else _replicated(servers, folder, stack)
         stack.enter_context(connect(deployment.box.settings, migrate=True))
-        deployment.faults["flush_redis"] = ServerFault(lambda: deployment.box.redis().flushall())
         yield deployment
 
 
@@ -61,6 +60,7 @@ def _local(folder: Path, stack: ExitStack) -> Deployment:
 
     server_faults = {
         "restart_postgres": ServerFault(lambda: faults.restart(box, postgres)),
+        "flush_redis": ServerFault(lambda: box.redis().flushall()),
         "restart_redis": ServerFault(lambda: faults.restart(box, redis)),
         "kill_everything": ServerFault(cut_power, kills_workers=True),
     }
@@ -85,6 +85,8 @@ def _replicated(servers: Servers, folder: Path, stack: ExitStack) -> Deployment:
 
     server_faults = {
         "fail_over_postgres": ServerFault(promote_postgres, postgres.rebuild_replica),
+        # A new connection through the address can time out, if it happens to get the port of a silenced one.
+        "flush_redis": ServerFault(lambda: run_command(redis.primary, "FLUSHALL")),
         "fail_over_redis": ServerFault(redis.fail_over),
         "lose_redis_machine": ServerFault(lose_redis_machine),
     }
