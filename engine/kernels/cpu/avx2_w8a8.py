@@ -70,7 +70,7 @@ _int16_sums = VectorType(_INTS, " of int16 sums")
 
 
 @inlined
-def _quantize_block(rotated: Array, start: int, out: Array, offset: int) -> tuple[float, int]:
+def _quantize_block(rotated: Array, start: int, out: Array, offset: int) -> tuple[np.float32, int]:
     """Write the int8s of one block at `offset`. Return its scale, and what its sums must start with."""
     first_pairs = load(_FIRST_PAIRS, 0)
     second_pairs = splat(1) - first_pairs
