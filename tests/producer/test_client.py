@@ -16,7 +16,7 @@ from pyarrow import parquet
 from benchmarks.faults import joined
 from benchmarks.sandbox import until
 from producer import Delta, InputError
-from producer.export import writing
+from producer.export import row_source
 from tests.harness import ROOT
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -123,8 +123,8 @@ def test_a_failed_export_leaves_the_folder_as_it_was(client, monkeypatch, name):
         yield from read_pages(*arguments, **keywords)
         raise OSError(28, "No space left on device")
 
-    run, read_pages = finished(client, MIXED), writing.read_pages
-    monkeypatch.setattr(writing, "read_pages", then_fail)
+    run, read_pages = finished(client, MIXED), row_source.read_pages
+    monkeypatch.setattr(row_source, "read_pages", then_fail)
     Path(name).write_text("earlier")
     before = set(Path().iterdir())
     for shard_rows in (None, 2):
