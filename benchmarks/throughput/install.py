@@ -20,11 +20,11 @@ from typing import Annotated, NamedTuple
 
 import rattler
 import typer
-from huggingface_hub import snapshot_download
 
 from benchmarks.throughput.environments import DEFAULT_FOLDER, NO_TELEMETRY, Environment
 from benchmarks.throughput.peers.base import converted_model, llama_cpp_build
 from benchmarks.workloads import DEFAULT_MODEL
+from engine.model_files import locate
 from fleet.settings import model_name
 
 _CPU_TORCH = "torch==2.13.0+cpu"
@@ -94,12 +94,12 @@ def _install_llama_cpp(environment: Environment) -> None:
 
 
 def _convert_for_llama_cpp(environment: Environment, model: str) -> None:
-    checkpoint = model
-    if not Path(model).is_dir():
-        checkpoint = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"])
+    files = locate(model, revision=None)
+    if files.hub:
+        files.hub.download_weights(named_by_config=None)
     converter = _llama_cpp_source(environment) / "convert_hf_to_gguf.py"
     target = converted_model(environment.folder, model, "q8_0")
-    _convert([environment.python, converter, checkpoint, "--outtype", "q8_0", "--outfile"], target)
+    _convert([environment.python, converter, files.folder, "--outtype", "q8_0", "--outfile"], target)
 
 
 def _llama_cpp_source(environment: Environment) -> Path:
