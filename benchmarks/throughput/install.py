@@ -72,6 +72,15 @@ def _install_vllm(environment: Environment) -> None:
     asyncio.run(_install_from_conda_forge(["gperftools", "libnuma"], environment.libraries))
 
 
+def _link_for_vllm(environment: Environment, model: str) -> None:
+    """vLLM reads the checkpoint as it is. It gets a folder, because it cannot download from every mirror."""
+    for mode in ("default", "float32"):
+        link = converted_model(environment.folder, model, mode)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(_checkpoint(model))
+
+
 def _install_llama_cpp(environment: Environment) -> None:
     """Compile llama.cpp for this processor, from the copy of its source that its Python bindings ship.
 
@@ -94,12 +103,9 @@ def _install_llama_cpp(environment: Environment) -> None:
 
 
 def _convert_for_llama_cpp(environment: Environment, model: str) -> None:
-    files = locate(model, revision=None)
-    if files.hub:
-        files.hub.download_weights(named_by_config=None)
     converter = _llama_cpp_source(environment) / "convert_hf_to_gguf.py"
     target = converted_model(environment.folder, model, "q8_0")
-    _convert([environment.python, converter, files.folder, "--outtype", "q8_0", "--outfile"], target)
+    _convert([environment.python, converter, _checkpoint(model), "--outtype", "q8_0", "--outfile"], target)
 
 
 def _llama_cpp_source(environment: Environment) -> Path:
@@ -117,7 +123,7 @@ class _Recipe(NamedTuple):
 
 _RECIPES = {
     "openvino": _Recipe(_install_openvino, _convert_for_openvino),
-    "vllm": _Recipe(_install_vllm),
+    "vllm": _Recipe(_install_vllm, _link_for_vllm),
     "llama.cpp": _Recipe(_install_llama_cpp, _convert_for_llama_cpp),
     "transformers": _Recipe(_install_transformers),
 }
@@ -156,6 +162,14 @@ def _install_cpu_torch(environment: Environment) -> None:
 async def _install_from_conda_forge(names: list[str], prefix: Path) -> None:
     packages = await rattler.solve(["conda-forge"], names, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(packages, prefix, show_progress=False)
+
+
+def _checkpoint(model: str) -> Path:
+    """Return the folder that has the model's weights, which are downloaded if need be."""
+    files = locate(model, revision=None)
+    if files.hub:
+        files.hub.download_weights(named_by_config=None)
+    return files.folder.absolute()
 
 
 def _convert(command: list[object], target: Path) -> None:

@@ -20,7 +20,8 @@ class Vllm:
         import vllm
 
         dtype = "auto" if settings.mode == "default" else settings.mode
-        self._engine = vllm.LLM(settings.model, dtype=dtype, max_model_len=_CONTEXT_TOKENS, enable_prefix_caching=True)
+        checkpoint = str(settings.find_converted_model())
+        self._engine = vllm.LLM(checkpoint, dtype=dtype, max_model_len=_CONTEXT_TOKENS, enable_prefix_caching=True)
         self.version: str = vllm.__version__
         self.precision = str(self._engine.llm_engine.model_config.dtype).removeprefix("torch.")
 
