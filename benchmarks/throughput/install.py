@@ -96,10 +96,19 @@ def _install_llama_cpp(environment: Environment) -> None:
             (archive_file,) = Path(downloads).iterdir()
             with tarfile.open(archive_file) as archive:
                 archive.extractall(environment.folder / "source", filter="data")
+        _keep_amx_configuration(source)
     build = llama_cpp_build(environment.folder)
     _run("cmake", "-S", source, "-B", build, *_LLAMA_CPP_OPTIONS)
     _run("cmake", "--build", build, "--target", "llama-server", "--parallel", len(os.sched_getaffinity(0)))
     _pip(environment, "install", "--no-compile", "transformers", "sentencepiece", "requests")
+
+
+def _keep_amx_configuration(source: Path) -> None:
+    """GCC 12 takes `_tile_loadconfig` to read 8 bytes, not 64. It drops the rest, and llama.cpp then dies of SIGILL."""
+    path = source / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    call = "_tile_loadconfig(&tc);"
+    barrier = 'asm volatile("" : : "r"(&tc) : "memory");'
+    path.write_text(path.read_text().replace(call, f"{barrier} {call}"))
 
 
 def _convert_for_llama_cpp(environment: Environment, model: str) -> None:
