@@ -50,6 +50,8 @@ class Engine:
     """Describes the loaded model. A reload replaces it."""
     load: SchedulerStats
     """The scheduler's statistics, as of its last report."""
+    trouble: str | None = None
+    """Why the jobs wait although the engine has not failed. Only a server over HTTP ever has such a cause."""
 
     def __init__(self, model: str, *, in_process: bool = False, **settings: Any) -> None:
         self.config = EngineConfig(str(model), **settings)

@@ -112,6 +112,8 @@ class ModelInfo:
     """A digest of `hf_overrides`, which is empty if there are none."""
     faster_dtype: str | None = None
     """A dtype that would be much faster on this device. It is None if there is none, or if a dtype was chosen."""
+    engine: str = "tokenmill"
+    """What generates the tokens: Tokenmill's own engine, or a server such as "vllm"."""
 
     @property
     def precision(self) -> str:
