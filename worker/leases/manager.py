@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from fleet.errors import UnavailableError
+from fleet.money import Prices
 from fleet.protocol.jobs import CHUNK_JOBS, Job
 from fleet.store import leases, run_weights
 from fleet.store.chunk_jobs import read_jobs
@@ -45,7 +46,7 @@ class LeaseManager:
     Each Celery task calls `run_chunk` on a thread of its own. One periodic thread calls `tick`, which writes for all
     the chunks in one transaction. Another renews `leases_to_renew`, however long that write takes.
     `on_chunk_end` gets a run's name and the jobs of each chunk that is released.
-    `current_weights` says which runs the worker may take.
+    `current_weights` says which runs the worker may take. `prices` are what its tokens cost.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class LeaseManager:
         grace_s: float,
         on_chunk_end: Callable[[str, list[Job]], None],
         current_weights: Callable[[], run_weights.WorkerWeights | None] = lambda: None,
+        prices: Prices | None = None,
     ) -> None:
         self._db = db
         self._worker = worker
@@ -67,6 +69,7 @@ class LeaseManager:
         self._grace_s = grace_s
         self._on_chunk_end = on_chunk_end
         self._current_weights = current_weights
+        self._prices = prices
         self.tickets_taken = 0
         self.is_paused = True
         """Leasing is paused until the backend's weights are known to be the fleet's, and while they are swapped."""
