@@ -90,6 +90,13 @@ class Options(BaseModel):
         """The options that were set explicitly."""
         return {name: value for name, value in vars(self).items() if name in self.model_fields_set}
 
+    def with_default_seed(self, seed: int) -> "Options":
+        """These options with a seed. One that they did not have before is not among those that are `given`."""
+        seeded = self.model_copy(update={"seed": seed})
+        if self.seed is None:
+            seeded.model_fields_set.discard("seed")
+        return seeded
+
     def over(self, defaults: "Options") -> "Options":
         """These options, with `defaults` for those that were not set."""
         if not defaults.model_fields_set:
@@ -101,6 +108,8 @@ class Options(BaseModel):
         if self.do_sample and defaults.do_sample is False:
             inherited.pop("temperature", None)
         merged = inherited | self.given()
+        if self.seed is not None:  # A default seed is not among the given options.
+            merged["seed"] = self.seed
         return Options.model_construct(**merged)
 
 

@@ -109,3 +109,11 @@ def test_a_list_of_one_prompt_is_that_prompt():
 )
 def test_a_refusal_is_the_text_of_its_message(answer):
     assert parse_prompt([{"role": "assistant", **answer}]) == Chat(({"role": "assistant", "content": "No."},))
+
+
+def test_a_default_seed_takes_effect_without_counting_as_given():
+    options = parse_options({"n": 2})
+    seeded = options.with_default_seed(5)
+    assert (seeded.seed, seeded.given(), options.seed) == (5, {"n": 2}, None)
+    assert seeded.over(parse_options({"top_k": 3})).seed == 5
+    assert parse_options({"seed": 1}).with_default_seed(5).given() == {"seed": 5}

@@ -64,6 +64,7 @@ class HeldChunk:
         self._outbox = Outbox()
         self._last_checkpoint: SavedTokens | None = None
         self._is_checkpointing = False
+        self._can_resume_from_tokens = True
         self._preparing: int | None = None
         self._abandoned: set[int] = set()
         self._stop_reasons: dict[int, StopReason] = {}
@@ -143,11 +144,11 @@ class HeldChunk:
     def request_checkpoint(self) -> bool:
         """Suspend the job of a chunk of one, to save its tokens. `submit` then resumes it.
 
-        It returns False if the job has no new tokens.
+        It returns False if the job has no new tokens, or if an earlier checkpoint has only made it start over.
         """
         with self._lock:
             begun = [job_id for job_id in self._submitted_job_ids() if self.backend.has_begun(job_id)]
-            if not begun or self._is_checkpointing or self._stop_reasons:
+            if not begun or self._is_checkpointing or self._stop_reasons or not self._can_resume_from_tokens:
                 return False
             self._is_checkpointing = True
             self.backend.suspend(begun[0])
@@ -241,8 +242,9 @@ class HeldChunk:
 
     def _start(self, job: Job) -> int:
         request = job.request
-        timeout_s = request.options.timeout_s or self.lease.timeout_s
-        options = request.options.model_copy(update={"seed": job.seed, "timeout_s": timeout_s})
+        options = request.options.with_default_seed(job.seed)
+        if self.lease.timeout_s and not options.timeout_s:
+            options = options.model_copy(update={"timeout_s": self.lease.timeout_s})
         # A retry may keep some earlier choices. If the weights have changed since, all are generated again.
         has_same_weights = request.kept_from in (None, self.backend.info.revision)
         choices = request.choices if has_same_weights else None
@@ -282,7 +284,8 @@ class HeldChunk:
         self._report.times[number].ended_at = time.monotonic()
         backend_result = event.partial if isinstance(event, Suspended) else event
         request = self._jobs[number].request
-        result = for_storage(backend_result, self.lease.attempt, request.prompt, request.warnings)
+        attempt = self._report.attempt_of(number)
+        result = for_storage(backend_result, attempt, request.prompt, request.warnings)
         with self._lock:
             if number not in self._unfinished:
                 return
@@ -292,15 +295,22 @@ class HeldChunk:
             # The lease manager suspends unstarted jobs directly in the backend, so those have no reason here.
             reason = self._stop_reasons.get(number, "suspended")
             if isinstance(event, Suspended) and reason == "suspended":
-                has_tokens = result.usage.completion_tokens > 0
-                self._hand_back(number, (event.snapshot, result) if has_tokens else None)
+                self._hand_back(number, self._worth_saving(number, event.snapshot, result))
             elif result.status == "cancelled":
                 self._end(number, stopped_result(result, reason))
             else:
                 self._end(number, result)
 
+    def _worth_saving(self, number: int, snapshot: Snapshot, partial_result: Result) -> SavedTokens | None:
+        if not partial_result.usage.completion_tokens:
+            return None
+        if self._report.has_started_over(number) and any(snapshot.token_ids):
+            return None  # The next worker would continue a text that the job's subscribers have never seen.
+        return snapshot, partial_result
+
     def _keep_checkpoint(self, number: int, snapshot: Snapshot, partial_result: Result) -> None:
         self._is_checkpointing = False
+        self._can_resume_from_tokens = bool(snapshot.token_ids)
         self._unfinished[number] = None
         job = self._jobs[number]
         if _saved_tokens(snapshot) > _saved_tokens(job.snapshot):  # A beam search starts over, and may have fewer.
