@@ -9,6 +9,13 @@ WarningCode = Literal[
     "column_ignored",
     "chat_markers_cut",
     "truncated_tokens_estimated",
+    "sampling_order_differs",
+    "usage_estimated",
+    "reasoning_separated",
+    "reasoning_hidden",
+    "logprobs_incomplete",
+    "constraint_unchecked",
+    "control_tokens_unprotected",
 ]
 
 EXPLANATIONS: dict[WarningCode, str] = {
@@ -35,6 +42,34 @@ EXPLANATIONS: dict[WarningCode, str] = {
     "truncated_tokens_estimated": (
         "The prompt was so far beyond the context that only its end was tokenised, so truncated_tokens is an estimate."
         " For an exact number, shorten the prompt to 500,000 bytes."
+    ),
+    "sampling_order_differs": (
+        "The server applies top_k, top_p and min_p in another order than Tokenmill's own engine, so it samples from a"
+        " slightly different set of tokens. Set only one of them for the same set on every engine."
+    ),
+    "usage_estimated": (
+        "The server gave no usage, or the job ended before it did, so the job's token counts are estimates. Compare"
+        " them with the provider's bill before you rely on the cost."
+    ),
+    "reasoning_separated": (
+        "The server sent the model's reasoning apart from its answer, so it is in the choice's reasoning and not in"
+        " its text. Set split_reasoning, without which some export formats leave it out."
+    ),
+    "reasoning_hidden": (
+        "The model reasoned, but the server does not show that, so reasoning is empty. To keep the reasoning, use a"
+        " server that returns it."
+    ),
+    "logprobs_incomplete": (
+        "The server sent fewer log-probabilities than it generated tokens. Do not take their sum for the probability"
+        " of the whole output."
+    ),
+    "constraint_unchecked": (
+        "The worker could not check that the server has obeyed the constraint. Check the answers yourself, or simplify"
+        " the constraint."
+    ),
+    "control_tokens_unprotected": (
+        "A message has text like <|im_end|>, which a server that renders the chat itself may take for a control token."
+        " Remove that text, or use a worker that has the model's tokenizer."
     ),
 }
 """What each code means, and what to do about it."""

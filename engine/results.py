@@ -45,7 +45,8 @@ class Alternative:
     """A token that could stand at some position, and its log-probability there."""
 
     token: str
-    token_id: int
+    token_id: int | None
+    """It is None only if the job ran on a server that gives no token ids."""
     logprob: float
     bytes: tuple[int, ...] | None = field(default=None, kw_only=True)
     """The token's bytes, if `token` has U+FFFD, as a part of a character does. Otherwise they are its UTF-8."""
@@ -69,7 +70,7 @@ class Choice:
     text: str
     finish_reason: FinishReason
     token_ids: tuple[int, ...] | None = None
-    """An engine always gives them. The fleet stores them only for a job with `return_token_ids`."""
+    """Tokenmill's engine always gives them. The fleet stores them only for a job with `return_token_ids`."""
     logprobs: tuple[TokenLogprob, ...] | None = None
     reasoning: str | None = None
 

@@ -3,7 +3,7 @@
 The step loop sees each turn as a job of its own, which finds the previous turn's blocks in the prefix cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engine.core.messages import Ended, Submit
@@ -82,17 +82,21 @@ class MultiTurnGeneration(Generation):
             self._job_listener(event)
 
     def _job_result(self, turn_result: Result) -> Result:
-        """The result of the whole job, given that of the turn with which it ends."""
-        (choice,) = turn_result.choices
-        if choice.finish_reason == "stop" and any(turn.finish_reason == "length" for turn in self._answered):
-            choice = replace(choice, finish_reason="length")
-        usages = [turn.usage for turn in self._answered]
-        usages.append(turn_result.usage)
-        asked = turn_result.seen_prompt
-        if not isinstance(asked, tuple):
-            asked = self._current_chat().messages
-        messages = (*asked, {"role": "assistant", "content": choice.text})
-        return replace(turn_result, choices=(choice,), usage=_total_usage(usages), messages=messages)
+        return conversation_result(self._turns, self._answered, turn_result)
+
+
+def conversation_result(turns: Turns, answered: Sequence[Turn], turn_result: Result) -> Result:
+    """The result of a whole job, given the turns that it has answered and the result of the one with which it ends."""
+    (choice,) = turn_result.choices
+    if choice.finish_reason == "stop" and any(turn.finish_reason == "length" for turn in answered):
+        choice = replace(choice, finish_reason="length")
+    usages = [turn.usage for turn in answered]
+    usages.append(turn_result.usage)
+    asked = turn_result.seen_prompt
+    if not isinstance(asked, tuple):
+        asked = turns.chat([turn.text for turn in answered]).messages
+    messages = (*asked, {"role": "assistant", "content": choice.text})
+    return replace(turn_result, choices=(choice,), usage=_total_usage(usages), messages=messages)
 
 
 def _as_failed(result: Result, error: RequestError) -> Result:

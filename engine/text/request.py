@@ -138,6 +138,11 @@ def _check_logprobs(prompt_tokens: int, max_tokens: int, options: Options, model
                 f"this model gives prompt_logprobs for {max_scored_tokens} tokens at most, and the prompt has"
                 f" {prompt_tokens}; shorten the prompt, or remove prompt_logprobs"
             )
+    check_logprob_count(count)
+
+
+def check_logprob_count(count: int) -> None:
+    """Refuse a job that could have so many log-probabilities, with the alternatives."""
     if count > _MAX_LOGPROBS:
         raise RequestError(
             f"the job could have {count:,} log-probabilities, and the limit is {_MAX_LOGPROBS:,};"

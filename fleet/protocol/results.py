@@ -34,7 +34,7 @@ class StoredAlternative(TypedDict):
     """An `Alternative` in the stored JSON."""
 
     token: str
-    token_id: int
+    token_id: int | None
     logprob: float
     bytes: NotRequired[list[int]]
 
@@ -144,8 +144,8 @@ def for_storage(result: Result, attempt: int, prompt: Prompt, row_warnings: tupl
     `prompt` and `row_warnings` are those of the job's request.
     """
     choices = result.choices
-    choice_tokens = None
-    if len(choices) > 1:
+    choice_tokens = result.choice_tokens  # A backend that has no token ids gives these.
+    if choice_tokens is None and len(choices) > 1:
         choice_tokens = tuple(len(choice.token_ids or ()) for choice in choices)
     if result.prompt_token_ids is None:
         choices = tuple(map(_without_token_ids, choices))

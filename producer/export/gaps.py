@@ -16,8 +16,8 @@ Gaps = Counter[Gap]
 
 _WARNINGS: dict[Gap, str] = {
     "no_rendered_prompt": (
-        "rendered_prompt is empty for {jobs}. A job has none if it has not run, or if an earlier version of Tokenmill"
-        " stored its result."
+        "rendered_prompt is empty for {jobs}. A job has none if it has not run, if another engine's server rendered"
+        " its prompt, or if an earlier version of Tokenmill stored its result."
     ),
     "already_answered": (
         "`--format {format}` left out {jobs} whose prompt ends with an assistant's message, since the answer would be a"

@@ -19,6 +19,7 @@ from fleet.store.lease_update import LeaseUpdate
 from fleet.store.leases import ControlMessage, Lease
 from fleet.streams.publisher import Publisher
 from worker.backends.base import Backend, Event
+from worker.backends.remote.client.errors import ServerRefusedError
 from worker.leases import poison_jobs
 from worker.leases.chunk_report import ChunkReport
 from worker.leases.outbox import Outbox, SavedTokens
@@ -184,10 +185,15 @@ class HeldChunk:
         with self._lock:
             return [job_id for job_id in self._submitted_job_ids() if not self.backend.has_begun(job_id)]
 
-    def handle_backend_failure(self) -> None:
-        """Hand the unfinished jobs back, or fail a poison job. The crash counts only if a job was in the backend."""
+    def handle_backend_failure(self, had_a_job: bool = False) -> None:
+        """Hand the unfinished jobs back, or fail a poison job.
+
+        The crash counts only if a job was in the backend, which `had_a_job` says of one that is still being submitted.
+        A server's refusal of the worker's key is no job's doing, so that never counts.
+        """
         with self._lock:
-            if self._submitted_job_ids():
+            is_refusal = isinstance(self.backend.failure, ServerRefusedError)
+            if (had_a_job or self._submitted_job_ids()) and not is_refusal:
                 self._was_in_crash = True
             is_poison = poison_jobs.is_poison(self.lease.crashes, self._job_count)
             if self._was_in_crash and is_poison and self._may_fail_poison:
@@ -272,8 +278,7 @@ class HeldChunk:
             is_held = number in self._unfinished and not self.released.is_set()
             self._report.add_delta(number, event, is_held)
         elif isinstance(event, EngineError):
-            self._was_in_crash = True
-            self.handle_backend_failure()
+            self.handle_backend_failure(had_a_job=True)
         else:
             try:
                 self._on_job_end(number, event)

@@ -10,6 +10,7 @@ from engine.results import Delta, Snapshot
 from fleet.protocol.jobs import Job, Request
 from fleet.store.leases import ControlMessage, Lease
 from tests.worker.scripted import ScriptedBackend
+from worker.backends.remote.client.errors import ServerRefusedError
 from worker.leases.chunk import HeldChunk
 from worker.monitoring.job_metrics import JobMetrics
 
@@ -198,6 +199,15 @@ def test_a_chunk_that_crashes_the_backend_alone_is_split(hold, backend):
     chunk = hold("abc", crashes=2)
     backend.crash()
     assert chunk.pending_update().returned == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize(("prompts", "crashes"), [("abc", 0), ("abc", 2), ("a", 3)])
+def test_a_refused_key_hands_the_jobs_back_as_they_came(hold, backend, prompts, crashes):
+    chunk = hold(prompts, crashes=crashes)
+    backend.failure = ServerRefusedError("The server refuses the key.")
+    backend.crash()
+    update = chunk.pending_update()
+    assert (update.results, update.returned, update.crashes) == ({}, [[1, 2, 3][: len(prompts)]], crashes)
 
 
 def test_a_poison_job_fails_instead_of_going_back(hold, backend):
