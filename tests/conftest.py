@@ -18,7 +18,7 @@ def pytest_configure():
 
 # A GPU machine may have only the engine's packages. There, only the tests that need a GPU are collected.
 HAS_FLEET = find_spec("celery") is not None
-pytest_plugins = ["tests.fleets"] if HAS_FLEET else []
+pytest_plugins = ["tests.fleets", "tests.engine_servers"] if HAS_FLEET else []
 
 
 def pytest_ignore_collect(collection_path):

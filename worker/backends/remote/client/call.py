@@ -7,6 +7,7 @@ class Call(Protocol):
     """One streamed request for a job, which the client tries until it is complete.
 
     The client calls every method on its event loop. What a method raises ends the call, and reaches the backend.
+    The exception is a ServerUnavailableError from `take_event`, which has the call tried again as after a 5xx.
     """
 
     url: str
@@ -29,7 +30,10 @@ class Call(Protocol):
         """Return the body of a try that is about to be sent. A later try may go on where an earlier one was cut."""
 
     def take_event(self, event: dict[str, Any]) -> int:
-        """Take one server-sent event, and return about how many output tokens it has."""
+        """Take one server-sent event, and return about how many output tokens it has.
+
+        A server that answers with plain JSON gives one event with all of it. Events with an error do not come here.
+        """
 
     def end_failed_try(self) -> None:
         """Note that a try was refused or cut through no fault of the job. The call waits, and is then tried again."""
