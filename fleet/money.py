@@ -3,6 +3,7 @@
 Every amount is a `Decimal`, so sums are exact. Amounts have no currency: a cost is in that of the prices.
 """
 
+from collections.abc import Iterable
 from decimal import ROUND_HALF_UP, Decimal, InvalidOperation
 from typing import NamedTuple
 
@@ -60,6 +61,14 @@ def parse_budget(budget: Amount) -> Decimal | None:
             code="invalid_budget",
         )
     return amount
+
+
+def total_cost(costs: Iterable[Decimal | None]) -> Decimal | None:
+    """The sum of the costs that are known, or None if none is."""
+    known = [cost for cost in costs if cost is not None]
+    if not known:
+        return None
+    return sum(known, Decimal(0))
 
 
 def exact_text(amount: Decimal) -> str:

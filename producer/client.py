@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
+from fleet.money import Amount
 from fleet.settings import Settings, model_name
 from fleet.store import runs
 from fleet.store.runs import Priority, Progress
@@ -119,12 +120,14 @@ class Client:
         turns: str | Sequence[str] = (),
         chunk: str | Mapping[str, int] | None = None,
         reuse: str | Run | None = None,
+        budget: Amount = None,
         **options: Any,
     ) -> Run:
         """Queue the rows of a path, a glob, a URL, a Dataset, a DataFrame, another run, or any iterable of dicts.
 
         `options` are generation options, such as `max_tokens`. A row's own options override them.
         `response_format` may be a Pydantic class, and each result's `parsed` is then an instance of it.
+        The run pauses when its cost, at the workers' prices, reaches `budget`.
         """
         from producer.intake.request import EnqueueRequest
         from producer.response_types import split_response_type
@@ -152,6 +155,7 @@ class Client:
             turns=turns,
             chunk=chunk,
             reuse=reuse.name if isinstance(reuse, Run) else reuse,
+            budget=budget,
         )
         run = self.submit(request)
         run.response_type = response_type
@@ -161,6 +165,8 @@ class Client:
                 " To generate the rows again, give a new name.",
                 run.name,
             )
+        if budget is not None:
+            run.status()  # This warns if the workers have no prices.
         return run
 
     def generate(self, prompts: "Iterable[Prompt] | Rows", model: str | None = None, **keywords: Any) -> list[Result]:
@@ -245,7 +251,7 @@ class Client:
         return read_statuses(db, runs.list_runs(db))
 
     def usage(self, run: str | None = None, by: Grouping = "run") -> list[UsageRow]:
-        """Sum the tokens and the workers' time, of one run or of all."""
+        """Sum the tokens, their cost and the workers' time, of one run or of all."""
         check_names("grouping", by, Grouping)
         return read_usage(self._connection.db, by, run)
 

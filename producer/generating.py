@@ -76,7 +76,7 @@ class Generation:
         """Return the results in the order of the prompts."""
         with self._connection.db.patiently():
             if self.run.status().halted:
-                list(self.run.results())  # This raises the error that names the first failure.
+                list(self.run.results())  # This raises the error that says why the run has paused.
             results = list(self.run.read())
             # A retry, or a failover that lost the last commits, may have reopened a job since the run ended.
             while any(result.status in ("queued", "running") for result in results):
@@ -94,7 +94,8 @@ class Generation:
         if not self._is_temporary:
             return
         with suppress(TokenmillError):
-            self.run.cancel()
+            if not self.run.status().is_out_of_budget:  # Such a run spends nothing, and the user may want to go on.
+                self.run.cancel()
             log.warning("The call did not finish. The rows that it generated are in the run %s.", self.run.name)
 
 

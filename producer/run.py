@@ -6,18 +6,21 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
+from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from engine.results import FinishReason, Status
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
+from fleet.money import Amount, parse_budget
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import JobRecord
-from fleet.store import control, records, runs
+from fleet.store import budgets, control, records, runs
 from fleet.store.reports import RunDetails, read_details
 from fleet.store.runs import Progress
 from fleet.streams.frames import Event
+from producer.budget_watch import BudgetWatch
 from producer.connection import ClientConnection
 from producer.export.plan import STDOUT, Exported, ExportPlan, Format, check_names
 from producer.result import Result
@@ -46,6 +49,7 @@ class Run:
         self._client = client  # The client stops its servers when it is collected, so the run keeps it alive.
         self._connection = link
         self._stored = stored
+        self._budget_watch = BudgetWatch(link.db)
         self.name = stored.name
         self.model = stored.model
         self.total = stored.total
@@ -58,13 +62,15 @@ class Run:
         return f"Run({self.name!r}, model={self.model!r}, total={self.total})"
 
     def status(self) -> Progress:
-        """Return the run's state, its counts of jobs and its tokens.
+        """Return the run's state, its counts of jobs, its tokens and their cost.
 
         A run may be cancelled or expire while no worker is alive. Its saved partial texts then become results here.
+        If the run has a budget and workers without prices, a warning is logged once.
         """
         found = read_statuses(self._connection.db, [self._stored])
         if not found:
             raise runs.run_deleted_error(self._stored)
+        self._budget_watch.check(found[0])
         return found[0]
 
     def details(self) -> RunDetails:
@@ -93,7 +99,7 @@ class Run:
             stack.enter_context(connection.db.patiently())
             reporter = stack.enter_context(connection.report("generating", self.total))
             workers = connection.watch_workers(self.model, self._stored)
-            wait_for_run(connection.db, self._stored, workers, reporter, on_poll)
+            wait_for_run(connection.db, self._stored, workers, self._budget_watch, reporter, on_poll)
         return self.status()
 
     def results(self) -> Iterator[Result]:
@@ -231,8 +237,11 @@ class Run:
         """Stop generating. The running jobs are saved with their tokens."""
         self._change_state("paused")
 
-    def resume(self) -> None:
-        self._change_state("active")
+    def resume(self, *, budget: Amount = None) -> None:
+        """Go on generating. `budget` replaces the run's budget, and "none" removes it."""
+        self._change_state("active", parse_budget(budget))
+        if budget is not None:
+            self.status()  # This warns if the workers have no prices.
 
     def delete(self, *, only_unstarted: bool = False) -> None:
         """Stop the run, and remove it with its results."""
@@ -248,13 +257,14 @@ class Run:
         reseed: bool = False,
         timeout: Duration = None,
         deadline: Duration = None,
+        budget: Amount = None,
         **options: Any,
     ) -> int:
         """Queue jobs again, and return their number.
 
         By default these are the jobs that did not succeed. `finish_reason` and `empty` select choices, and `ids`
         selects jobs. `truncated` selects the jobs whose prompts were cut, and gives them their whole prompts.
-        `options` override the rows' own.
+        `options` override the rows' own. `budget` replaces the run's budget, which covers all its rounds.
         """
         from fleet.store.retrying import open_round
         from producer.intake.enqueue import publish_tickets
@@ -267,20 +277,30 @@ class Run:
 
         fleet = self._connection.fleet
         options_json = to_json(changed_options.given())
-        count = open_round(fleet.db, self._stored, retry.candidates, retry.redo, options_json, parse_duration(deadline))
+        deadline_s = parse_duration(deadline)
+        new_budget = parse_budget(budget)
+        count = open_round(fleet.db, self._stored, retry.candidates, retry.redo, options_json, deadline_s, new_budget)
         publish_tickets(fleet, self._stored)
+        if budget is not None:
+            self.status()  # This warns if the workers have no prices.
         return count
 
     def _job_number(self, custom_id: str) -> int:
         return records.find_job(self._connection.db, self._stored, str(custom_id))
 
-    def _change_state(self, state: runs.RunState) -> None:
-        if not control.change_state(self._connection.db, self._stored, state):
-            raise InputError(
-                f"The run {self.name} has ended already, and its state is {self.status().state}."
-                f" To redo the jobs that did not succeed: producer retry {shlex.quote(self.name)}",
-                code="run_ended",
-            )
+    def _change_state(self, state: runs.RunState, budget: Decimal | None = None) -> None:
+        if control.change_state(self._connection.db, self._stored, state, budget):
+            return
+        progress = self.status()
+        budget = budget or progress.budget
+        can_go_on = not progress.ended and progress.run_state not in runs.STOPPED_STATES
+        if can_go_on and budget and progress.cost and budget <= progress.cost:
+            raise budgets.not_resumed_error(self._stored, progress.cost, budget)
+        raise InputError(
+            f"The run {self.name} has ended already, and its state is {progress.state}."
+            f" To redo the jobs that did not succeed: producer retry {shlex.quote(self.name)}",
+            code="run_ended",
+        )
 
 
 def _name_of(run: Run | str | None) -> str | None:

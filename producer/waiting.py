@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from fleet.errors import InputError
 from fleet.protocol.results import JobRecord, dump_status
+from fleet.store.budgets import explain_budget_pause
 from fleet.store.database import Database
 from fleet.store.records import ended_in, first_failure, read_records
 from fleet.store.runs import Progress, StoredRun, read_progress
+from producer.budget_watch import BudgetWatch
 from producer.progress import ProgressReporter, WaitingFor
 from producer.worker_watch import WorkerWatch
 
@@ -57,6 +59,7 @@ def wait_for_run(
     db: Database,
     run: StoredRun,
     workers: WorkerWatch,
+    budget: BudgetWatch,
     reporter: ProgressReporter,
     on_poll: Callable[[], None] | None = None,
 ) -> None:
@@ -64,6 +67,7 @@ def wait_for_run(
     speed = SpeedMeter()
     while True:
         progress = read_progress(db, run)
+        budget.check(progress)
         is_over = progress.ended or progress.halted
         waiting_for: WaitingFor | None
         if is_over:
@@ -109,6 +113,8 @@ def _records_as_finished(
                     yield record
         if has_yielded:
             continue
+        if progress.is_out_of_budget:
+            raise InputError(explain_budget_pause(progress), code="budget_reached")
         if progress.halted:
             _raise_first_failure(db, run)
         workers.check()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from fleet.store.budgets import explain_budget_pause
 from fleet.store.database import Database
 from fleet.store.runs import Progress, models_kept_waiting, open_runs
 from fleet.store.workers import Worker, live_workers
@@ -77,11 +78,10 @@ class Overview:
         return table
 
     def _halted_runs(self) -> Iterator[str]:
-        names = [progress.run.name for progress in self.runs if progress.halted]
-        for name in names[:_MAX_RUNS_NAMED]:
-            yield f"{name} paused itself, because nearly all its first jobs failed. `producer status {name}` says why."
-        if len(names) > _MAX_RUNS_NAMED:
-            yield f"In all, {len(names):,} runs have paused themselves. `producer status` lists the runs."
+        halted = [progress for progress in self.runs if progress.halted]
+        yield from map(_explain_pause, halted[:_MAX_RUNS_NAMED])
+        if len(halted) > _MAX_RUNS_NAMED:
+            yield f"In all, {len(halted):,} runs have paused themselves. `producer status` lists the runs."
 
     def _unserved_runs(self) -> Iterator[str]:
         served_models = {worker.model for worker in self.workers}
@@ -105,6 +105,13 @@ class Overview:
             yield f"{worker.name} is starved: it runs {batch} while jobs wait. Check Redis, and the worker's log."
         elif worker.waiting and has_free_slots and worker.kv_use >= _FULL_KV_CACHE:
             yield f"{worker.name} runs only {batch}, because its KV cache is full. Give it more with --kv-cache."
+
+
+def _explain_pause(progress: Progress) -> str:
+    if progress.is_out_of_budget:
+        return explain_budget_pause(progress)
+    name = progress.run.name
+    return f"{name} paused itself, because nearly all its first jobs failed. `producer status {name}` says why."
 
 
 def _worker_row(worker: Worker) -> tuple[object, ...]:

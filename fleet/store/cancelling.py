@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, text
 
 from engine.results import Result
+from fleet.money import Prices
 from fleet.protocol.results import load_result
 from fleet.store.closing import close_runs
 from fleet.store.database import Database
@@ -29,7 +30,7 @@ _REMOVE_JOB_FROM_CHUNK = text("""
 
 _DELETE_CHUNK_IF_EMPTY = text("DELETE FROM chunks WHERE id = :chunk AND numbers = '{}'")
 
-_PARTIAL_RESULT = text("SELECT partial FROM snapshots WHERE run_id = :run AND number = :number")
+_PARTIAL_RESULT = text("SELECT partial, prices FROM snapshots WHERE run_id = :run AND number = :number")
 
 
 def cancel_job(db: Database, run: StoredRun, number: int) -> bool:
@@ -46,8 +47,8 @@ def cancel_job(db: Database, run: StoredRun, number: int) -> bool:
         elif run_state in STOPPED_STATES:
             return False  # The job has ended with its run.
         else:
-            result = _cancelled_result(connection, run, number)
-            insert_results(connection, NO_WORKER, [JobResult(run.id, number, chunk.round, result)])
+            result, prices = _cancelled_result(connection, run, number)
+            insert_results(connection, NO_WORKER, [JobResult(run.id, number, chunk.round, result)], prices)
             connection.execute(_REMOVE_JOB_FROM_CHUNK, {"chunk": chunk.id, "number": number})
             connection.execute(_DELETE_CHUNK_IF_EMPTY, {"chunk": chunk.id})
     close_runs(db, run.model, [run.id])
@@ -63,10 +64,11 @@ def _lock_chunk_of_job(connection: Connection, run: StoredRun, number: int) -> R
     return chunk
 
 
-def _cancelled_result(connection: Connection, run: StoredRun, number: int) -> Result:
-    """A job that a worker has handed back keeps the text that it had by then."""
-    partial = connection.scalar(_PARTIAL_RESULT, {"run": run.id, "number": number})
-    if partial:
+def _cancelled_result(connection: Connection, run: StoredRun, number: int) -> tuple[Result, Prices | None]:
+    """A job that a worker has handed back keeps the text that it had by then, at that worker's prices."""
+    saved = connection.execute(_PARTIAL_RESULT, {"run": run.id, "number": number}).first()
+    if saved:
+        prices = Prices(*saved.prices) if saved.prices else None
         with suppress(ValueError, KeyError, TypeError):  # A text that cannot be read counts as absent.
-            return load_result(partial)
-    return Result(status="cancelled")
+            return load_result(saved.partial), prices
+    return Result(status="cancelled"), None

@@ -4,8 +4,11 @@ Each takes effect by changing the run's one row. Workers read that row whenever 
 A retry of the run that is in progress has the row locked, so it finishes first: see `run_lock.py`.
 """
 
+from decimal import Decimal
+
+from fleet.store.budgets import NEW_BUDGET, RUN_COST, budget_parameters
 from fleet.store.database import Database
-from fleet.store.runs import RUN_STATE, RunState, StoredRun
+from fleet.store.runs import OPEN_STATES, RUN_STATE, RunState, StoredRun
 from fleet.store.usage import SPENT
 
 _JOBS_PER_DELETE = 100_000
@@ -13,10 +16,12 @@ _JOBS_PER_DELETE = 100_000
 _THIS_RUN = "id = %(run)s AND name = %(name)s"
 
 # A run that has ended stays as it is. A user who resumes a run that paused itself accepts its failures,
-# so it does not pause itself again.
+# so it does not pause itself for them again. A run is resumed only if some of its budget is left.
 _CHANGE_STATE = f"""
-    UPDATE runs SET state = %(state)s, watch_failures = watch_failures AND state <> 'halted'
-    WHERE {_THIS_RUN} AND finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted') RETURNING id
+    UPDATE runs SET state = %(state)s, budget = {NEW_BUDGET}, watch_failures = watch_failures AND state <> 'halted'
+    WHERE {_THIS_RUN} AND finished_at IS NULL AND {RUN_STATE} IN {OPEN_STATES}
+        AND (%(state)s <> 'active' OR {NEW_BUDGET} IS NULL OR {NEW_BUDGET} > {RUN_COST})
+    RETURNING id
 """
 
 # This frees the run's name and its digest at once. The new name cannot be taken, since no user's has a colon.
@@ -48,16 +53,20 @@ _DELETE_JOBS = f"""
 # The run's sums go with it, by their foreign keys, and what it has used is kept. A repeat finds no run to add.
 _DELETE_RUN = f"""
     WITH run AS (DELETE FROM runs WHERE id = %(run)s RETURNING coalesce(former_name, name) AS name, model)
-    INSERT INTO past_usage (name, model, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, seconds)
-    SELECT name, model, worker, day,
-           sum(jobs), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens), sum(seconds)
+    INSERT INTO past_usage
+        (name, model, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, seconds, cost, priced_tokens)
+    SELECT name, model, worker, day, sum(jobs), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens),
+           sum(seconds), sum(cost), sum(priced_tokens)
     FROM run, {SPENT} WHERE run_id = %(run)s GROUP BY name, model, worker, day
 """
 
 
-def change_state(db: Database, run: StoredRun, state: RunState) -> bool:
-    """Pause, resume or cancel a run. Return False if it has ended already."""
-    return bool(db.rows(_CHANGE_STATE, run=run.id, name=run.name, state=state))
+def change_state(db: Database, run: StoredRun, state: RunState, budget: Decimal | None = None) -> bool:
+    """Pause, resume or cancel a run, and give it `budget`, if any.
+
+    It returns False, and changes nothing, if the run has ended already, or would be resumed with no budget left.
+    """
+    return bool(db.rows(_CHANGE_STATE, run=run.id, name=run.name, state=state, **budget_parameters(budget)))
 
 
 def delete_run(db: Database, run: StoredRun, *, only_unstarted: bool = False) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from sqlalchemy import Connection, text
 
 from fleet.errors import InputError
+from fleet.store.budgets import change_budget, stored_budget
 from fleet.store.copying import copying
 from fleet.store.database import Database, lock
 from fleet.store.existing_runs import ExistingRuns
@@ -21,9 +22,9 @@ _DEADLINE = "now() + make_interval(secs => :deadline_s)"
 # The default priority, 1, is "normal".
 _INSERT_RUN = text(f"""
     INSERT INTO runs (name, work, model, options, seed, timeout_s, total, priority, deadline_at, weights,
-                      source, templates, input_schema, reuse, round)
+                      source, templates, input_schema, reuse, round, budget)
     VALUES (:name, :work, :model, :options, :seed, :timeout_s, :total, coalesce(:priority, 1), {_DEADLINE}, :weights,
-            :source, :templates, :input_schema, :reuse, :round)
+            :source, :templates, :input_schema, :reuse, :round, :budget)
     RETURNING {RUN_COLUMNS}
 """)
 
@@ -57,8 +58,8 @@ def store_run(
 ) -> tuple[StoredRun, bool]:
     """Store the run, and return it with whether it is new.
 
-    If the same work is stored already for the same version of the model, only that run's timeout, priority and deadline
-    change. `name_lines` turns line numbers into words for an error message, such as "lines 1 and 3".
+    If the same work is stored already for the same version of the model, only that run's timeout, priority, deadline
+    and budget change. `name_lines` turns line numbers into words for an error message, such as "lines 1 and 3".
     A run that reuses another is read twice: `pages_to_match` has the `jobs` of every batch, and is read first.
     """
     reload = wanted_reload(db, new.model) if new.reuse is not None else Reload()
@@ -70,11 +71,14 @@ def store_run(
         same_run = existing.same_run()
         if same_run:
             connection.execute(_UPDATE_LIMITS_AND_PRIORITY, vars(new) | {"run": same_run.id})
+            if new.budget is not None:
+                change_budget(connection, same_run, new.budget)
             existing.complete_weights(same_run)
             existing.set_other_versions_aside()
             return same_run, False
         existing.refuse_taken_name(WorkSummary(new.model, new.options, new.seed, new.total))
         columns = vars(new) | {"name": existing.free_name(new.name), "weights": new.version.weights}
+        columns["budget"] = stored_budget(new.budget)
         round_number = 0
         reuse = None
         if new.reuse is not None:

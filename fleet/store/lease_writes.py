@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, text
 
+from fleet.money import Prices
 from fleet.store.database import Database
 from fleet.store.lease_update import LeaseUpdate
 from fleet.store.leases import CHUNKS_STILL_HELD, LOSSES_TO_RUN_ALONE, ControlMessage, Lease, fence_parameters
@@ -72,12 +73,18 @@ class _WorkerTime:
 
 
 def write_updates(
-    db: Database, worker: str, updates: list[LeaseUpdate], payload: Payload | None = None, rehearsal: bool = False
+    db: Database,
+    worker: str,
+    updates: list[LeaseUpdate],
+    payload: Payload | None = None,
+    rehearsal: bool = False,
+    prices: Prices | None = None,
 ) -> dict[Lease, ControlMessage]:
     """Store results, renew leases and hand jobs back, in one transaction that is safe to repeat.
 
     It returns a control message for each lease that the worker still held. Updates for other leases are dropped.
     `payload` has the updates' results and snapshots, if the caller has encoded them. A rehearsal is rolled back.
+    `prices` are the worker's.
     """
     if payload is None:
         payload = _encode(db, updates)
@@ -86,7 +93,7 @@ def write_updates(
         with db.transaction(stall_s=stall_s) as connection:
             reserved = _fence(connection, _RESERVE_CHUNKS, worker, updates)
             updates = [update for update in updates if update.lease in reserved]
-            payload.insert(connection, worker, {lease: chunk.numbers for lease, chunk in reserved.items()})
+            payload.insert(connection, worker, {lease: chunk.numbers for lease, chunk in reserved.items()}, prices)
             _add_worker_time(connection, worker, updates)
             locked = _fence(connection, _LOCK_CHUNKS, worker, updates)
             if len(locked) < len(reserved):  # A run has been deleted meanwhile.

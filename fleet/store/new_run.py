@@ -1,6 +1,7 @@
 """A run on its way into the store: its settings, and its jobs in batches."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from engine.results import Result
 from fleet.store.model_version import ModelVersion
@@ -34,6 +35,8 @@ class NewRun:
     reuse: str | None = None
     input_schema: bytes | None = None
     """The input's serialised Arrow schema, if it has one."""
+    budget: Decimal | None = None
+    """`NO_BUDGET` differs from None only for a run that is stored already, whose budget it removes."""
 
 
 @dataclass(frozen=True, slots=True)

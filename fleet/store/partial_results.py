@@ -1,11 +1,13 @@
 """Turns the texts that workers saved when they handed jobs back into results, once those jobs will not go on."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 
 from sqlalchemy import Connection, text
 
+from fleet.money import Prices
 from fleet.protocol.results import load_result, stopped_result
 from fleet.store.results import NO_WORKER, JobResult, insert_results
 from fleet.store.runs import RunState
@@ -24,7 +26,7 @@ _SIZES = text("""
 
 _TAKE_PARTIAL_RESULTS = text("""
     DELETE FROM snapshots s WHERE run_id = :run AND number = ANY(:numbers)
-    RETURNING number, (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (s.run_id, s.number)), partial
+    RETURNING number, (SELECT round FROM jobs j WHERE (j.run_id, j.number) = (s.run_id, s.number)), partial, prices
 """)
 
 
@@ -32,17 +34,20 @@ def store_partial_results(connection: Connection, state_by_run: dict[int, RunSta
     """In these cancelled or expired runs, give each job that was handed back its saved text as its result.
 
     No snapshot is left, and one that cannot be read counts as absent. The caller must have locked the runs.
+    A text costs what the worker that saved it charges.
     """
     run_ids = list(state_by_run)
     connection.execute(_LOCK_LEASED_CHUNKS, {"runs": run_ids})
     for run_id, numbers in _pages(connection, run_ids):
         saved = connection.execute(_TAKE_PARTIAL_RESULTS, {"run": run_id, "numbers": numbers})
-        results = []
-        for number, round_number, partial_json in saved:
+        results_by_prices: defaultdict[Prices | None, list[JobResult]] = defaultdict(list)
+        for number, round_number, partial_json, price_list in saved:
+            prices = Prices(*price_list) if price_list else None
             with suppress(ValueError, KeyError, TypeError):
                 result = stopped_result(load_result(partial_json), state_by_run[run_id])
-                results.append(JobResult(run_id, number, round_number, result))
-        insert_results(connection, NO_WORKER, results)
+                results_by_prices[prices].append(JobResult(run_id, number, round_number, result))
+        for prices, results in results_by_prices.items():
+            insert_results(connection, NO_WORKER, results, prices)
 
 
 def _pages(connection: Connection, run_ids: list[int]) -> Iterator[tuple[int, list[int]]]:

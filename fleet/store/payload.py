@@ -7,6 +7,7 @@ from sqlalchemy import Connection, text
 
 from engine.errors import RequestError
 from engine.results import Snapshot
+from fleet.money import Prices
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import MAX_RESULT_BYTES, dump_result
 from fleet.store.database import Database
@@ -21,8 +22,10 @@ from fleet.store.results import (
 
 # A job's new snapshot replaces its earlier one.
 _SAVE_SNAPSHOT = text("""
-    INSERT INTO snapshots (run_id, number, snapshot, partial) VALUES (:run, :number, :snapshot, :partial)
-    ON CONFLICT (run_id, number) DO UPDATE SET snapshot = excluded.snapshot, partial = excluded.partial
+    INSERT INTO snapshots (run_id, number, snapshot, partial, prices)
+    VALUES (:run, :number, :snapshot, :partial, CAST(:prices AS numeric[]))
+    ON CONFLICT (run_id, number) DO UPDATE SET
+        snapshot = excluded.snapshot, partial = excluded.partial, prices = excluded.prices
 """)
 
 
@@ -72,18 +75,22 @@ class Payload:
         row = {"run": partial.run_id, "number": partial.number, "snapshot": snapshot_json, "partial": partial_json}
         self._snapshots[lease][partial.number] = row
 
-    def insert(self, connection: Connection, worker: str, leases: Mapping[Hashable, Container[int]]) -> None:
+    def insert(
+        self, connection: Connection, worker: str, leases: Mapping[Hashable, Container[int]], prices: Prices | None
+    ) -> None:
         """Insert what belongs to these leases. A worker may also have a lost lease on the same chunk.
 
         Each lease comes with the jobs that its chunk still has. Another job may have ended elsewhere since an earlier
         write whose reply was lost, and a retry of it would then go on from the old snapshot.
         """
-        insert_encoded_results(connection, worker, [result for lease in leases for result in self._results[lease]])
+        results = [result for lease in leases for result in self._results[lease]]
+        insert_encoded_results(connection, worker, results, prices)
         snapshots = [
             row for lease in leases for number, row in self._snapshots[lease].items() if number in leases[lease]
         ]
         if snapshots:
-            connection.execute(_SAVE_SNAPSHOT, snapshots)
+            price_list = list(prices) if prices else None
+            connection.execute(_SAVE_SNAPSHOT, [row | {"prices": price_list} for row in snapshots])
 
 
 def _byte_count(json: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from sqlalchemy import Connection, text
 
 from engine.results import Result
+from fleet.money import Prices
 from fleet.protocol.counters import ERROR, CounterName, outcome_counters, review_counters
 from fleet.protocol.json_text import to_json
 from fleet.protocol.results import dump_result, load_result, merge_retry
@@ -24,10 +25,19 @@ _MOST_TEXT_BYTES = 2**30  # Postgres stores no larger value.
 CounterKey = tuple[int, CounterName]
 """A run's id, and one of its counters."""
 
+# The prices are in the order of the fields of `Prices`, and without them the cost is null. A prompt's cached tokens are
+# among its `prompt_tokens`. This multiplies by a millionth, because Postgres rounds a quotient but not a product.
+_PRICES = "(CAST(:prices AS numeric[]))"
+_COST = f"""0.000001 * (
+    {_PRICES}[1] * sum(prompt_tokens - least(cached_tokens, prompt_tokens))
+    + {_PRICES}[2] * sum(completion_tokens)
+    + {_PRICES}[3] * sum(least(cached_tokens, prompt_tokens)))"""
+_PRICED_TOKENS = f"CASE WHEN {_PRICES} IS NULL THEN 0 ELSE sum(prompt_tokens + completion_tokens) END"
+
 # The primary key lets the first write of a job's result win. Only the rows that were really inserted count as usage,
 # so a repeated write changes nothing. A job with a result has no more use for its snapshot.
 # The results' JSON comes as one text with a line for each, because psycopg is slow to quote a list of texts.
-_INSERT_RESULTS = text("""
+_INSERT_RESULTS = text(f"""
     WITH inserted AS (
         INSERT INTO results
             (run_id, number, round, status, outcome, prompt_tokens, completion_tokens, cached_tokens, worker)
@@ -40,15 +50,18 @@ _INSERT_RESULTS = text("""
     ), outdated AS (
         DELETE FROM snapshots s USING inserted i WHERE (s.run_id, s.number) = (i.run_id, i.number)
     ), counted AS (
-        INSERT INTO usage (run_id, worker, day, status, jobs, prompt_tokens, completion_tokens, cached_tokens)
+        INSERT INTO usage
+            (run_id, worker, day, status, jobs, prompt_tokens, completion_tokens, cached_tokens, cost, priced_tokens)
         SELECT run_id, worker, (now() AT TIME ZONE 'UTC')::date, status,
-               count(*), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens)
+               count(*), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens), {_COST}, {_PRICED_TOKENS}
         FROM inserted GROUP BY run_id, worker, status
         ON CONFLICT (run_id, worker, day, status) DO UPDATE SET
             jobs = usage.jobs + excluded.jobs,
             prompt_tokens = usage.prompt_tokens + excluded.prompt_tokens,
             completion_tokens = usage.completion_tokens + excluded.completion_tokens,
-            cached_tokens = usage.cached_tokens + excluded.cached_tokens
+            cached_tokens = usage.cached_tokens + excluded.cached_tokens,
+            cost = coalesce(usage.cost + excluded.cost, usage.cost, excluded.cost),
+            priced_tokens = usage.priced_tokens + excluded.priced_tokens
     )
     SELECT run_id, number FROM inserted
 """)
@@ -126,7 +139,7 @@ def encode_result(job: JobResult, earlier_json: str | None) -> EncodedResult:
     return EncodedResult(job, stored, dump_result(stored))
 
 
-def insert_results(connection: Connection, worker: str, jobs: list[JobResult]) -> None:
+def insert_results(connection: Connection, worker: str, jobs: list[JobResult], prices: Prices | None = None) -> None:
     """Encode and store results within the caller's transaction, in statements of about `WRITE_BYTES`."""
 
     def rows(statement: str, **parameters: object) -> Sequence[Any]:
@@ -140,14 +153,16 @@ def insert_results(connection: Connection, worker: str, jobs: list[JobResult]) -
         batch.append(encoded)
         batch_size += len(encoded.json)
         if batch_size >= WRITE_BYTES:
-            insert_encoded_results(connection, worker, batch)
+            insert_encoded_results(connection, worker, batch, prices)
             batch = []
             batch_size = 0
-    insert_encoded_results(connection, worker, batch)
+    insert_encoded_results(connection, worker, batch, prices)
 
 
-def insert_encoded_results(connection: Connection, worker: str, results: list[EncodedResult]) -> None:
-    """Store the results of those jobs that have none in their round yet."""
+def insert_encoded_results(
+    connection: Connection, worker: str, results: list[EncodedResult], prices: Prices | None
+) -> None:
+    """Store the results of those jobs that have none in their round yet, and add their cost at these prices."""
     if not results:
         return
     jobs = [result.job for result in results]
@@ -161,6 +176,7 @@ def insert_encoded_results(connection: Connection, worker: str, results: list[En
         "prompt": [job.result.usage.prompt_tokens for job in jobs],
         "completion": [job.result.usage.completion_tokens for job in jobs],
         "cached": [job.result.usage.cached_tokens for job in jobs],
+        "prices": list(prices) if prices else None,
     }
     inserted = connection.execute(_INSERT_RESULTS, parameters).all()
     stored = {(job.run_id, job.number): result for job, result, _ in results}

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from decimal import Decimal
 from typing import NamedTuple
 
 from sqlalchemy import Connection, text
@@ -11,6 +12,7 @@ from sqlalchemy import Connection, text
 from engine.results import Result
 from fleet.errors import InputError
 from fleet.protocol.jobs import CHUNK_JOBS
+from fleet.store.budgets import require_budget_to_retry
 from fleet.store.database import Database
 from fleet.store.partial_results import store_partial_results
 from fleet.store.replaced_results import ReplacedResults
@@ -81,12 +83,18 @@ class _StillStoppingError(Exception):
 
 
 def open_round(
-    db: Database, run: StoredRun, retry_filter: RetryFilter, redo: Redo, options: str, deadline_s: float | None
+    db: Database,
+    run: StoredRun,
+    retry_filter: RetryFilter,
+    redo: Redo,
+    options: str,
+    deadline_s: float | None,
+    budget: Decimal | None = None,
 ) -> int:
     """Queue jobs again, and return how many. If there are none, nothing changes.
 
     `options` is the JSON of the options that the retry overrides. In a cancelled or an expired run, this first waits
-    until no worker holds a job.
+    until no worker holds a job. `budget` replaces the run's. If none of the budget is left, this raises InputError.
     """
     while True:
         db.rows(_END_LAPSED_LEASES, run=run.id)
@@ -96,6 +104,7 @@ def open_round(
                 for candidate in candidates:
                     new_round.add(candidate, redo(candidate, new_round.number))
             if new_round.job_count:
+                require_budget_to_retry(connection, run, budget)
                 new_round.finish(options, deadline_s)
             else:
                 connection.rollback()

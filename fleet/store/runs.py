@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from engine.results import Status
 from fleet.errors import InputError
+from fleet.money import json_number, total_cost
 from fleet.protocol.results import STATUSES
 from fleet.store.database import Database
 from fleet.store.origins import Origin
 
-RunState = Literal["active", "paused", "halted", "cancelled", "expired", "deleted"]
-"""A halted run has paused itself, because nearly all its first jobs failed."""
+RunState = Literal["active", "paused", "halted", "out_of_budget", "cancelled", "expired", "deleted"]
+"""A run pauses itself as halted if nearly all its first jobs fail, and as out of budget if it has cost too much."""
+
+OPEN_STATES = "('active', 'paused', 'halted', 'out_of_budget')"
+"""SQL for the states in which a run generates, or can be resumed."""
 
 STOPPED_STATES: tuple[RunState, ...] = ("cancelled", "expired")
 """A run in one of these states generates nothing more, unless it is retried."""
@@ -23,8 +28,8 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 RUN_COLUMNS = "id, name, model, total"
 """SQL for the fields of a `StoredRun`."""
 
-RUN_STATE = """(CASE WHEN runs.state IN ('active', 'paused', 'halted') AND runs.deadline_at < statement_timestamp()
-                     THEN 'expired' ELSE runs.state END)"""
+RUN_STATE = f"""(CASE WHEN runs.state IN {OPEN_STATES} AND runs.deadline_at < statement_timestamp()
+                      THEN 'expired' ELSE runs.state END)"""
 """SQL for a run's `RunState`. Expiry is read off the clock, so a run expires even when no process is alive."""
 
 ACTIVE_RUN = """(runs.finished_at IS NULL AND runs.state = 'active'
@@ -109,19 +114,18 @@ def list_runs(db: Database) -> list[StoredRun]:
 
 # For each run, this gives a row for each status that some result has, and always one for the running jobs.
 _SUMS_BY_STATUS = f"""
-    SELECT {RUN_COLUMNS}, {RUN_STATE} AS run_state, sums.* FROM runs, LATERAL (
+    SELECT {RUN_COLUMNS}, {RUN_STATE} AS run_state, budget, sums.* FROM runs, LATERAL (
         SELECT status, sum({ENDED_JOBS})::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
-               sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens
+               sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens,
+               sum(cost) AS cost, sum(priced_tokens)::bigint AS priced_tokens
         FROM usage WHERE run_id = runs.id GROUP BY status
         UNION ALL
-        SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0
+        SELECT 'running', coalesce(sum(cardinality(numbers)), 0), 0, coalesce(sum(open_tokens), 0)::bigint, 0, NULL, 0
         FROM chunks WHERE run_id = runs.id AND {LIVE_LEASE}
     ) AS sums WHERE state <> 'deleted' AND {{which_runs}} ORDER BY id
 """
 _SUMS_OF_LISTED_RUNS = _SUMS_BY_STATUS.format(which_runs="id = ANY(%(runs)s::bigint[])")
-_SUMS_OF_OPEN_RUNS = _SUMS_BY_STATUS.format(
-    which_runs=f"finished_at IS NULL AND {RUN_STATE} IN ('active', 'paused', 'halted')"
-)
+_SUMS_OF_OPEN_RUNS = _SUMS_BY_STATUS.format(which_runs=f"finished_at IS NULL AND {RUN_STATE} IN {OPEN_STATES}")
 
 _QUEUED_JOBS = f"""
     WITH active AS (SELECT id, total FROM runs WHERE model = %(model)s AND {ACTIVE_RUN})
@@ -132,10 +136,11 @@ _QUEUED_JOBS = f"""
     ) AS terms
 """
 
+# The pending chunks of a run with a budget may be held back on purpose: see `budget_pacing.py`.
 _MODELS_KEPT_WAITING = f"""
     SELECT DISTINCT model FROM runs WHERE {ACTIVE_RUN} AND EXISTS (
         SELECT FROM chunks WHERE run_id = runs.id AND state IN ('pending', 'queued')
-            AND created_at < now() - make_interval(secs => %(seconds)s))
+            AND (budget IS NULL OR state = 'queued') AND created_at < now() - make_interval(secs => %(seconds)s))
 """
 
 _RUNS_WITH_SNAPSHOTS = f"""
@@ -150,11 +155,14 @@ class _StatusSums(NamedTuple):
     model: str
     total: int
     run_state: RunState
+    budget: Decimal | None
     status: Status
     jobs: int
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    cost: Decimal | None
+    priced_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +179,17 @@ class Progress:
     """The tokens that running jobs have generated. They are not in `completion_tokens` yet."""
     origin: Origin | None = field(default=None, compare=False)
     """When the run was made, and from what. `Run.status` and `Client.statuses` fill it in."""
+    cost: Decimal | None = None
+    """What the priced tokens have cost. It is None if no worker had prices."""
+    priced_tokens: int = 0
+    """The prompt and completion tokens of the workers that had prices."""
+    budget: Decimal | None = None
+    """The cost at which the run pauses."""
+
+    @property
+    def unpriced_tokens(self) -> int:
+        """The tokens that are not in `cost`, because their workers had no prices."""
+        return self.prompt_tokens + self.completion_tokens - self.priced_tokens
 
     @property
     def finished(self) -> int:
@@ -183,8 +202,13 @@ class Progress:
 
     @property
     def halted(self) -> bool:
-        """Whether the run has paused itself, and still has jobs to do."""
-        return self.run_state == "halted" and not self.ended
+        """Whether the run has paused itself, for its failures or for its budget, and still has jobs to do."""
+        return self.run_state in ("halted", "out_of_budget") and not self.ended
+
+    @property
+    def is_out_of_budget(self) -> bool:
+        """Whether the run has paused itself because its cost has reached its budget, and still has jobs to do."""
+        return self.run_state == "out_of_budget" and not self.ended
 
     @property
     def state(self) -> str:
@@ -221,7 +245,11 @@ class Progress:
                 "completion_tokens": self.completion_tokens,
                 "total_tokens": self.prompt_tokens + self.completion_tokens,
                 "cached_tokens": self.cached_tokens,
+                "cost": json_number(self.cost),
+                "unpriced_tokens": self.unpriced_tokens,
             },
+            "budget": json_number(self.budget),
+            "out_of_budget": self.is_out_of_budget,
         }
         if self.origin is None:
             return fields
@@ -290,4 +318,7 @@ def _to_progress(rows: list[_StatusSums]) -> Progress:
         completion_tokens=sum(row.completion_tokens for row in ended),
         cached_tokens=sum(row.cached_tokens for row in ended),
         open_tokens=sum(row.completion_tokens for row in rows if row.status == "running"),
+        cost=total_cost(row.cost for row in ended),
+        priced_tokens=sum(row.priced_tokens for row in ended),
+        budget=rows[0].budget,
     )

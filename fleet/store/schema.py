@@ -18,6 +18,7 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    Numeric,
     Table,
     Text,
     func,
@@ -53,6 +54,7 @@ Table(
     Column("input_schema", LargeBinary),  # the input's Arrow schema, if it has one
     Column("reuse", Text),  # the name of the run that it took results from
     Column("former_name", Text),  # the name that it had before it was marked as deleted
+    Column("budget", Numeric),  # see `budgets.py`
     Index("ix_runs_open", "model", "state", "priority", "id", postgresql_where=text("finished_at IS NULL")),
     Index(
         "ix_runs_weights",
@@ -105,6 +107,7 @@ Table(
     Column("number", Integer, primary_key=True),
     Column("snapshot", Text, nullable=False),
     Column("partial", Text, nullable=False),  # the result to use if the job never goes on
+    Column("prices", ARRAY(Numeric)),  # the `Prices` of the worker that saved it, for the cost of that result
 )
 
 # These are sums over `results`, and the statement that inserts a result also changes them.
@@ -122,6 +125,8 @@ Table(
     Column("cached_tokens", BigInteger, nullable=False),
     Column("replaced", BigInteger, nullable=False, server_default="0"),  # jobs that a retry took out of this status
     Column("reused", BigInteger, nullable=False, server_default="0"),  # results from another run, which used nothing
+    Column("cost", Numeric),  # null if the worker had no prices
+    Column("priced_tokens", BigInteger, nullable=False, server_default="0"),  # the tokens that `cost` is for
 )
 
 # This is what deleted runs have used: their sums of `usage` and `stints`.
@@ -138,6 +143,8 @@ Table(
     Column("completion_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
     Column("seconds", Float, nullable=False),
+    Column("cost", Numeric),
+    Column("priced_tokens", BigInteger, nullable=False, server_default="0"),
 )
 
 # These are counters of the finish reasons, errors, warnings and so on in a run's current results.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, text
 
+from fleet.store.budget_pacing import affordable_tickets
 from fleet.store.database import Database
 from fleet.store.run_weights import WORTH_A_TICKET
 from fleet.store.runs import ACTIVE_RUN, PRIORITIES
@@ -67,9 +68,10 @@ _PENDING_CHUNKS = "run_id = served.id AND state BETWEEN 'pending' AND 'pending' 
 # These are the most urgent runs with chunks that no worker holds. 'leased' sorts before the other states of a chunk.
 _SERVED_RUNS = text(f"""
     SELECT id, priority, busy.queued, busy.under_way,
-           (SELECT true FROM chunks WHERE {_PENDING_CHUNKS} LIMIT 1) IS TRUE AS has_pending_chunks
+           (SELECT true FROM chunks WHERE {_PENDING_CHUNKS} LIMIT 1) IS TRUE AS has_pending_chunks, has_budget
     FROM (
-        SELECT id, priority FROM runs WHERE {_ACTIVE_RUN_OF_MODEL} AND {WORTH_A_TICKET}
+        SELECT id, priority, budget IS NOT NULL AS has_budget
+        FROM runs WHERE {_ACTIVE_RUN_OF_MODEL} AND {WORTH_A_TICKET}
             AND (SELECT state FROM chunks WHERE run_id = runs.id ORDER BY state DESC LIMIT 1) <> 'leased'
         ORDER BY priority, id LIMIT :limit
     ) AS served, LATERAL (
@@ -123,6 +125,7 @@ class _ServedRun(NamedTuple):
     under_way: int
     """The number of its chunks that have a ticket or a lease."""
     has_pending_chunks: bool
+    has_budget: bool
 
 
 class _IssuedTicket(NamedTuple):
@@ -141,6 +144,8 @@ class _Window:
         runs = [_ServedRun._make(row) for row in connection.execute(_SERVED_RUNS, {"model": model, "limit": limit})]
         self._runs = {run.id: run for run in runs}
         self._overtaken_priorities = _priorities_of_overtaken_runs(connection, model, runs)
+        runs_with_budgets = [run.id for run in runs if run.has_budget and run.has_pending_chunks]
+        self._affordable_tickets = affordable_tickets(connection, runs_with_budgets, self._workers)
 
     def room_by_run(self) -> dict[int, int]:
         """How many more tickets each run may have."""
@@ -149,8 +154,9 @@ class _Window:
         rooms = {}
         for run in waiting:
             share = max(_MIN_TICKETS_PER_RUN, self._size // runs_by_priority[run.priority])
-            if share > run.queued:
-                rooms[run.id] = share - run.queued
+            room = min(share - run.queued, self._affordable_tickets.get(run.id, share))
+            if room > 0:
+                rooms[run.id] = room
         return rooms
 
     def lane(self, run_id: int, turn: int) -> int:

@@ -1,6 +1,7 @@
-"""The tokens and the workers' time that runs have used, including the runs that have been deleted since."""
+"""The tokens, the money and the workers' time that runs have used, including the runs that have been deleted since."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal
 
 from fleet.store.database import Database
@@ -11,8 +12,9 @@ Grouping = Literal["run", "model", "worker", "day"]
 _GROUP_COLUMNS = {"run": "name", "model": "model", "worker": "worker", "day": "day::text"}
 
 SPENT = """(
-    SELECT run_id, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, 0 AS seconds FROM usage
-    UNION ALL SELECT run_id, worker, day, 0, 0, 0, 0, seconds FROM stints
+    SELECT run_id, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, 0 AS seconds, cost, priced_tokens
+    FROM usage
+    UNION ALL SELECT run_id, worker, day, 0, 0, 0, 0, seconds, NULL, 0 FROM stints
 ) AS spent"""
 """SQL for all that the stored runs have used."""
 
@@ -20,13 +22,15 @@ SPENT = """(
 _USAGE = f"""
     SELECT {{group_column}} AS key, sum(jobs)::bigint AS jobs, sum(prompt_tokens)::bigint AS prompt_tokens,
            sum(completion_tokens)::bigint AS completion_tokens, sum(cached_tokens)::bigint AS cached_tokens,
-           round(sum(seconds)::numeric, 3)::float AS worker_time_s, is_deleted AND %(by_run)s AS deleted
+           round(sum(seconds)::numeric, 3)::float AS worker_time_s, is_deleted AND %(by_run)s AS deleted,
+           sum(cost) AS cost, sum(priced_tokens)::bigint AS priced_tokens
     FROM (
         SELECT coalesce(former_name, name) AS name, state = 'deleted' AS is_deleted, model, worker, day,
-               jobs, prompt_tokens, completion_tokens, cached_tokens, seconds
+               jobs, prompt_tokens, completion_tokens, cached_tokens, seconds, cost, priced_tokens
         FROM runs JOIN {SPENT} ON run_id = id WHERE {{stored_runs}}
         UNION ALL
-        SELECT name, true, model, worker, day, jobs, prompt_tokens, completion_tokens, cached_tokens, seconds
+        SELECT name, true, model, worker, day,
+               jobs, prompt_tokens, completion_tokens, cached_tokens, seconds, cost, priced_tokens
         FROM past_usage WHERE {{past_runs}}
     ) AS all_runs GROUP BY key, deleted ORDER BY key, deleted
 """
@@ -52,6 +56,15 @@ class UsageRow:
     worker_time_s: float
     deleted: bool = False
     """Whether `key` is a run that has been deleted. Deleted runs that had the same name share one row."""
+    cost: Decimal | None = None
+    """What the priced tokens have cost. It is None if no worker had prices."""
+    priced_tokens: int = 0
+    """The prompt and completion tokens of the workers that had prices."""
+
+    @property
+    def unpriced_tokens(self) -> int:
+        """The tokens that are not in `cost`, because their workers had no prices."""
+        return self.prompt_tokens + self.completion_tokens - self.priced_tokens
 
 
 def read_usage(db: Database, by: Grouping, run_name: str | None) -> list[UsageRow]:

@@ -76,6 +76,8 @@ class Worker:
     """The commits that it has tried to load for a run, in vain."""
     setup: dict[str, str] | None = None
     """Its settings that change results."""
+    has_prices: bool = False
+    """Whether it was given prices. If not, its tokens count against no budget."""
 
     @property
     def is_on_this_machine(self) -> bool:

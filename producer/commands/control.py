@@ -12,9 +12,11 @@ from fleet.command_line.flag_text import flag_text, typed_text
 from fleet.command_line.terminal import examples, say
 from fleet.durations import parse_duration
 from fleet.errors import InputError
+from fleet.money import parse_budget
+from fleet.store.budgets import describe_budget
 from fleet.wording import plural
 from producer.client import Client
-from producer.commands.flags import Deadline, JobId, RunName, Timeout, read_generation_flags
+from producer.commands.flags import Budget, Deadline, JobId, RunName, Timeout, read_generation_flags
 from producer.commands.progress_display import command_client
 from producer.run import Run
 
@@ -42,12 +44,18 @@ def pause(name: RunName) -> None:
         say(f"The run {name} is paused. To go on: producer resume {shlex.quote(name)}")
 
 
-@app.command(rich_help_panel=_PANEL, epilog=examples("producer resume first"))
-def resume(name: RunName) -> None:
-    """Go on with a paused run."""
+@app.command(rich_help_panel=_PANEL, epilog=examples("producer resume first", "producer resume first --budget 20"))
+def resume(name: RunName, budget: Budget = None) -> None:
+    """Go on with a paused run. --budget changes the run's budget, which covers what it has cost so far too."""
+    new_budget = parse_budget(budget)
     with command_client() as client:
-        client.run(name).resume()
-        say(f"The run {name} is resumed.")
+        run = client.run(name)
+        run.resume(budget=budget)
+        if new_budget is None:
+            say(f"The run {name} is resumed.")
+        else:
+            say(f"The run {name} is resumed, with {describe_budget(new_budget)}.")
+            run.warn_if_unserved()
 
 
 @app.command(
@@ -71,6 +79,7 @@ def retry(
     reseed: Annotated[bool, typer.Option("--reseed", help="Use new seeds, to get other samples.")] = False,
     timeout: Timeout = None,
     deadline: Deadline = None,
+    budget: Budget = None,
 ) -> None:
     """Queue the jobs that did not succeed again, and keep the rest. Options given here override the rows' own."""
     from producer.intake.request import read_options  # It is slow to import, and `producer status` must be quick.
@@ -88,6 +97,7 @@ def retry(
             reseed=reseed,
             deadline=deadline,
             timeout=timeout,
+            budget=budget,
             **options,
         )
         if not count:

@@ -43,6 +43,12 @@ Timeout = Annotated[str | None, _run_flag("The longest that one job may generate
 Deadline = Annotated[
     str | None, _run_flag("Jobs that are unfinished after this time expire, such as 6h.", metavar="TIME")
 ]
+Budget = Annotated[
+    str | None,
+    _run_flag(
+        "Pause the run when its cost, at the workers' prices, reaches this. `none` sets no limit.", metavar="AMOUNT"
+    ),
+]
 
 
 def read_generation_flags(
@@ -127,6 +133,7 @@ def read_enqueue_flags(
     priority: Annotated[Priority | None, _run_flag("Higher runs are served first. The default is normal.")] = None,
     deadline: Deadline = None,
     timeout: Timeout = None,
+    budget: Budget = None,
 ) -> "EnqueueRequest":
     from producer.intake.request import EnqueueRequest  # It is slow to import, and `producer status` must be quick.
 
@@ -152,6 +159,7 @@ def read_enqueue_flags(
         timeout=timeout,
         deadline=deadline,
         reuse=_read_name(reuse),
+        budget=budget,
     )
 
 

@@ -57,6 +57,8 @@ def status(
             active = [progress for progress in statuses if not progress.ended and progress.state != "paused"]
             _explain_halted_runs(client, [progress for progress in statuses if progress.halted])
             _warn_of_unserved_models(client, active)
+            if not run:
+                _check_budgets(client, active)
             if not watch or not active:
                 return
             time.sleep(_WATCH_EVERY_S)
@@ -125,7 +127,7 @@ def usage(
     by: Annotated[Grouping, typer.Option(help="Print one line for each of these.")] = "run",
     as_json: AsJson = False,
 ) -> None:
-    """Show how many tokens, and how much of the workers' time, the runs have used. Deleted runs count too."""
+    """Show the tokens and the workers' time that the runs have used, and any cost. Deleted runs count too."""
     with command_client() as client:
         rows = client.usage(name, by)
     if as_json:
@@ -147,6 +149,14 @@ def _warn_of_unserved_models(client: Client, active: list[Progress]) -> None:
     for name in newest_run_of_model.values():
         with suppress(InputError):  # The run has just been deleted.
             client.run(name).warn_if_unserved()
+
+
+def _check_budgets(client: Client, active: list[Progress]) -> None:
+    """Warn of workers without prices, once for each model that has a run with a budget."""
+    newest_run_of_model = {progress.run.model: progress.run.name for progress in active if progress.budget}
+    for name in newest_run_of_model.values():
+        with suppress(InputError):  # The run has just been deleted.
+            client.run(name).status()
 
 
 def _print_all_runs(statuses: list[Progress], as_json: bool) -> None:

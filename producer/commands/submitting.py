@@ -11,6 +11,7 @@ from fleet.command_line.flag_groups import with_flags
 from fleet.command_line.terminal import examples, say
 from fleet.errors import InputError
 from fleet.protocol.json_text import json_line
+from fleet.store.budgets import explain_budget_pause
 from fleet.wording import plural
 from producer.client import Client
 from producer.commands import job_display, tables
@@ -84,7 +85,10 @@ def enqueue(request: "EnqueueRequest", dry_run: DryRun = False) -> None:
             return
         run = _submit(client, request)
         print(run.name)
-        if not run.status().ended:
+        progress = run.status()
+        if progress.is_out_of_budget:
+            say(explain_budget_pause(progress))
+        elif not progress.ended:
             run.warn_if_unserved()
 
 
@@ -117,7 +121,7 @@ def _submit(client: Client, request: "EnqueueRequest", will_start_workers: bool 
     progress = run.status()
     state = f"{progress.state}: {tables.describe_counts(progress.counts)}"
     say(f"The run {run.name} ({state}) has the same work, so nothing was added. To repeat it, give a new --name.")
-    if progress.state == "paused":
+    if progress.state == "paused" and not progress.is_out_of_budget:
         say(f"To go on with it: producer resume {shlex.quote(run.name)}")
     if progress.ended and progress.counts["succeeded"] < run.total:
         say(f"To redo the jobs that did not succeed: producer retry {shlex.quote(run.name)}")

@@ -5,10 +5,11 @@ import shlex
 import typer
 
 from fleet.command_line.terminal import say
+from fleet.store.budgets import explain_budget_pause
 from fleet.store.reports import RunDetails
 from fleet.store.runs import Progress
 from fleet.wording import plural
-from producer.commands.tables import describe_counts
+from producer.commands.tables import describe_cost, describe_counts
 from producer.export.gaps import describe_left_out
 from producer.export.plan import ExportPlan
 from producer.run import Run
@@ -40,6 +41,8 @@ def summarize_and_exit(run: Run) -> None:
     details = run.details()
     name = shlex.quote(run.name)
     say(f"{run.name}: {describe_counts(progress.counts)}; {plural(progress.completion_tokens, 'token')} generated.")
+    if progress.cost is not None:
+        say(f"Cost: {describe_cost(progress)}.")
     explain_failures(run, progress)
     for warning in details.warnings:
         say(f"Warning: {warning}")
@@ -50,7 +53,9 @@ def summarize_and_exit(run: Run) -> None:
 
 
 def explain_failures(run: Run, progress: Progress) -> None:
-    if progress.halted:
+    if progress.is_out_of_budget:
+        say(explain_budget_pause(progress))
+    elif progress.halted:
         say(
             f"The run {run.name} paused itself, because nearly all of its first jobs failed."
             f" To go on anyway: producer resume {shlex.quote(run.name)}"

@@ -1,17 +1,19 @@
 """Prints runs, usage and token counts as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fleet.command_line.terminal import print_table, say
+from fleet.money import exact_text, json_number, rounded_text, total_cost
 from fleet.protocol.json_text import to_json
 from fleet.store.origins import Origin
 from fleet.store.reports import RunDetails
 from fleet.store.runs import Progress
 from fleet.store.usage import UsageRow
+from fleet.wording import plural
 
 if TYPE_CHECKING:
     from producer.counting import Count
@@ -35,13 +37,34 @@ def describe_options(options: dict[str, Any]) -> str:
     return " ".join(f"{name}={to_json(value):.200}" for name, value in options.items())
 
 
+def describe_cost(progress: Progress) -> str:
+    """Return a text such as "1.25, and 300 tokens without a price". It is empty if no worker had prices."""
+    if progress.cost is None:
+        return ""
+    cost = rounded_text(progress.cost)
+    if progress.unpriced_tokens:
+        return f"{cost}, and {plural(progress.unpriced_tokens, 'token')} without a price"
+    return cost
+
+
+def _cost_columns(rows: Sequence[Progress | UsageRow]) -> TableRows:
+    """Return the headings, and then each row's cells. They are all empty if no worker had prices."""
+    if all(row.cost is None for row in rows):
+        return [()] * (len(rows) + 1)
+    columns = [["COST", *("-" if row.cost is None else rounded_text(row.cost) for row in rows)]]
+    if any(row.unpriced_tokens for row in rows):
+        columns.append(["UNPRICED TOKENS", *(f"{row.unpriced_tokens:,}" for row in rows)])
+    return list(zip(*columns, strict=True))
+
+
 def print_runs(statuses: list[Progress]) -> None:
-    rows: TableRows = [("RUN", "STATE", "JOBS", "TOKENS OUT", "MODEL", "CREATED", "FILE", "TEMPLATE")]
-    for progress in statuses:
+    cost_headings, *costs = _cost_columns(statuses)
+    rows: TableRows = [("RUN", "STATE", "JOBS", "TOKENS OUT", *cost_headings, "MODEL", "CREATED", "FILE", "TEMPLATE")]
+    for progress, cost in zip(statuses, costs, strict=True):
         run = progress.run
         jobs = f"{progress.finished:,}/{run.total:,}"
         tokens = f"{progress.completion_tokens:,}"
-        rows.append((run.name, progress.state, jobs, tokens, run.model, *_origin_cells(progress.origin)))
+        rows.append((run.name, progress.state, jobs, tokens, *cost, run.model, *_origin_cells(progress.origin)))
     print_table(rows)
 
 
@@ -90,6 +113,8 @@ def print_run(progress: Progress, details: RunDetails) -> None:
         ("Cut prompts", f"{details.cut_prompts:,}" if details.cut_prompts else ""),
         ("Empty answers", f"{details.empty_answers:,}" if details.empty_answers else ""),
         ("Tokens", tokens),
+        ("Cost", describe_cost(progress)),
+        ("Budget", exact_text(progress.budget) if progress.budget else ""),
     ]
     for error in details.errors[:_ERRORS_SHOWN]:
         rows.append(("Error", f"{error.count:,} {error.code}, such as: {error.example}"))
@@ -109,11 +134,12 @@ def usage_report(rows: list[UsageRow], by: str) -> dict[str, Any]:
 def print_usage(rows: list[UsageRow], by: str) -> None:
     if len(rows) > 1:
         rows = [*rows, _total_usage(rows)]
-    table: TableRows = [(by.upper(), "RESULTS", "TOKENS IN", "CACHED", "TOKENS OUT", "WORKER TIME")]
-    for row in rows:
+    cost_headings, *costs = _cost_columns(rows)
+    table: TableRows = [(by.upper(), "RESULTS", "TOKENS IN", "CACHED", "TOKENS OUT", "WORKER TIME", *cost_headings)]
+    for row, cost in zip(rows, costs, strict=True):
         counts = [f"{count:,}" for count in (row.jobs, row.prompt_tokens, row.cached_tokens, row.completion_tokens)]
         label = f"{row.key} (deleted)" if row.deleted else row.key
-        table.append((label or "(no worker)", *counts, timedelta(seconds=round(row.worker_time_s))))
+        table.append((label or "(no worker)", *counts, timedelta(seconds=round(row.worker_time_s)), *cost))
     print_table(table)
 
 
@@ -126,12 +152,16 @@ def _usage_group(row: UsageRow, by: str) -> dict[str, Any]:
 def _usage_fields(row: UsageRow) -> dict[str, Any]:
     sums = {name: getattr(row, name) for name in _USAGE_SUMS}
     sums["total_tokens"] = row.prompt_tokens + row.completion_tokens
+    sums["cost"] = json_number(row.cost)
+    sums["unpriced_tokens"] = row.unpriced_tokens
     return sums
 
 
 def _total_usage(rows: list[UsageRow]) -> UsageRow:
     sums: dict[str, Any] = {name: sum(getattr(row, name) for row in rows) for name in _USAGE_SUMS}
-    return UsageRow("total", **sums)
+    cost = total_cost(row.cost for row in rows)
+    priced_tokens = sum(row.priced_tokens for row in rows)
+    return UsageRow("total", **sums, cost=cost, priced_tokens=priced_tokens)
 
 
 def print_count(count: "Count") -> None:

@@ -59,6 +59,7 @@ def enqueue(
         templates=dump_templates(request.row_settings),
         reuse=request.reuse,
         input_schema=spool.input_schema,
+        budget=request.budget,
     )
     worker_count = len(live_workers(fleet.db, model))
     with ProgressReporter(on_progress, "storing", spool.total) as reporter, ThreadPoolExecutor(1) as thread:

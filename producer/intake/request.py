@@ -4,12 +4,14 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Self
 
 from engine.errors import RequestError
 from engine.options import Options, describe_unused_keys, parse_options
 from fleet.durations import Duration, parse_duration
 from fleet.errors import InputError
+from fleet.money import Amount, parse_budget
 from fleet.store.runs import PRIORITIES
 from producer.intake.pieces import parse_piece_size
 from producer.intake.row_settings import Messages, RowSettings, read_messages
@@ -36,6 +38,7 @@ class EnqueueRequest:
     deadline_s: float | None = None
     reuse: str | None = None
     """The name of a run whose results are taken for the jobs that are the same."""
+    budget: Decimal | None = None
 
     @classmethod
     def from_arguments(
@@ -63,6 +66,7 @@ class EnqueueRequest:
         timeout: Duration = None,
         deadline: Duration = None,
         reuse: str | None = None,
+        budget: Amount = None,
         **more_options: Any,
     ) -> Self:
         """Check the arguments of `Client.enqueue` or of `producer enqueue`, as the user wrote them."""
@@ -94,6 +98,7 @@ class EnqueueRequest:
             priority=priority,
             deadline_s=parse_duration(deadline),
             reuse=reuse,
+            budget=parse_budget(budget),
         )
 
     def __post_init__(self) -> None:

@@ -153,15 +153,22 @@ def store_chunks(db, *chunks):
 class ScriptedWorker:
     """A real lease manager on the real servers, whose ticks are the test's to call."""
 
-    def __init__(self, fleet, redis, name="scripted", grace_s=60):
+    def __init__(self, fleet, redis, name="scripted", grace_s=60, prices=None):
         self.db = fleet.db
-        self.worker = Worker(name, MODEL, 1)
+        self.worker = Worker(name, MODEL, 1, has_prices=prices is not None)
         self.supervisor = Supervisor(ScriptedBackend, None)
         self.backend = self.supervisor.backend
         self.publisher = Publisher(redis)
         self.ended_chunks = []
         self.manager = LeaseManager(
-            fleet.db, self.worker, self.supervisor, self.publisher, JobMetrics(), grace_s, self._on_chunk_end
+            fleet.db,
+            self.worker,
+            self.supervisor,
+            self.publisher,
+            JobMetrics(),
+            grace_s,
+            self._on_chunk_end,
+            prices=prices,
         )
         self.manager.resume_leasing()
         self._tickets = []

@@ -69,7 +69,6 @@ class LeaseManager:
         self._grace_s = grace_s
         self._on_chunk_end = on_chunk_end
         self._current_weights = current_weights
-        self._prices = prices
         self.tickets_taken = 0
         self.is_paused = True
         """Leasing is paused until the backend's weights are known to be the fleet's, and while they are swapped."""
@@ -79,8 +78,8 @@ class LeaseManager:
         self._held = Holdings()
         self._isolation = Isolation(db, worker, supervisor)
         self._preparations = Preparations()
-        self._writer = ChunkWriter(db, worker.name, self._after_write)
-        self._run_closer = RunCloser(db, worker.model, publisher)
+        self._writer = ChunkWriter(db, worker.name, self._after_write, prices)
+        self._run_closer = RunCloser(db, worker.model, publisher, has_prices=prices is not None)
         self._next_renewal_at = 0.0
         self._backoff_until = 0.0
         self._drain_deadline = math.inf
@@ -197,11 +196,19 @@ class LeaseManager:
         self._writer.write(to_write)
         if is_renewal_due:
             self._next_renewal_at = now + _RENEWAL_INTERVAL_S
+        for run_id in self._run_closer.pause_runs_at_budget():
+            self._suspend_run(run_id)
         self._run_closer.check_noted_runs()
 
     def close_finished_runs(self, run_ids: Collection[int] | None = None) -> None:
         """Mark these runs, or all the model's, as finished if they have no work left. Announce it on their streams."""
         self._run_closer.close(run_ids)
+
+    def _suspend_run(self, run_id: int) -> None:
+        """Stop a run's jobs now, which the next renewal of their leases would do only later."""
+        for chunk in self._held.chunks:
+            if chunk.lease.run_id == run_id:
+                chunk.stop("suspended")
 
     def _claim(self, chunk_id: int, epoch: int) -> leases.Grant | None:
         weights = self._current_weights()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from engine.errors import RequestError
 from engine.results import Result, Snapshot, TokenLogprob
+from fleet.money import Prices
 from fleet.store.database import Database
 from fleet.store.lease_update import LeaseUpdate
 from fleet.store.lease_writes import write_updates
@@ -54,10 +55,11 @@ class _Retry:
 class ChunkWriter:
     """Only one thread may use it."""
 
-    def __init__(self, db: Database, worker: str, after_write: AfterWrite) -> None:
+    def __init__(self, db: Database, worker: str, after_write: AfterWrite, prices: Prices | None = None) -> None:
         self._db = db
         self._worker = worker
         self._after_write = after_write
+        self._prices = prices
         self._retries: dict[tuple[HeldChunk, int], _Retry] = {}
         """The jobs that were in a write that failed, by their chunk and their number."""
         self._is_unreachable = False
@@ -157,7 +159,7 @@ class ChunkWriter:
         for chunk, job, _ in entries:
             postponed[chunk].remove(job.number)
         written = {chunk: update.postponing(postponed[chunk]) for chunk, update in updates.items()}
-        controls = write_updates(self._db, self._worker, list(written.values()), payload)
+        controls = write_updates(self._db, self._worker, list(written.values()), payload, prices=self._prices)
         return [(chunk, update, controls.get(chunk.lease)) for chunk, update in written.items()]
 
     def _report(self, written: list[tuple[HeldChunk, LeaseUpdate, ControlMessage | None]]) -> None:
