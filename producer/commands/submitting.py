@@ -72,7 +72,7 @@ def run_rows(
             raise
         if not plan.follow:
             export_and_report(run, plan)
-        summarize_and_exit(run)
+        summarize_and_exit(run, takes_budget=True)
 
 
 @app.command(rich_help_panel=_PANEL, epilog=examples("producer enqueue jobs.jsonl -m MODEL --name first"))

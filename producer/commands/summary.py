@@ -35,8 +35,11 @@ def export_and_report(run: Run, plan: ExportPlan, start_workers: bool = False) -
         raise typer.Exit(1)
 
 
-def summarize_and_exit(run: Run) -> None:
-    """Say how the run ended, and exit with status 1 unless every job succeeded."""
+def summarize_and_exit(run: Run, takes_budget: bool = False) -> None:
+    """Say how the run ended, and exit with status 1 unless every job succeeded.
+
+    `takes_budget` says whether the command that is running has the flag --budget.
+    """
     progress = run.status()
     details = run.details()
     name = shlex.quote(run.name)
@@ -44,6 +47,8 @@ def summarize_and_exit(run: Run) -> None:
     if progress.cost is not None:
         say(f"Cost: {describe_cost(progress)}.")
     explain_failures(run, progress)
+    if takes_budget and progress.is_out_of_budget:
+        say("This command goes on with the run too, if you repeat it with a higher --budget.")
     for warning in details.warnings:
         say(f"Warning: {warning}")
     _suggest_retries(name, details)
