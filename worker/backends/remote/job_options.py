@@ -42,4 +42,4 @@ def choice_seed(seed: int, index: int, bits: int) -> int:
     if index == 0 and 0 <= seed < 2**bits:
         return seed
     digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) % 2**bits
+    return int.from_bytes(digest) % (1 << bits)
