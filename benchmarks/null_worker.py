@@ -44,6 +44,7 @@ class NullBackend:
         self.load = SchedulerStats()
         self.failure: EngineError | None = None
         self.reloading = False
+        self.trouble: str | None = None
         self._listeners: SimpleQueue[tuple[Callable[[Event], None], str]] = SimpleQueue()
         threading.Thread(target=self._answer_forever, daemon=True).start()
 

@@ -78,14 +78,20 @@ def masked(url: str) -> str:
     return _PASSWORD_BEFORE_HOST.sub(r"\1***@", url)
 
 
+def engine_api_key() -> str | None:
+    """The key for --engine-url. It has no flag and is no field of `Settings`, so that nothing shows it by accident."""
+    return os.environ.get("TOKENMILL_ENGINE_API_KEY", "").strip() or None
+
+
 def model_name(name: str) -> str:
-    """The name by which the whole fleet knows a model: its Hugging Face id, or the absolute path of its folder."""
+    """The name by which the whole fleet knows a model: the absolute path of its folder or GGUF file, or else its id."""
     if not name or not name.isprintable():
         message = f"{name!r} is not the name of a model. Give a Hugging Face id or a folder."
         raise InputError(message, code="invalid_model")
     # pathlib would raise an error for the home of an unknown user, and would resolve links, which must stay as typed.
     path = os.path.expanduser(name)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
+    is_gguf_file = path.lower().endswith(".gguf") and os.path.isfile(path)  # noqa: PTH113
+    if is_gguf_file or os.path.isdir(path):  # noqa: PTH112
         return os.path.abspath(path)  # noqa: PTH100
     return name
 

@@ -2,6 +2,9 @@
 
 A Hub model's weights are named by their commit. A folder's are named by its revision, which comes from samples of its
 files, followed by a digest of every byte. A stored run may have only the revision, so names are compared by prefix.
+
+Which checkpoint a server at a URL or a GGUF file holds cannot be checked. Their revisions say only what is known, and
+no run is tied to them.
 """
 
 import hashlib
@@ -12,6 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.fingerprint import fingerprint
+
+OWN_ENGINE = "tokenmill"
+"""The name of the engine, unless the worker generates through a server."""
+UNRECOGNISED_SERVER = "server"
+"""The engine of a worker with --engine-url, until it has recognised the server."""
+SERVER_REVISION_PREFIX = "server:"
+GGUF_REVISION_PREFIX = "gguf:"
 
 # A model's folder may also hold an optimizer's state, logs or results, none of which changes what it generates.
 _MODEL_FILES = (
@@ -33,6 +43,11 @@ _FOLDER_WEIGHTS = re.compile(r"local-[0-9a-f]{16}\+[0-9a-f]{16}")
 
 def is_commit(weights: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{40}", weights))
+
+
+def is_foreign(revision: str) -> bool:
+    """Whether a revision is that of a server at a URL or of a GGUF file."""
+    return revision.startswith((SERVER_REVISION_PREFIX, GGUF_REVISION_PREFIX))
 
 
 def has_weights(found: str, wanted: str) -> bool:

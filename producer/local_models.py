@@ -17,7 +17,7 @@ from fleet.weights import folder_weights
 from producer.temporary_file import temporary_file
 
 _MOST_ERROR_CHARACTERS = 1000
-_RESULT_SETTINGS = ("REVISION", "DTYPE", "QUANTIZE", "CHAT_TEMPLATE", "HF_OVERRIDES")
+_RESULT_SETTINGS = ("REVISION", "DTYPE", "QUANTIZE", "CHAT_TEMPLATE", "HF_OVERRIDES", "ENGINE", "ENGINE_URL")
 
 
 class LocalModels:
@@ -30,7 +30,17 @@ class LocalModels:
     @property
     def has_engine_settings(self) -> bool:
         """Whether the user has set anything that would change what a worker generates."""
-        return bool(self._engine_flags) or any(os.environ.get(f"TOKENMILL_{name}") for name in _RESULT_SETTINGS)
+        has_flags = any(not name.endswith("_price") for name in self._engine_flags)
+        return has_flags or any(os.environ.get(f"TOKENMILL_{name}") for name in _RESULT_SETTINGS)
+
+    @property
+    def wanted_engine(self) -> str | None:
+        """The engine that the user has asked for, if any. It is "server" for the one at a URL."""
+        if not self.has_engine_settings:
+            return None
+        from fleet.command_line.server_flags import wanted_engine
+
+        return wanted_engine(self._engine_flags)
 
     def folder_weights(self, model: str) -> str | None:
         return folder_weights(model, self._settings.cache)

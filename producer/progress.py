@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 Stage = Literal["checking", "storing", "counting", "generating", "exporting"]
-WaitingFor = Literal["worker", "worker_start", "model_load", "weights", "resume"]
+WaitingFor = Literal["worker", "worker_start", "model_load", "weights", "resume", "server"]
 
 
 @dataclass(frozen=True, slots=True)

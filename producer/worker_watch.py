@@ -8,7 +8,9 @@ from fleet.store.database import Database
 from fleet.store.run_weights import weights_of_run
 from fleet.store.runs import StoredRun
 from fleet.store.workers import Worker, live_workers
-from fleet.weights import has_weights, is_commit
+from fleet.troubles import TroubleReporter
+from fleet.weights import OWN_ENGINE, UNRECOGNISED_SERVER, has_weights, is_commit
+from fleet.wording import join_with_and
 from producer.local_models import LocalModels
 from producer.progress import WaitingFor
 
@@ -35,12 +37,16 @@ class WorkerWatch:
         self._local_models = local_models
         self._run = run
         self._has_warned = False
+        self._troubles = TroubleReporter()
+        self._unchecked_engine = local_models.wanted_engine if own_workers else None
 
     def check(self) -> WaitingFor | None:
         """Return what the model's jobs are waiting for, or None if a worker is ready for them."""
         workers = live_workers(self._db)
         serving = [worker for worker in workers if worker.model == self._model]
         if serving:
+            self._troubles.report(serving)
+            self._check_engine(serving)
             return self._check_serving(serving)
         if self._own_workers:
             self._own_workers.check()
@@ -62,7 +68,22 @@ class WorkerWatch:
         self._has_warned = False
         if any(worker.ready for worker in suitable):
             return None
+        if any(worker.state in ("loading", "waiting") and worker.trouble for worker in suitable):
+            return "server"
         return "model_load" if suitable else "weights"
+
+    def _check_engine(self, serving: list[Worker]) -> None:
+        """Say at once, and not only when the run has ended, if it goes to another engine than the user asked for."""
+        wanted = self._unchecked_engine
+        self._unchecked_engine = None
+        if wanted and not any(_may_have_engine(worker, wanted) for worker in serving):
+            log.warning(
+                "The workers of %s that are running already generate with %s, so %s has no effect on this run."
+                " To change the engine, press Ctrl-C, stop those workers, as with `fleet down`, and try again.",
+                self._model,
+                join_with_and(sorted({worker.engine for worker in serving})),
+                "--engine-url" if wanted == UNRECOGNISED_SERVER else f"--engine {wanted}",
+            )
 
     def _will_be_loaded(self, wanted: str, serving: list[Worker]) -> bool:
         """Whether the workers will change to these weights by themselves, once those that they have are out of work."""
@@ -100,6 +121,12 @@ class WorkerWatch:
             others,
             shlex.quote(self._model),
         )
+
+
+def _may_have_engine(worker: Worker, wanted: str) -> bool:
+    if wanted == UNRECOGNISED_SERVER:
+        return worker.engine != OWN_ENGINE
+    return worker.engine == wanted
 
 
 def _may_take(worker: Worker, wanted: str | None) -> bool:

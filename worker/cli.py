@@ -5,21 +5,27 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from engine.executor.torchrun import join_torchrun
-from fleet.command_line.engine_flags import Device, EngineFlags, Model, Stages, setting
+from fleet.command_line.engine_flags import EngineFlags, Model, setting, typed_engine_flags
 from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.server_flags import ServerChoice, choose_server
 from fleet.command_line.terminal import examples, new_app, run_app
 from fleet.connection import connect
 from fleet.durations import parse_duration
 from fleet.settings import Settings, model_name
 from worker import model_commands
 from worker.backends.devices import list_devices, reserve_devices
-from worker.backends.local_engine import engine_source, load_engine, translate_engine_errors
+from worker.backends.errors import translate_engine_errors
+from worker.backends.remote.launching.gpus import devices_of_servers
 from worker.monitoring.logs import set_up_logs
+
+if TYPE_CHECKING:
+    from worker.run_weights import ModelSource
 
 _EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -75,11 +81,16 @@ Verbose = Annotated[bool, _monitoring_flag("VERBOSE", "Also log a line when a ch
 
 
 @app.command(
-    epilog=examples(f"worker start -m {_EXAMPLE_MODEL}", "worker start -m MODEL --device cuda:1 --exit-when-idle 10m")
+    epilog=examples(
+        f"worker start -m {_EXAMPLE_MODEL}",
+        "worker start -m MODEL --device cuda:1 --exit-when-idle 10m",
+        "worker start -m MODEL --engine-url http://localhost:8000/v1",
+    )
 )
 @with_flags(EngineFlags)
 def start(
     flags: EngineFlags,
+    context: typer.Context,
     model: Model,
     grace: Grace = "25s",
     exit_when_idle: ExitWhenIdle = None,
@@ -96,12 +107,14 @@ def start(
     Ctrl-C or SIGTERM stops it. It first saves its unfinished jobs, so that another worker can continue them.
     """
     set_up_logs(as_json=log_json, verbose=verbose)
-    engine_settings = flags.engine_settings()
+    flags.engine_settings()  # A flag that cannot be read is reported before anything starts.
+    prices = flags.prices()
+    server = _choose_server(flags, context, model)
     if stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     grace_s = parse_duration(grace) or 0
     with translate_engine_errors():
-        under_torchrun = join_torchrun(flags.stages, grace_s)
+        under_torchrun = not server and join_torchrun(flags.stages, grace_s)
     settings = Settings.from_environment()
     from worker.service import Timeouts, WorkerService  # It is slow to import, and the other commands do not need it.
 
@@ -113,33 +126,64 @@ def start(
     )
     model = model_name(model)
     with connect(settings) as fleet, ExitStack() as reservations:
-        device = flags.device
-        if not device and not under_torchrun:
-            device = reservations.enter_context(reserve_devices(settings.cache, flags.stages, flags.strict))
+        if server:
+            from worker.backends.remote.source import server_source
 
-        source = engine_source(model, engine_settings | {"device": device}, settings.cache)
-        WorkerService(fleet, model, timeouts).run(source, metrics_address, metrics_port)
+            source = reservations.enter_context(server_source(model, flags, server, settings.cache, timeouts.stall_s))
+        else:
+            device = flags.device
+            if not device and not under_torchrun:
+                device = reservations.enter_context(reserve_devices(settings.cache, flags.stages, flags.strict))
+            source = _own_source(model, flags.engine_settings() | {"device": device}, settings.cache)
+        WorkerService(fleet, model, timeouts, prices).run(source, metrics_address, metrics_port)
+
+
+def _choose_server(flags: EngineFlags, context: typer.Context, model: str) -> ServerChoice | None:
+    server = choose_server(flags.given(), typed_engine_flags(context, flags, model))
+    if server and server.program:
+        server.program.find_executable()
+    return server
+
+
+def _own_source(model: str, engine_settings: dict[str, Any], cache: Path) -> "ModelSource":
+    from worker.backends.local_engine import engine_source  # A worker that uses a server must not import the engine.
+
+    return engine_source(model, engine_settings, cache)
 
 
 @app.command(epilog=examples(f"worker warm -m {_EXAMPLE_MODEL}"))
 @with_flags(EngineFlags)
-def warm(flags: EngineFlags, model: Model) -> None:
+def warm(flags: EngineFlags, context: typer.Context, model: Model) -> None:
     """Download a model and compile its kernels, so that workers start faster later.
 
     The kernels are kept in the folder TOKENMILL_CACHE. This command needs no server, and exits when it is done.
+    With --engine, it starts that engine once. With --engine-url, it checks the server.
     """
-    engine = load_engine(model_name(model), flags.engine_settings())
-    engine.close()
+    server = _choose_server(flags, context, model)
+    cache = Settings.from_environment().cache
+    if server:
+        from worker.backends.remote.source import server_source
+
+        with server_source(model_name(model), flags, server, cache) as source:
+            source.load(None, source.commit).close()
+    else:
+        source = _own_source(model_name(model), flags.engine_settings(), cache)
+        source.load(None, source.commit).close()
 
 
 @app.command(epilog=examples("worker devices", "worker devices --stages 2"))
-def devices(device: Device = None, stages: Stages = 1) -> None:
+@with_flags(EngineFlags)
+def devices(flags: EngineFlags) -> None:
     """List the devices on which `fleet up` would start workers.
 
     Each line is one worker. With --stages, a line has several devices, separated by commas.
     """
-    available = [device] if device else list_devices()
-    devices_per_worker = max(1, stages)
+    server = choose_server(flags.given())
+    if server:
+        print("\n".join(devices_of_servers(server, flags)))
+        return
+    available = [flags.device] if flags.device else list_devices()
+    devices_per_worker = max(1, flags.stages)
     worker_count = max(1, len(available) // devices_per_worker)
     for index in range(worker_count):
         first = index * devices_per_worker

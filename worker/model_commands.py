@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from engine.errors import RequestError
+from engine.errors import ModelError, RequestError
 from fleet.command_line.engine_flags import EngineFlags, Model
 from fleet.command_line.flag_groups import with_flags
-from fleet.settings import model_name
-from worker.backends.local_engine import translate_engine_errors
+from fleet.command_line.server_flags import choose_server
+from fleet.settings import Settings, model_name
+from worker.backends.errors import translate_engine_errors
 
 if TYPE_CHECKING:
     from engine.config import EngineConfig
     from engine.options import Options
     from engine.prompts import Prompt
+    from engine.token_counter import TokenCounter
 
 app = typer.Typer()
 
@@ -25,10 +27,7 @@ app = typer.Typer()
 @with_flags(EngineFlags)
 def measure(flags: EngineFlags, model: Model) -> None:
     """Print the model's context length, and then the tokens of each request on stdin."""
-    from engine.token_counter import TokenCounter
-
-    with translate_engine_errors():
-        token_counter = TokenCounter(_config(flags, model))
+    token_counter = _token_counter(flags, model)
     print(token_counter.context_tokens)
     _answer_requests(token_counter.tokens)
 
@@ -37,10 +36,7 @@ def measure(flags: EngineFlags, model: Model) -> None:
 @with_flags(EngineFlags)
 def render(flags: EngineFlags, model: Model) -> None:
     """Print the prompt of each request on stdin, as the model would see it."""
-    from engine.token_counter import TokenCounter
-
-    with translate_engine_errors():
-        token_counter = TokenCounter(_config(flags, model))
+    token_counter = _token_counter(flags, model)
     _answer_requests(lambda prompt, options: token_counter.describe(prompt, options)._asdict())
 
 
@@ -48,11 +44,18 @@ def render(flags: EngineFlags, model: Model) -> None:
 @with_flags(EngineFlags)
 def describe(flags: EngineFlags, model: Model) -> None:
     """Print the revision, the precision and the chat template that `worker start` would generate with."""
-    from engine.forecast import forecast_model_info
     from fleet.store.model_version import setup_of
 
-    with translate_engine_errors():
-        info = forecast_model_info(_config(flags, model))
+    server = choose_server(flags.given())
+    if server:
+        from worker.backends.remote.source import forecast_server_info
+
+        info = forecast_server_info(model_name(model), flags, server, Settings.from_environment().cache)
+    else:
+        from engine.forecast import forecast_model_info
+
+        with translate_engine_errors():
+            info = forecast_model_info(_config(flags, model))
     print(json.dumps(setup_of(info)))
 
 
@@ -63,13 +66,35 @@ def tokenizer(flags: EngineFlags, model: Model) -> None:
     from engine.text.tokenizer_loading import serialize_tokenizer
 
     with translate_engine_errors():
-        print(json.dumps(serialize_tokenizer(_config(flags, model))))
+        print(json.dumps(serialize_tokenizer(_config_with_tokenizer(flags, model))))
 
 
 def _config(flags: EngineFlags, model: str) -> "EngineConfig":
     from engine.config import EngineConfig
 
     return EngineConfig(model_name(model), **flags.engine_settings())
+
+
+def _config_with_tokenizer(flags: EngineFlags, model: str) -> "EngineConfig":
+    """Find the model's files first, since a model that only a server has is no mistake of spelling."""
+    from engine.model_files import pin
+
+    config = _config(flags, model)
+    try:
+        return pin(config)
+    except ModelError as error:
+        raise ModelError(
+            f"{error} A model that only a server has, such as that of a hosted API, has no tokenizer here, so its"
+            " prompts cannot be rendered, counted or cut by tokens. Without -m, --dry-run still shows its jobs."
+        ) from error
+
+
+def _token_counter(flags: EngineFlags, model: str) -> "TokenCounter":
+    with translate_engine_errors():
+        config = _config_with_tokenizer(flags, model)
+        from engine.token_counter import TokenCounter
+
+        return TokenCounter(config)
 
 
 def _answer_requests(answer: Callable[["Prompt", "Options"], object]) -> None:

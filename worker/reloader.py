@@ -39,8 +39,13 @@ class Reloader:
         load_backend: LoadBackend,
         branch: str | None = None,
         timeout_s: float | None = None,
+        can_reload: bool = True,
     ) -> None:
-        """`branch` is the operator's, if the model is on the Hub. `timeout_s` is that of --reload-timeout."""
+        """`branch` is the operator's, if the model is on the Hub. `timeout_s` is that of --reload-timeout.
+
+        A worker that cannot reload takes jobs only while the fleet serves the model's own weights.
+        """
+        self._can_reload = can_reload
         self._branch = branch
         self._timeout_s = timeout_s or MIN_RELOAD_TIMEOUT_S
         self._db = db
@@ -78,6 +83,8 @@ class Reloader:
         if self._current.on_trial:
             self._current = record_verdict(self._db, self._model, self._current.number, revision=backend.info.revision)
         wanted = wanted_reload(self._db, self._model)
+        if not self._can_reload and wanted.weights == self._model:
+            wanted = Reload()
         if wanted.number == self._current.number and not _revision_mismatch(wanted, backend):
             self.error = None
             lease_manager.resume_leasing()
@@ -102,6 +109,9 @@ class Reloader:
 
     def _start_first(self) -> Backend:
         """Load the fleet's latest weights. If they are on trial and do not load, take the latest proven ones."""
+        if not self._can_reload:
+            self._current = Reload()
+            return self._load_backend(None)
         latest = wanted_reload(self._db, self._model, on_trial=True)
         proven = wanted_reload(self._db, self._model, on_trial=False)
         if latest != proven:
@@ -132,6 +142,8 @@ class Reloader:
 
     def _swap_weights(self, backend: Backend, wanted: Reload) -> str | None:
         """Load the wanted weights. Return why they cannot be served, if that is certain."""
+        if not self._can_reload:
+            return _describe_impossible_reload(self._model, wanted)
         weights = self._weights_of(wanted) or self._model
         log.info("This worker will finish its running jobs, and then load the weights in %s.", weights)
         try:
@@ -162,6 +174,13 @@ class Reloader:
         if not workers:
             return False
         return all(worker.state == "unfit" and worker.tried == wanted.number for worker in workers)
+
+
+def _describe_impossible_reload(model: str, reload: Reload) -> str:
+    return (
+        f"`fleet reload` has chosen the weights {reload.weights}, but this worker generates through a server, whose"
+        f" weights it cannot change. To go back to the model's own: fleet reload {model} --weights {model}"
+    )
 
 
 def _revision_mismatch(reload: Reload, backend: Backend) -> str | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from fleet.errors import InputError, UnavailableError
 from fleet.store.database import Database
 from fleet.store.run_weights import WorkerWeights, weights_of_active_runs
-from fleet.weights import folder_weights, has_weights, is_commit
+from fleet.weights import OWN_ENGINE, folder_weights, has_weights, is_commit
 from worker.backends.base import Backend
 from worker.backends.supervisor import Supervisor
 
@@ -34,6 +34,11 @@ class ModelSource:
     """For a Hub model, the commit that the operator's settings named when the worker started."""
     revision: str | None = None
     """The branch, tag or commit that the operator named."""
+    engine: str = OWN_ENGINE
+    are_weights_known: bool = True
+    """It is False for a server at a URL and for a GGUF file. Their workers take any run of the model."""
+    loading_trouble: Callable[[], str | None] = lambda: None
+    """What a call of `load` is waiting for, if anything."""
 
     @property
     def may_change_commit(self) -> bool:
@@ -58,10 +63,12 @@ class WeightsFollower:
         self._has_started = False
         self.may_change_commit = source.may_change_commit
         self.weights: WorkerWeights | None = None
-        """This is None after a `fleet reload`, which decides the weights of every run."""
+        """This is None if they are unknown, and after a `fleet reload`, which decides the weights of every run."""
 
     def load_backend(self, reloaded_weights: str | None) -> Backend:
         """Start a backend. Only the first call reads Postgres, so a crash can be mended while that is unreachable."""
+        if not self._source.are_weights_known:
+            return self._source.load(None, None)
         if not self._has_started:
             self._wanted = weights_of_active_runs(self._db, self._source.model)
             self._has_started = True

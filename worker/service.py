@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from engine.subprocesses import STOP_SIGNALS
 from fleet.connection import Fleet
 from fleet.errors import UnavailableError
+from fleet.money import Prices
 from fleet.protocol.jobs import CHUNK_JOBS
 from fleet.queue.broker import connect_redis, require_channels
 from fleet.queue.celery_queue import Queue
@@ -21,12 +22,14 @@ from fleet.store.database import Database
 from fleet.store.leases import renew_leases
 from fleet.store.workers import Worker, leave, worker_name
 from fleet.streams.publisher import FRAME_S, Publisher
+from fleet.weights import OWN_ENGINE
 from worker.backends.supervisor import TICK_S, Supervisor
 from worker.leases.manager import LeaseManager
 from worker.monitoring.health import ServingParts, WorkerHealth
 from worker.monitoring.http import serve_metrics
 from worker.monitoring.job_metrics import JobMetrics
 from worker.monitoring.state_metrics import StateCollector
+from worker.outage_relief import OutageRelief
 from worker.periodic import PeriodicThread
 from worker.queue.celery_internals import consume, request_stop
 from worker.queue.feeder import Feeder
@@ -40,6 +43,7 @@ _HEARTBEAT_INTERVAL_S = 1
 _LEASE_RENEWAL_INTERVAL_S = 1
 _RELOAD_CHECK_INTERVAL_S = 1
 _SESSION_CHECK_INTERVAL_S = 1
+_OUTAGE_CHECK_INTERVAL_S = 1
 _FEEDER_INTERVAL_S = 2 * FRAME_S
 
 
@@ -56,10 +60,11 @@ class Timeouts:
 class WorkerService:
     """One worker process, which serves one model."""
 
-    def __init__(self, fleet: Fleet, model: str, timeouts: Timeouts) -> None:
+    def __init__(self, fleet: Fleet, model: str, timeouts: Timeouts, prices: Prices | None = None) -> None:
         self._fleet = fleet
         self._timeouts = timeouts
-        self._worker = Worker(worker_name(os.getpid()), model, os.getpid())
+        self._prices = prices
+        self._worker = Worker(worker_name(os.getpid()), model, os.getpid(), has_prices=prices is not None)
         self._job_metrics = JobMetrics()
         self._health = WorkerHealth(fleet.db, self._worker)
 
@@ -70,11 +75,17 @@ class WorkerService:
         registry.register(StateCollector(self._fleet.db, self._health))
         follower = WeightsFollower(self._fleet.db, source)
         reloader = Reloader(
-            self._fleet.db, self._worker.model, follower.load_backend, source.branch, self._timeouts.reload_s
+            self._fleet.db,
+            self._worker.model,
+            follower.load_backend,
+            source.branch,
+            self._timeouts.reload_s,
+            can_reload=source.engine == OWN_ENGINE,
         )
+        self._health.loading_trouble = source.loading_trouble
         try:
             with serve_metrics(metrics_address, metrics_port, registry, self._health.describe) as metrics_url:
-                self._health.worker = replace(self._worker, metrics_url=metrics_url)
+                self._health.worker = replace(self._worker, metrics_url=metrics_url, engine=source.engine)
                 with PeriodicThread("heartbeat", _HEARTBEAT_INTERVAL_S, self._health.send_heartbeat):
                     supervisor = Supervisor(reloader.start_backend, self._timeouts.stall_s, self._timeouts.reload_s)
                     try:
@@ -85,7 +96,7 @@ class WorkerService:
             with suppress(UnavailableError):
                 leave(self._fleet.db, self._worker)
         if supervisor.fatal_error:
-            raise UnavailableError(supervisor.fatal_error, code="engine_failed")
+            raise UnavailableError(supervisor.fatal_error, code=supervisor.fatal_code)
         log.info("The worker %s has stopped.", self._worker.name)
 
     def _serve(self, supervisor: Supervisor, reloader: Reloader, follower: WeightsFollower) -> None:
@@ -112,8 +123,10 @@ class WorkerService:
                 grace_s=self._timeouts.grace_s,
                 on_chunk_end=sessions.note_finished_jobs,
                 current_weights=lambda: follower.weights,
+                prices=self._prices,
             )
             feeder = Feeder(fleet, worker, queue, queue_names, redis, lease_manager)
+            outage_relief = OutageRelief(fleet.db, worker, lease_manager)
             self._health.parts = ServingParts(supervisor, lease_manager, reloader, follower)
 
             def supervise() -> None:
@@ -125,6 +138,9 @@ class WorkerService:
                 reloader.tick(supervisor.backend, lease_manager)
                 follower.tick(supervisor, reloader.has_reloaded)
 
+            def check_for_outage() -> None:
+                outage_relief.tick(supervisor.backend)
+
             def renew() -> None:
                 renew_leases(lease_db, worker.name, lease_manager.leases_to_renew)
 
@@ -133,6 +149,7 @@ class WorkerService:
                 PeriodicThread("supervisor", TICK_S, supervise, join_timeout_s=1),
                 PeriodicThread("reloader", _RELOAD_CHECK_INTERVAL_S, check_weights, join_timeout_s=0.1),
                 PeriodicThread("session cleaner", _SESSION_CHECK_INTERVAL_S, sessions.free_unused, join_timeout_s=1),
+                PeriodicThread("outage check", _OUTAGE_CHECK_INTERVAL_S, check_for_outage, join_timeout_s=0.1),
                 PeriodicThread("publisher", FRAME_S, publisher.flush),
                 PeriodicThread("lease renewer", _LEASE_RENEWAL_INTERVAL_S, renew, join_timeout_s=1),
                 PeriodicThread("lease manager", FRAME_S, lease_manager.tick),

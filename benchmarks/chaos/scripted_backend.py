@@ -94,6 +94,7 @@ class ScriptedBackend:
         self.load = SchedulerStats()
         self.failure: EngineError | None = None
         self.reloading = False
+        self.trouble: str | None = None
         self.is_hung = False
         self._lock = threading.Lock()
         self._jobs: dict[int, _Job] = {}

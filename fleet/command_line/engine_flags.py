@@ -1,14 +1,17 @@
 """The engine's settings as flags, which `worker start`, `fleet up` and `producer run` all take."""
 
 import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
 import typer
 
 from fleet.command_line.flag_text import flag_text
+from fleet.command_line.server_flags import PRICE_FLAGS, SERVER_FLAGS, choose_server
 from fleet.errors import InputError
+from fleet.money import Prices, parse_prices
 from fleet.settings import Settings
 
 
@@ -25,7 +28,17 @@ def _hardware(name: str, description: str, *flags: str, metavar: str | None = No
     return setting(name, description, *flags, panel="Engine: devices and speed", metavar=metavar)
 
 
-Model = Annotated[str, typer.Option("--model", "-m", help="The model: a Hugging Face id or a folder.")]
+def _server(name: str, description: str, metavar: str) -> Any:
+    return setting(name, description, panel="Another engine: vLLM, SGLang, llama.cpp or a hosted API", metavar=metavar)
+
+
+def _price(name: str, description: str) -> Any:
+    return setting(name, description, panel="Prices", metavar="AMOUNT")
+
+
+Model = Annotated[
+    str, typer.Option("--model", "-m", help="The model: a Hugging Face id, a folder, or its name on a server.")
+]
 Device = Annotated[str | None, _hardware("DEVICE", "cpu, cuda:0 and so on. The default is a free GPU, or the CPU.")]
 Stages = Annotated[int, _hardware("STAGES", "Split the model's layers over this many devices.")]
 
@@ -65,11 +78,73 @@ class EngineFlags:
     strict: Annotated[
         bool, _hardware("STRICT", "Stop with an error instead of falling back to a slower path.", "--strict")
     ] = False
+    engine_url: Annotated[
+        str | None,
+        _server(
+            "ENGINE_URL",
+            "Generate through this OpenAI-compatible server. Its key is the variable TOKENMILL_ENGINE_API_KEY.",
+            "URL",
+        ),
+    ] = None
+    engine: Annotated[
+        str | None, _server("ENGINE", "Start vllm, sglang or llama.cpp, and generate through it.", "NAME")
+    ] = None
+    engine_args: Annotated[
+        str | None, _server("ENGINE_ARGS", "More arguments for the command that --engine starts.", "'ARGUMENTS'")
+    ] = None
+    engine_model: Annotated[
+        str | None,
+        _server(
+            "ENGINE_MODEL",
+            "The server's name for the model. With --engine llama.cpp, a GGUF file or REPOSITORY:QUANTIZATION.",
+            "NAME",
+        ),
+    ] = None
+    engine_dialect: Annotated[
+        str | None,
+        _server(
+            "ENGINE_DIALECT",
+            "The kind of server at --engine-url: vllm, sglang, llama.cpp, transformers or openai."
+            " By default it is recognised.",
+            "NAME",
+        ),
+    ] = None
+    concurrency: Annotated[
+        int | None, _server("CONCURRENCY", "The most requests in flight. By default the worker finds out.", "N")
+    ] = None
+    requests_per_minute: Annotated[
+        float | None, _server("REQUESTS_PER_MINUTE", "The most requests that a worker sends in a minute.", "N")
+    ] = None
+    tokens_per_minute: Annotated[
+        float | None, _server("TOKENS_PER_MINUTE", "The most tokens, in and out, of a worker in a minute.", "N")
+    ] = None
+    input_price: Annotated[
+        str | None,
+        _price("INPUT_PRICE", "What a million prompt tokens cost. With prices, `producer usage` shows the cost."),
+    ] = None
+    output_price: Annotated[str | None, _price("OUTPUT_PRICE", "What a million generated tokens cost.")] = None
+    cached_input_price: Annotated[
+        str | None,
+        _price("CACHED_INPUT_PRICE", "What a million cached prompt tokens cost. The default is the input price."),
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        """Return the flags that do not have their defaults."""
+        given = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value not in (field.default, ""):
+                given[field.name] = value
+        return given
+
+    def prices(self) -> Prices | None:
+        return parse_prices(self.input_price, self.output_price, self.cached_input_price)
 
     def engine_settings(self) -> dict[str, Any]:
         """Return the keywords for `Engine`."""
         settings = asdict(self)
-        del settings["kv_cache"]
+        for name in ("kv_cache", *SERVER_FLAGS, *PRICE_FLAGS):
+            del settings[name]
         settings["revision"] = self.revision or None
         settings["quantize"] = self.quantize or None
         settings["chat_template"] = _read_template(self.chat_template) if self.chat_template else None
@@ -91,15 +166,29 @@ def typed_engine_flags(context: typer.Context, flags: EngineFlags, model: str | 
         flag = min(typed).replace("_", "-")
         message = f"--{flag} is a setting for workers, and none is started without a model. Add -m MODEL."
         raise InputError(message, code="invalid_setting")
+    if typed:
+        _check_for_workers(flags.given(), typed)
     return typed
 
 
-def check_flag_names(names: Iterable[str]) -> None:
+def check_flag_names(typed: Mapping[str, Any]) -> None:
+    """Check the `engine_flags` of a `Client`: that they exist, and that they suit the engine."""
     known = [field.name for field in fields(EngineFlags)]
-    unknown = set(names) - set(known)
+    unknown = set(typed) - set(known)
     if unknown:
         message = f"There is no engine flag {min(unknown)!r}. The flags are {', '.join(known)}."
         raise InputError(message, code="invalid_setting")
+    variables = {name: os.environ.get(f"TOKENMILL_{name.upper()}") for name in (*SERVER_FLAGS, *PRICE_FLAGS)}
+    values: dict[str, Any] = variables | {name: value for name, value in typed.items() if value is not None}
+    _check_for_workers(EngineFlags(**values).given(), typed)
+
+
+def _check_for_workers(given: Mapping[str, Any], typed: Mapping[str, Any]) -> None:
+    """Raise what a worker would, before anything is started. It gets the typed flags as variables, like the others."""
+    parse_prices(*map(given.get, PRICE_FLAGS))
+    server = choose_server(given, typed)
+    if server and server.program and "engine" in typed:
+        server.program.find_executable()
 
 
 def read_hf_overrides(value: object) -> dict[str, Any] | None:

@@ -10,6 +10,8 @@ from fleet.store.budgets import explain_budget_pause
 from fleet.store.database import Database
 from fleet.store.runs import Progress, models_kept_waiting, open_runs
 from fleet.store.workers import Worker, live_workers
+from fleet.troubles import describe_state
+from fleet.weights import OWN_ENGINE
 from fleet.wording import plural
 
 Table = list[tuple[object, ...]]
@@ -18,15 +20,6 @@ _STARVED_AFTER_S = 3
 _FULL_KV_CACHE = 0.9
 _MAX_RUNS_SHOWN = 30
 _MAX_RUNS_NAMED = 5
-
-_STATE_DESCRIPTIONS = {
-    "loading": "is loading its model.",
-    "reloading": "is finishing its jobs, and will then change its weights.",
-    "draining": "is draining: it hands its jobs back and then stops.",
-    "restarting": "is starting a new engine.",
-    "stuck": "is stuck.",
-    "unfit": "takes no work, because it cannot load the weights that the fleet serves.",
-}
 
 _WORKER_HEADINGS = ("Worker", "Model", "Device", "State", "Batch", "Waiting", "KV", "Hits", "Tokens/s")
 _RUN_HEADINGS = ("Run", "Model", "State", "Done", "Running", "Queued", "Failed")
@@ -99,8 +92,8 @@ class Overview:
     def _problems_of_worker(self, worker: Worker) -> Iterator[str]:
         batch = f"{worker.running:,} of {plural(worker.max_sequences, 'sequence')}"
         has_free_slots = worker.running < worker.max_sequences
-        if worker.state != "ready":
-            yield f"{worker.name} {_STATE_DESCRIPTIONS[worker.state]} {worker.trouble or ''}".rstrip()
+        if worker.state != "ready" or worker.trouble:
+            yield describe_state(worker)
         elif worker.hungry and worker.model in self.kept_waiting:
             yield f"{worker.name} is starved: it runs {batch} while jobs wait. Check Redis, and the worker's log."
         elif worker.waiting and has_free_slots and worker.kv_use >= _FULL_KV_CACHE:
@@ -116,17 +109,26 @@ def _explain_pause(progress: Progress) -> str:
 
 def _worker_row(worker: Worker) -> tuple[object, ...]:
     is_idle = worker.ready and not worker.running and not worker.waiting
+    is_own_engine = worker.engine == OWN_ENGINE
     return (
         worker.name,
         worker.model,
-        worker.device or "-",
+        _describe_device(worker),
         "idle" if is_idle else worker.state,
         f"{worker.running}/{worker.max_sequences}",
         worker.waiting,
-        f"{worker.kv_use:.0%}",
+        f"{worker.kv_use:.0%}" if is_own_engine else "-",
         f"{worker.prefix_hit_rate:.0%}",
         f"{worker.tokens_per_second:,.0f}",
     )
+
+
+def _describe_device(worker: Worker) -> str:
+    if worker.engine == OWN_ENGINE:
+        return worker.device or "-"
+    if worker.device:
+        return f"{worker.engine} on {worker.device}"
+    return worker.engine
 
 
 def _run_row(progress: Progress) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ from fleet.settings import Settings, model_name
 from fleet.store.database import Database
 from fleet.store.reloads import Reload, add_reload, read_reload
 from fleet.store.workers import Worker, live_workers, served_models
+from fleet.weights import OWN_ENGINE
 from fleet.wording import join_with_and
 
 _POLL_S = 0.25
@@ -37,9 +38,14 @@ def reload(model: Model, weights: Weights) -> None:
         if served and model not in served:
             message = f"No worker serves {model}, so nothing was changed. The workers serve {join_with_and(served)}."
             raise InputError(message, code="model_not_served")
+        if weights != model:
+            _refuse_for_servers(live_workers(fleet.db, model))
         number = add_reload(fleet.db, model, weights).number
         if not served:
             say("No worker is running. The first to start will try these weights, and keep the old ones if they fail.")
+            return
+        if not _reloading_workers(fleet.db, model):
+            say("The workers that generate through a server now take the model's jobs.")
             return
         say("The workers will finish their running jobs, and then load the weights. Ctrl-C does not stop them.")
         with fleet.db.patiently():
@@ -48,10 +54,20 @@ def reload(model: Model, weights: Weights) -> None:
         print(revision)
 
 
+def _refuse_for_servers(workers: list[Worker]) -> None:
+    names = [worker.name for worker in workers if worker.engine != OWN_ENGINE]
+    if names:
+        raise InputError(
+            f"Nothing was changed, because a server's weights cannot be reloaded, and {join_with_and(names)} would"
+            " have to. Stop the workers that have --engine or --engine-url, or start them with the new weights as -m.",
+            code="reload_unsupported",
+        )
+
+
 def _wait_for_revision(db: Database, model: str, number: int) -> str:
     """Wait until every worker has tried the weights. Return their revision, or raise why they are not served."""
     while True:
-        workers = live_workers(db, model)
+        workers = _reloading_workers(db, model)
         request = read_reload(db, model, number)
         if request.refusal:
             message = f"No worker can load the new weights, so the old weights go on serving. {request.refusal}"
@@ -62,6 +78,10 @@ def _wait_for_revision(db: Database, model: str, number: int) -> str:
         if _have_all_tried(workers, request):
             return _served_revision(workers, request)
         time.sleep(_POLL_S)
+
+
+def _reloading_workers(db: Database, model: str) -> list[Worker]:
+    return [worker for worker in live_workers(db, model) if worker.engine == OWN_ENGINE]
 
 
 def _have_all_tried(workers: list[Worker], request: Reload) -> bool:

@@ -7,6 +7,7 @@ import typer
 
 from fleet.command_line.engine_flags import EngineFlags, typed_engine_flags
 from fleet.command_line.flag_groups import with_flags
+from fleet.command_line.server_flags import wanted_engine
 from fleet.command_line.terminal import say
 from fleet.commands.status import status
 from fleet.connection import connect
@@ -20,6 +21,8 @@ from fleet.settings import Settings, model_name
 from fleet.store.database import Database
 from fleet.store.remote_role import create_remote_role
 from fleet.store.workers import live_workers, worker_name
+from fleet.troubles import TroubleReporter
+from fleet.weights import UNRECOGNISED_SERVER
 
 _POLL_S = 0.2
 _URLS_ARE_SET = "TOKENMILL_DATABASE_URL and TOKENMILL_REDIS_URL are set"
@@ -89,12 +92,17 @@ def _open_to_network(settings: Settings, servers: LocalServers, address: str) ->
 
 def _start_workers(db: Database, settings: Settings, model: str, engine_flags: dict[str, Any]) -> None:
     """Start the workers and wait until they have loaded the model. If one fails, stop all that were started here."""
-    say(f"Starting a worker for each device, with {model}.")
+    if wanted_engine(engine_flags) == UNRECOGNISED_SERVER:
+        say(f"Starting a worker that generates with {model} through the server.")
+    else:
+        say(f"Starting a worker for each device, with {model}.")
+    troubles = TroubleReporter()
     workers = LocalWorkers(settings, model, engine_flags)
     try:
         workers.start()
         workers.warn_of_unused_flags()
         while not _have_all_loaded(db, workers):
+            troubles.report(live_workers(db, model))
             time.sleep(_POLL_S)
     except BaseException:
         workers.stop()
@@ -109,5 +117,5 @@ def _have_all_loaded(db: Database, workers: LocalWorkers) -> bool:
         if not pid:
             raise exit_error(daemon)
         names.add(worker_name(pid))
-    loaded = {worker.name for worker in live_workers(db) if worker.state in ("ready", "unfit")}
+    loaded = {worker.name for worker in live_workers(db) if worker.state in ("ready", "unfit", "waiting")}
     return names <= loaded

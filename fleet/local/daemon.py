@@ -71,10 +71,10 @@ class Daemon:
                 raise self.exit_error("server_exited")
             time.sleep(_POLL_S)
 
-    def exit_error(self, code: str) -> UnavailableError:
+    def exit_error(self, code: str, line_count: int = _LOG_LINES_SHOWN) -> UnavailableError:
         """The error that says that the process has exited, with the end of its log."""
         lines = [f"{self.name} has stopped. Its log, {self.log}, ends with:"]
-        lines += [f"  {line}" for line in self.last_log_lines(_LOG_LINES_SHOWN)]
+        lines += [f"  {line}" for line in self.last_log_lines(line_count)]
         return self._home.name_full_disk(UnavailableError("\n".join(lines), code=code))
 
     def last_log_lines(self, count: int) -> list[str]:

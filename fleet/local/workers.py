@@ -6,6 +6,7 @@ import subprocess
 import threading
 from collections.abc import Mapping
 from hashlib import blake2b
+from itertools import takewhile
 from pathlib import Path
 
 from fleet.errors import InputError, UnavailableError
@@ -22,7 +23,7 @@ _TEMPORARY_PREFIX = "run-worker"
 
 _MAX_NAME_LENGTH = 60
 _MAX_OUTPUT_SHOWN = 500
-_LOG_LINES_SEARCHED = 3
+_LOG_LINES_SEARCHED = 30
 _ERROR_PREFIX = "Error: "
 
 
@@ -116,11 +117,18 @@ def kept_workers(home: Home) -> list[Daemon]:
 
 
 def exit_error(daemon: Daemon) -> InputError | UnavailableError:
-    """Why a worker has exited: its own message if it refused its model or settings, or else the end of its log."""
-    errors = [line for line in daemon.last_log_lines(_LOG_LINES_SEARCHED) if line.startswith(_ERROR_PREFIX)]
-    if errors and daemon.child and daemon.child.wait() == InputError.exit_status:
-        return InputError(errors[-1].removeprefix(_ERROR_PREFIX), code="worker_refused")
-    return daemon.exit_error("worker_exited")
+    """Why a worker has exited: its own message if it has left one, or else the end of its log."""
+    lines = daemon.last_log_lines(_LOG_LINES_SEARCHED)
+    starts = [index for index, line in enumerate(lines) if line.startswith(_ERROR_PREFIX)]
+    exit_status = daemon.child.wait() if daemon.child else None
+    if not starts or exit_status not in (InputError.exit_status, UnavailableError.exit_status):
+        return daemon.exit_error("worker_exited")
+    error_lines = lines[starts[-1] :]
+    if exit_status == UnavailableError.exit_status:
+        return daemon.exit_error("worker_exited", len(error_lines))
+    first_line, *later_lines = error_lines
+    quoted_lines = takewhile(lambda line: line.startswith(" "), later_lines)
+    return InputError("\n".join([first_line.removeprefix(_ERROR_PREFIX), *quoted_lines]), code="worker_refused")
 
 
 def _was_replaced(daemon: Daemon) -> bool:
@@ -144,8 +152,10 @@ def _count_devices(environment: Mapping[str, str]) -> int:
     command = own_command("worker", "devices")
     listing = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     stderr = listing.stderr.strip()
+    _, has_error, message = stderr.rpartition(_ERROR_PREFIX)
+    if has_error and listing.returncode == InputError.exit_status:
+        raise InputError(message, code="worker_refused")
     if listing.returncode == UnavailableError.exit_status:
-        _, _, message = stderr.rpartition(_ERROR_PREFIX)
         raise UnavailableError(message, code="device_unavailable")
     if listing.returncode:
         message = f"Cannot list this machine's devices. `worker devices` failed with: {stderr[-_MAX_OUTPUT_SHOWN:]}"

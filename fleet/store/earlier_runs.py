@@ -55,12 +55,19 @@ class EarlierRun:
 
     def wanted_revision(self, new: NewRun, reload: Reload) -> str | None:
         """The revision that a result needs to be reused. Weights that are not known are taken to be unchanged."""
+        own_revisions = self._version(self.setups).foreign_revisions
+        wanted_revisions = new.version.foreign_revisions
+        if wanted_revisions:
+            return next((revision for revision in wanted_revisions if self.setups_of(revision)), wanted_revisions[0])
         if reload.number:
             return reload.revision
         weights = new.version.weights or self.weights
-        if weights is None:
-            return None
-        return revision_of(weights)
+        if weights is not None:
+            return revision_of(weights)
+        return own_revisions[0] if len(own_revisions) == 1 else None
+
+    def _version(self, setups: list[str]) -> ModelVersion:
+        return ModelVersion.of_stored_run(self.weights, setups)
 
     def setups_of(self, revision: str | None) -> list[str]:
         return [setup for setup in self.setups if json.loads(setup).get("revision") == revision]
@@ -77,7 +84,7 @@ class EarlierRun:
         if reload.on_trial:
             return "the model's weights are being reloaded"
         setups = self.setups_of(self.wanted_revision(new, reload))
-        difference = new.version.difference_from(ModelVersion.of_stored_run(self.weights, setups))
+        difference = new.version.difference_from(self._version(setups or self.setups))
         if not difference and not setups:
             return "its results came from other weights than the model has now"
         return difference

@@ -1,6 +1,7 @@
 """Whether a stored run came from the same version of a model as a new run of the same rows would.
 
-A version is the weights, and the workers' settings that change results. What is not known is taken to be the same.
+A version is the weights, the engine, and the workers' settings that change results.
+What is not known is taken to be the same.
 """
 
 import json
@@ -9,19 +10,44 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fleet.weights import has_weights, is_commit
+from fleet.weights import OWN_ENGINE, has_weights, is_commit, is_foreign
 from fleet.wording import join_with_and
 
 if TYPE_CHECKING:
     from engine.config import ModelInfo
 
-_SETTINGS = {"dtype": "precision", "template": "chat template", "overrides": "--hf-overrides"}
-"""The keys of a worker's setup that change results, and what messages call them."""
+_SETTINGS = {
+    "engine": "engine",
+    "served": "served model",
+    "dtype": "precision",
+    "template": "chat template",
+    "overrides": "--engine-args or --hf-overrides",
+}
+"""What changes results in a worker's setup, and what messages call it."""
+_SETTINGS_WITH_NAMES = ("engine", "served", "dtype")
+_SETTINGS_THAT_A_SERVER_MAY_HIDE = ("dtype", "template")
+_NOT_FOREIGN = "the model's own checkpoint"
 
 
 def setup_of(info: "ModelInfo") -> dict[str, str]:
-    """What a worker with this model generates with."""
-    return {"revision": info.revision, "dtype": info.precision, "template": info.template, "overrides": info.overrides}
+    """What a worker with this model generates with. The own engine is not named, as in the setups that are stored."""
+    setup = {"revision": info.revision, "dtype": info.precision, "template": info.template, "overrides": info.overrides}
+    if info.engine != OWN_ENGINE:
+        setup["engine"] = info.engine
+    return setup
+
+
+def known_settings(setup: Mapping[str, str]) -> dict[str, str]:
+    """The settings of a setup that change results, without those that its server does not tell."""
+    revision = setup.get("revision", "")
+    settings = {name: setup.get(name, "") for name in _SETTINGS}
+    settings["engine"] = setup.get("engine", OWN_ENGINE)
+    settings["served"] = revision if is_foreign(revision) else _NOT_FOREIGN
+    if settings["engine"] != OWN_ENGINE:
+        for name in _SETTINGS_THAT_A_SERVER_MAY_HIDE:
+            if not settings[name]:
+                del settings[name]
+    return settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +60,19 @@ class ModelVersion:
     def of_setups(cls, weights: str | None, setups: Iterable[Mapping[str, str]]) -> "ModelVersion":
         settings = defaultdict(set)
         for setup in setups:
-            for name in _SETTINGS:
-                settings[name].add(setup.get(name, ""))
+            for name, value in known_settings(setup).items():
+                settings[name].add(value)
         return cls(weights, dict(settings))
 
     @classmethod
     def of_stored_run(cls, weights: str | None, setups_json: list[str]) -> "ModelVersion":
         return cls.of_setups(weights, map(json.loads, setups_json))
+
+    @property
+    def foreign_revisions(self) -> list[str]:
+        """The revisions of its servers and GGUF files, or none if some worker has the model's own checkpoint."""
+        served = self.settings.get("served", set())
+        return [] if _NOT_FOREIGN in served else sorted(served)
 
     def has_other_weights_than(self, stored: "ModelVersion") -> bool:
         if self.weights is None or stored.weights is None:
@@ -58,7 +90,8 @@ class ModelVersion:
             new = self.settings.get(name)
             if not old or not new or old & new:
                 continue
-            if name == "dtype":
-                return f"its precision is {join_with_and(sorted(old))}, and this one's is {join_with_and(sorted(new))}"
+            if name in _SETTINGS_WITH_NAMES:
+                old_names = join_with_and(sorted(old))
+                return f"its {description} is {old_names}, and this one's is {join_with_and(sorted(new))}"
             return f"its workers' {description} was different"
         return None

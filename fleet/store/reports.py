@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 from engine.job_warnings import EXPLANATIONS
 from fleet.protocol import counters
 from fleet.store.database import Database
-from fleet.store.runs import ENDED_JOBS, PRIORITIES, StoredRun, run_deleted_error
+from fleet.store.model_version import known_settings
+from fleet.store.runs import ENDED_JOBS, PRIORITIES, StoredRun, read_progress, run_deleted_error
+from fleet.store.workers import live_workers
+from fleet.troubles import describe_state
+from fleet.weights import is_foreign
 from fleet.wording import plural
 
 _RUN_SETTINGS = """
@@ -37,10 +41,10 @@ _HAS_UNREVIEWED_RESULTS = f"""
 
 # These are the parts of a worker's setup that should be the same for a whole run, with their names in a warning.
 _SHOULD_AGREE = {
-    "revision": "weights",
+    "engine": "engines",
     "dtype": "precisions",
     "template": "chat templates",
-    "overrides": "--hf-overrides",
+    "overrides": "--engine-args or --hf-overrides",
 }
 
 _MORE_ROOM = 4  # A retry of answers that were cut off should give them at least this many times their tokens.
@@ -88,6 +92,10 @@ class RunDetails:
     reuse: str | None = None
     reused: int = 0
     """How many jobs have a result with `reused_from`."""
+    engines: list[str] = field(default_factory=list)
+    """The engines that have generated its results, such as "tokenmill" and "vllm"."""
+    worker_problems: list[str] = field(default_factory=list)
+    """While the run has jobs to do, a message for each worker of its model that names a trouble."""
 
 
 class _RunSettings(NamedTuple):
@@ -148,7 +156,16 @@ def read_details(db: Database, run: StoredRun) -> RunDetails:
         templates=json.loads(settings.templates),
         reuse=settings.reuse,
         reused=sum(counts[counters.REUSED].values()),
+        engines=sorted({known_settings(setup.fields)["engine"] for setup in setups if setup.has_results}),
+        worker_problems=_worker_problems(db, run),
     )
+
+
+def _worker_problems(db: Database, run: StoredRun) -> list[str]:
+    troubled = [worker for worker in live_workers(db, run.model) if worker.trouble]
+    if not troubled or read_progress(db, run).ended:
+        return []
+    return [describe_state(worker) for worker in troubled]
 
 
 def _recount_if_needed(db: Database, run: StoredRun) -> None:
@@ -190,9 +207,15 @@ def _load_warnings(setups: list[_WorkerSetup]) -> list[str]:
 
 
 def _mixed_setup_warnings(setups: list[_WorkerSetup]) -> list[str]:
+    with_results = [setup.fields for setup in setups if setup.has_results]
     warnings = []
+    revisions = sorted({fields.get("revision", "") for fields in with_results})
+    if len(revisions) > 1:
+        certainty = "may have come" if any(map(is_foreign, revisions)) else "came"
+        warnings.append(f"The results {certainty} from different weights: {' and '.join(revisions)}.")
+    all_settings = [known_settings(fields) for fields in with_results]
     for field_name, description in _SHOULD_AGREE.items():
-        values = sorted({setup.fields.get(field_name, "") for setup in setups if setup.has_results})
+        values = sorted({settings[field_name] or "none" for settings in all_settings if field_name in settings})
         if len(values) > 1:
             warnings.append(f"The results came from different {description}: {' and '.join(values)}.")
     return warnings

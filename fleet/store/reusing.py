@@ -31,6 +31,7 @@ from fleet.store.reloads import Reload
 from fleet.store.results import NO_WORKER, add_to_counters
 from fleet.store.reuse_matching import Match, match_jobs, read_matches
 from fleet.store.runs import ACTIVE_RUN, StoredRun
+from fleet.weights import SERVER_REVISION_PREFIX
 from fleet.wording import plural
 
 log = logging.getLogger(__name__)
@@ -111,6 +112,11 @@ class Reuse:
         elif self._partial_jobs:
             taken = f"the first choices of {self._partial_jobs:,} of {plural(new.total, 'job')}"
         log.info("Reused %s from the run %s.", taken, name)
+        if str(self._revision).startswith(SERVER_REVISION_PREFIX):
+            log.warning(
+                "The reused results came from a server, whose weights cannot be checked. They are taken to be"
+                " unchanged, because its name for the model is."
+            )
         if new.seed_is_chosen and new.seed != self._earlier.seed:
             log.warning("Reused jobs keep the seeds that they had, so --seed %d applies only to the others.", new.seed)
         if self._earlier.source is None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from fleet.store.database import Database
+from fleet.weights import OWN_ENGINE
 
 LEASE_S = 8
 """How long a lease, a ticket or a worker's heartbeat counts without being renewed."""
@@ -19,8 +20,8 @@ LEASE_EXPIRY = f"statement_timestamp() + interval '{LEASE_S}s'"
 LIVE_WORKER = f"seen_at > now() - interval '{LEASE_S}s'"
 """SQL for whether a worker is alive."""
 
-State = Literal["loading", "ready", "reloading", "draining", "restarting", "stuck", "unfit"]
-"""An unfit worker cannot load the weights that the fleet serves."""
+State = Literal["loading", "ready", "reloading", "draining", "restarting", "stuck", "unfit", "waiting"]
+"""An unfit worker cannot load the weights that the fleet serves. A waiting one has a server that does not serve."""
 
 # These fields of `Worker` have columns of their own. The others are stored together, as JSON in `figures`.
 _COLUMNS = ("name", "model", "pid", "device", "ready", "hungry", "weights")
@@ -52,7 +53,7 @@ class Worker:
     """Whether its batch is at most half full, and it has no jobs to add."""
     state: State = "loading"
     trouble: str | None = None
-    """Why it is stuck, restarting or unfit."""
+    """Why it is stuck, restarting, unfit or waiting. In another state, why some jobs wait for its server."""
     metrics_url: str | None = None
     revision: str | None = None
     tried: int = 0
@@ -76,6 +77,8 @@ class Worker:
     """The commits that it has tried to load for a run, in vain."""
     setup: dict[str, str] | None = None
     """Its settings that change results."""
+    engine: str = OWN_ENGINE
+    """What generates for it, such as "vllm"."""
     has_prices: bool = False
     """Whether it was given prices. If not, its tokens count against no budget."""
 

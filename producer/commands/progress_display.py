@@ -21,6 +21,7 @@ _WAITING_FOR: dict[WaitingFor, str] = {
     "model_load": "loading the model",
     "weights": "waiting for a worker with its weights",
     "resume": "paused",
+    "server": "waiting for the worker's server",
 }
 
 

@@ -13,6 +13,7 @@ from fleet.store.origins import Origin
 from fleet.store.reports import RunDetails
 from fleet.store.runs import Progress
 from fleet.store.usage import UsageRow
+from fleet.weights import OWN_ENGINE
 from fleet.wording import plural
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ def print_run(progress: Progress, details: RunDetails) -> None:
         ("Run", progress.run.name),
         ("State", progress.state),
         ("Model", progress.run.model),
+        ("Engine", "" if details.engines == [OWN_ENGINE] else ", ".join(details.engines)),
         ("Created", details.created_at),
         ("File", details.source or ""),
         *templates,
@@ -118,6 +120,8 @@ def print_run(progress: Progress, details: RunDetails) -> None:
     ]
     for error in details.errors[:_ERRORS_SHOWN]:
         rows.append(("Error", f"{error.count:,} {error.code}, such as: {error.example}"))
+    for problem in details.worker_problems:
+        rows.append(("Problem", problem))
     for warning in details.warnings:
         rows.append(("Warning", warning))
     print_table([(label, value) for label, value in rows if value != ""])

@@ -13,9 +13,10 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from fleet.store.database import Database
-from fleet.store.provenance import read_worker_setups
+from fleet.store.provenance import WorkerSetup, read_worker_setups
 from fleet.store.reports import RunDetails, read_details
 from fleet.store.runs import StoredRun, read_progress
+from fleet.weights import OWN_ENGINE
 from fleet.wording import plural
 from producer.export.plan import ExportPlan
 
@@ -65,10 +66,11 @@ def readme_with_card(readme: str, path: str, card: str) -> str:
 
 def _facts(db: Database, run: StoredRun, details: RunDetails) -> dict[str, str]:
     model = PurePosixPath(run.model).name if run.model.startswith("/") else run.model
-    setups = [f"{_code(setup.revision)} in {_code(setup.dtype)}" for setup in read_worker_setups(db, run)]
+    setups = [_describe_weights(setup) for setup in read_worker_setups(db, run)]
     progress = read_progress(db, run)
     return {
         "Model": _code(model),
+        "Engine": "" if details.engines == [OWN_ENGINE] else ", ".join(details.engines),
         "Weights": ", ".join(setups),
         "Run": f"{_code(run.name)}, enqueued at {details.created_at}, with the seed {details.seed}",
         "Input": _code(_last_part(details.source)) if details.source else "",
@@ -78,6 +80,12 @@ def _facts(db: Database, run: StoredRun, details: RunDetails) -> dict[str, str]:
         "Errors": _counts({error.code: error.count for error in details.errors}),
         "Warnings": _counts(details.warning_counts),
     }
+
+
+def _describe_weights(setup: WorkerSetup) -> str:
+    if not setup.dtype:  # A server does not tell it.
+        return _code(setup.revision)
+    return f"{_code(setup.revision)} in {_code(setup.dtype)}"
 
 
 def _last_part(source: str) -> str:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engine.fingerprint import fingerprint
@@ -14,6 +14,8 @@ from fleet.store.model_version import ModelVersion
 from fleet.store.reloads import Reload, wanted_reload
 from fleet.store.run_weights import weights_of_active_runs
 from fleet.store.workers import Worker, live_workers
+from fleet.troubles import TroubleReporter
+from fleet.weights import is_foreign
 from producer.local_models import LocalModels
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,9 @@ class VersionFinder:
         version = self._known_version(db, model)
         if _are_all_loading(db, model) and may_get_stored_results(version):
             log.info("Waiting for the model to load, to see whether it has changed since an earlier run of these rows.")
+            troubles = TroubleReporter()
             while _are_all_loading(db, model):
+                troubles.report(live_workers(db, model))
                 time.sleep(_POLL_S)
             version = self._known_version(db, model)
         has_workers = bool(live_workers(db, model))
@@ -64,6 +68,8 @@ class VersionFinder:
             log.warning("Cannot check whether the model has changed since an earlier run. %s", error)
             return version
         weights = setup["revision"] if is_unnamed else version.weights
+        if is_foreign(setup["revision"]):
+            weights = None
         return ModelVersion.of_setups(weights, [setup])
 
     def _known_version(self, db: Database, model: str) -> ModelVersion:
@@ -74,7 +80,10 @@ class VersionFinder:
             weights = self._weights(model, workers)
         # A worker that has other weights loaded may have another chat template too, until it restarts.
         setups = [worker.setup for worker in workers if worker.setup and worker.weights in (None, weights)]
-        return ModelVersion.of_setups(weights, setups)
+        version = ModelVersion.of_setups(weights, setups)
+        if version.foreign_revisions:  # What is in a folder of the model's name says nothing about these workers.
+            return replace(version, weights=None)
+        return version
 
     def _weights(self, model: str, workers: list[Worker]) -> str | None:
         in_folder = self.local_models.folder_weights(model)

@@ -50,6 +50,7 @@ class ScriptedBackend:
         self.load = SchedulerStats()
         self.failure = None
         self.reloading = False
+        self.trouble = None
         self.backlog = 0
         self.wants_more = True
         self.jobs = {}

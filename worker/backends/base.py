@@ -17,14 +17,25 @@ Event = Delta | Result | Suspended | EngineError
 class Backend(Protocol):
     """Turns jobs into events. Any thread may call it, and it calls the listeners from a thread of its own."""
 
-    info: ModelInfo
-    """The loaded model and the backend's limits."""
-    load: SchedulerStats
-    """The latest counters. `steps` must keep rising while there are jobs, or the worker treats the backend as hung."""
-    failure: EngineError | None
-    """Why the backend can serve no more jobs. Once this is set, the worker replaces the backend."""
-    reloading: bool
-    """Whether a call of `reload` is in progress."""
+    @property
+    def info(self) -> ModelInfo:
+        """The loaded model and the backend's limits."""
+
+    @property
+    def load(self) -> SchedulerStats:
+        """The latest counters. `steps` must keep rising while there are jobs, or the backend counts as hung."""
+
+    @property
+    def failure(self) -> EngineError | None:
+        """Why the backend can serve no more jobs. Once this is set, the worker replaces the backend."""
+
+    @property
+    def reloading(self) -> bool:
+        """Whether a call of `reload` is in progress."""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why jobs wait although the backend has not failed, such as an outage of its server. It holds no secret."""
 
     @property
     def idle(self) -> bool:

@@ -3,33 +3,19 @@
 import functools
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from engine.api import Engine
 from engine.config import ModelInfo
-from engine.errors import EngineError, ModelError
 from engine.model_files import resolve_commit
-from fleet.errors import InputError, UnavailableError
 from fleet.wording import plural
+from worker.backends.errors import translate_engine_errors
 from worker.run_weights import ModelSource
 
 log = logging.getLogger(__name__)
 
 _RUNNER_NAMES = {"paged": "the paged runner", "general": "the fallback runner"}
-
-
-@contextmanager
-def translate_engine_errors() -> Iterator[None]:
-    """Turn the engine's errors into the fleet's, which give a command its exit status."""
-    try:
-        yield
-    except ModelError as error:
-        raise InputError(str(error), code="cannot_load_model") from error
-    except EngineError as error:
-        raise UnavailableError(str(error), code="engine_failed") from error
 
 
 def engine_source(model: str, settings: dict[str, Any], cache: Path) -> ModelSource:

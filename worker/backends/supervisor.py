@@ -10,10 +10,11 @@ from functools import partial
 from engine.errors import EngineError, RequestError
 from engine.job_handle import Handle
 from engine.options import Options
-from engine.prompts import Prompt
+from engine.prompts import Chat, Prompt
 from engine.results import Result
 from fleet.errors import TokenmillError
 from worker.backends.base import Backend
+from worker.backends.remote.client.errors import ServerRefusedError
 from worker.background import in_background
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,9 @@ _TEST_OPTIONS = Options(max_tokens=2, ignore_eos=True)
 # This job is long enough to fill more than a block of the KV cache, both with its prompt and with its output.
 _ORDINARY_PROMPT = "A worker gives this prompt to each new engine, to see whether it can do what most jobs ask of it."
 _ORDINARY_OPTIONS = Options(max_tokens=40, ignore_eos=True, temperature=1)
+# A server that takes only messages may refuse both of those, but every server takes this job.
+TEST_CHAT = Chat(({"role": "user", "content": "Say hello."},))
+_TEST_CHAT_OPTIONS = Options(max_tokens=16)
 
 
 class Supervisor:
@@ -61,6 +65,7 @@ class Supervisor:
         """Whether their results were successes, too."""
         self.fatal_error: str | None = None
         """Why the supervisor has given up. Once this is set, the worker must exit."""
+        self.fatal_code = "engine_failed"
         self.stalled_s = 0.0
         """How long the backend has had jobs without making a step."""
         self._may_restart = True
@@ -129,6 +134,10 @@ class Supervisor:
         )
 
     def _replace_backend(self) -> None:
+        if isinstance(self.backend.failure, ServerRefusedError):  # A new backend would only be refused again.
+            self.fatal_code = "engine_refused"
+            self.fatal_error = f"{self.backend.failure} This worker has stopped, and its jobs stay in the queue."
+            return
         if not self._is_restart_planned:
             self._crashes_in_a_row += 1
             log.error("The engine has failed, and its jobs go back to the queue. %s", self.backend.failure)
@@ -142,7 +151,7 @@ class Supervisor:
         try:
             replacement = start_within(self._start_backend, self._reload_timeout_s)
             results = self._run_test_jobs(replacement)
-        except (TokenmillError, EngineError, TimeoutError) as error:
+        except (TokenmillError, EngineError, RequestError, TimeoutError) as error:
             self._give_up("its engine stopped, and a new one could not run even a short test job", error)
             if replacement:
                 replacement.close()
@@ -153,9 +162,13 @@ class Supervisor:
 
     def _run_test_jobs(self, backend: Backend) -> list[Result]:
         """Check a new backend before it gets real jobs, so that they are not taken for the cause of its crashes."""
-        results = [self._run_test_job(backend, _TEST_PROMPT, _TEST_OPTIONS)]
+        results = []
+        with suppress(RequestError):
+            results.append(self._run_test_job(backend, _TEST_PROMPT, _TEST_OPTIONS))
         with suppress(RequestError):  # The model's context may be too short for this one.
             results.append(self._run_test_job(backend, _ORDINARY_PROMPT, _ORDINARY_OPTIONS))
+        if not results:
+            results.append(self._run_test_job(backend, TEST_CHAT, _TEST_CHAT_OPTIONS))
         return results
 
     def _run_test_job(self, backend: Backend, prompt: Prompt, options: Options) -> Result:

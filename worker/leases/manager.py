@@ -163,6 +163,12 @@ class LeaseManager:
         for job_id in unstarted[-shared_count:]:
             backend.suspend(job_id, only_unstarted=True)
 
+    def step_aside(self) -> None:
+        """Hand back every unfinished job with its tokens, and take no ticket for a moment."""
+        self._backoff_until = time.monotonic() + _BACKOFF_AFTER_SHARING_S
+        for chunk in self._held.chunks:
+            chunk.stop("suspended")
+
     def resume_leasing(self) -> None:
         self.is_paused = False
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ class WorkerHealth:
         """The fields that never change, such as the name. `describe` fills in the rest."""
         self.parts: ServingParts | None = None
         """This is None until the model is loaded."""
+        self.loading_trouble: Callable[[], str | None] = lambda: None
         self._samples: deque[_Sample] = deque(maxlen=_THROUGHPUT_SAMPLES)
         self._last_heartbeat_at = time.monotonic()
 
@@ -64,7 +66,7 @@ class WorkerHealth:
         """The worker as it is at this moment."""
         parts = self.parts
         if not parts:
-            return self.worker
+            return replace(self.worker, trouble=self.loading_trouble())
         backend = parts.supervisor.backend
         stats = backend.load
         info = backend.info
@@ -72,7 +74,8 @@ class WorkerHealth:
         weights = parts.follower.weights
         return replace(
             self.worker,
-            device=info.device,
+            device=info.device or None,
+            engine=info.engine,
             ready=state == "ready",
             hungry=parts.lease_manager.is_hungry,
             state=state,
@@ -82,7 +85,7 @@ class WorkerHealth:
             running=stats.running,
             waiting=stats.waiting,
             max_sequences=info.max_sequences,
-            kv_use=round(stats.used_blocks / info.cache_blocks, 3),
+            kv_use=round(stats.used_blocks / max(1, info.cache_blocks), 3),
             prefix_hit_rate=round(stats.cached_tokens / max(1, stats.prompt_tokens), 3),
             tokens_per_second=round(self.throughput().tokens_per_second, 1),
             weights=weights.loaded if weights else None,
@@ -117,8 +120,9 @@ class WorkerHealth:
     def _take_sample(self, backend: Backend) -> None:
         stats = backend.load
         flops = stats.computed_tokens * backend.info.token_flops + stats.output_tokens * backend.info.logit_flops
-        if self._samples and flops < self._samples[-1].flops:  # A new backend counts from zero.
-            self._samples.clear()
+        last = self._samples[-1] if self._samples else None
+        if last and (flops < last.flops or stats.output_tokens < last.output_tokens):
+            self._samples.clear()  # A new backend counts from zero.
         self._samples.append(_Sample(time.monotonic(), stats.output_tokens, flops))
 
     def _state_and_trouble(self, parts: ServingParts) -> tuple[State, str | None]:
@@ -128,6 +132,9 @@ class WorkerHealth:
         failure = parts.supervisor.backend.failure
         if failure:
             return "restarting", str(failure)
+        trouble = parts.supervisor.backend.trouble
+        if trouble and not self.throughput().tokens_per_second:
+            return "waiting", trouble
         if parts.supervisor.stalled_s >= _STUCK_AFTER_S:
             return "stuck", f"Its engine has jobs, but has made no step for {parts.supervisor.stalled_s:.0f} s."
         if time.monotonic() - self._last_heartbeat_at > LEASE_S:
@@ -137,4 +144,4 @@ class WorkerHealth:
             return "unfit", reload_error
         if parts.lease_manager.is_paused:
             return "reloading", None
-        return "ready", None
+        return "ready", trouble

@@ -7,9 +7,11 @@ import traceback
 from datetime import UTC, datetime
 
 from fleet.command_line.terminal import visible
-from fleet.settings import masked
+from fleet.settings import engine_api_key, masked
 
 _URL = re.compile(r"[\w+]+://\S+")
+_SHORTEST_SECRET_KEY = 8
+"""A shorter key is a placeholder such as EMPTY, and masking it would garble ordinary words."""
 _CONTEXT_FIELDS = ("run", "job")
 """A log call can give these through `extra`."""
 
@@ -45,11 +47,14 @@ class _JsonFormatter(logging.Formatter):
 
 
 def _safe_message(record: logging.LogRecord) -> str:
-    """The message with the passwords in its URLs masked, and then any exception's traceback and type.
+    """The message with its passwords and the server's key masked, and then any exception's traceback and type.
 
     The exception's own message is left out, because it may quote a prompt.
     """
     message = _URL.sub(lambda url: masked(url.group()), record.getMessage())
+    key = engine_api_key()
+    if key and len(key) >= _SHORTEST_SECRET_KEY:
+        message = message.replace(key, "***")
     if record.exc_info:
         _, error, _ = record.exc_info
         if error:

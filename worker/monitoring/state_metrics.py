@@ -24,6 +24,7 @@ class StateCollector:
         worker = self._health.describe()
         yield _worker_info(worker)
         yield _gauge("ready", "1 if the worker is serving jobs, and otherwise 0.", worker.ready)
+        yield _gauge("trouble", "1 if /health names a trouble, and otherwise 0.", bool(worker.trouble))
         yield from self._queue_depth(worker.model)
         parts = self._health.parts
         if parts:
@@ -62,6 +63,7 @@ def _worker_info(worker: Worker) -> Metric:
         "device": worker.device or "",
         "revision": worker.revision or "",
         "state": worker.state,
+        "engine": worker.engine,
     }
     description = "The labels describe the worker. The value is always 1."
     info = GaugeMetricFamily("tokenmill_worker_info", description, labels=list(labels))
