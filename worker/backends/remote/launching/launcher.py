@@ -22,6 +22,8 @@ from fleet.errors import InputError, UnavailableError
 from fleet.weights import folder_weights, revision_of
 from worker.backends.base import Backend
 from worker.backends.errors import translate_engine_errors
+from worker.backends.remote.client.open_files import allow_connections
+from worker.backends.remote.client.server_client import DEFAULT_MOST_IN_FLIGHT
 from worker.backends.remote.connecting import connect_backend
 from worker.backends.remote.discovery import discover
 from worker.backends.remote.launching.commands import LOOPBACK, Launch, build_command
@@ -93,6 +95,7 @@ class Launcher:
                 private_folder=Path(private_folder),
             )
             command = build_command(launch)
+            allow_connections(self._flags.concurrency or DEFAULT_MOST_IN_FLIGHT)  # The server inherits the limit.
             log.info("The worker starts: %s", command.description)
             process = GuardedProcess(self._program.executable, command.arguments, command.environment, launch.api_key)
             try:
