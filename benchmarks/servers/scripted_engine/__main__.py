@@ -1,6 +1,6 @@
 """Runs the scripted engine until it is interrupted. Its first line of output is its URL, and /stats has its counters.
 
-    python -m benchmarks.servers.scripted_engine --tokens 200 --token-delay-s 0.02 --slots 8
+python -m benchmarks.servers.scripted_engine --tokens 200 --token-delay-s 0.02 --slots 8
 """
 
 import signal

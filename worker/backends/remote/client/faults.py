@@ -44,7 +44,8 @@ _STATUS_OF_NAME = {
 
 _TOO_LONG = re.compile(
     r"context_length_exceeded|exceed_context_size|(maximum|model's) (context|model) length|prompt is too long"
-    r"|exceeds? the (\w+ ){0,2}context|longer than the (maximum|model)|exceeds the maximum (allowed length|number of tok)"
+    r"|exceeds? the (\w+ ){0,2}context|longer than the (maximum|model)"
+    r"|exceeds the maximum (allowed length|number of tokens)"
 )
 _MODERATED = re.compile(r"moderat|flagged|content.?(policy|filter|management)|guardrail|safety")
 # These match only at the start of a message, because a server may go on to quote the row.

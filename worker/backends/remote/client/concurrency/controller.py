@@ -14,7 +14,7 @@ from worker.backends.remote.client.flight import Flight
 
 _STREAM_HEADROOM = 1.5
 _NEARLY_FULL = 0.9
-_FORGET_AFTER_IDLE_S = 30
+_FORGET_AFTER_IDLE_S = 3
 _SHORTEST_REAL_STREAM_S = 0.1
 _MOST_BEFORE_ANY_ANSWER = 256
 
@@ -35,6 +35,7 @@ class ConcurrencyController:
             self._most_before_any_answer = most
         elif streams_promptly:
             self._most_before_any_answer = FIRST_ALLOWANCE
+        self._overload = OverloadLimit()
         self._streaming = 0
         self._busy_at: float | None = None
         self._start_over()
@@ -50,13 +51,15 @@ class ConcurrencyController:
         self._silent.note_sent(flight, self.in_flight - self._streaming, is_full)
 
     def note_tokens(self, now: float, flight: Flight, count: int) -> None:
-        self._ceiling.note_tokens(count)
-        if flight.first_token_at is None:
-            flight.first_token_at = now
-            self._streaming += 1
-            self._peak_streaming.note(self._streaming)
-            self._silent.note_first_token(now)
-            self._overload.note_first_token(now, flight)
+        if flight.first_token_at is not None:
+            # First tokens are left out of the throughput, or new streams would always seem to raise it.
+            self._ceiling.note_tokens(count)
+            return
+        flight.first_token_at = now
+        self._streaming += 1
+        self._peak_streaming.note(self._streaming)
+        self._silent.note_first_token(now)
+        self._overload.note_first_token(now, flight)
 
     def note_end(self, now: float, flight: Flight) -> None:
         flight.has_ended = True
@@ -74,7 +77,7 @@ class ConcurrencyController:
 
     def tick(self, now: float) -> None:
         if not self.in_flight:
-            # The next run may have other jobs, and after a long outage the server may be another.
+            # The next run may have other jobs, and after an outage the server may be another.
             if self._busy_at is not None and now - self._busy_at >= _FORGET_AFTER_IDLE_S:
                 self._busy_at = None
                 self._start_over()
@@ -89,6 +92,5 @@ class ConcurrencyController:
     def _start_over(self) -> None:
         self._silent = SilentAllowance(self._most_before_any_answer)
         self._ceiling = StreamCeiling()
-        self._overload = OverloadLimit()
         self._peak_streaming = RecentPeak()
         self._wanted: float = self._silent.value
