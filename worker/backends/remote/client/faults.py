@@ -67,6 +67,7 @@ class FailedTryError(Exception):
     retry_after_s: float | None = None
     code: str = "invalid_request"
     """The error code of the job, if this is the row's fault."""
+    had_output: bool = False
 
 
 def fault_of_response(

@@ -59,11 +59,10 @@ class Gate:
         room = limit - self._controller.in_flight
         return max(0, room + _RESERVE_SHARE_OF_LIMIT * limit + soon_started)
 
-    async def enter(self, urgent: bool, expected_tokens: int, is_retry: bool) -> Admission:
+    async def enter(self, urgent: bool, expected_tokens: int, is_first_retry: bool) -> Admission:
         """Wait for a place, which must be given back with `leave`."""
-        # A retry has waited already. In an outage it goes last, so that the few tries are not all for one row.
-        goes_ahead = is_retry and not self._outage.is_on
-        rank = (not urgent, not goes_ahead, next(self._arrivals))
+        # A retry has waited already. Later ones queue again, so that rows that always fail do not take every place.
+        rank = (not urgent, not is_first_retry, next(self._arrivals))
         admitted: asyncio.Future[Admission] = asyncio.get_running_loop().create_future()
         heapq.heappush(self._waiters, _Waiter(rank, expected_tokens, admitted))
         self.admit()

@@ -6,6 +6,7 @@ _FAILURES_TO_BEGIN = 4
 _SHORTEST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 3.0
 _LEAST_PATIENCE_S = 2.0
+_TRUST_S = 2.0
 
 
 def jittered(seconds: float) -> float:
@@ -22,6 +23,7 @@ class Outage:
         self._pause_s = _SHORTEST_PAUSE_S
         self._next_try_at = 0.0
         self._held_until = 0.0
+        self._trusted_until = 0.0
         self._tried_at: float | None = None
         self._patience_s = _LEAST_PATIENCE_S
 
@@ -49,6 +51,8 @@ class Outage:
             self._tried_at = now
 
     def note_failure(self, now: float, lasted_s: float) -> None:
+        if now < self._trusted_until:
+            return
         self._failures_in_a_row += 1
         self._tried_at = None
         self._patience_s = _LEAST_PATIENCE_S + 2 * lasted_s
@@ -64,3 +68,7 @@ class Outage:
         self.is_on = False
         self._failures_in_a_row = 0
         self._pause_s = _SHORTEST_PAUSE_S
+
+    def note_answered_probe(self, now: float) -> None:
+        """The server works, so the failures are the rows' own. Many such rows in a row must not look like an outage."""
+        self._trusted_until = now + _TRUST_S

@@ -77,7 +77,7 @@ class Sender:
                 fault = error
             if isinstance(fault, _StallError):
                 stall_timeout_s *= 2  # The model may really need that long for this row.
-            delay_s = retries.note_failure(time.monotonic(), fault)
+            delay_s = retries.note_failure(time.monotonic(), fault, self.outage.is_on)
             self._raise_if_final(fault, retries)
             call.end_failed_try()
             self.trouble.note_waiting(call, fault, retries.is_suspect)
@@ -86,7 +86,7 @@ class Sender:
             await self._rest(delay_s, retries.is_suspect)
 
     async def _try(self, call: Call, retries: Retries, stall_timeout_s: float) -> None:
-        admission = await self.gate.enter(call.urgent, call.expected_tokens, is_retry=retries.failures > 0)
+        admission = await self.gate.enter(call.urgent, call.expected_tokens, is_first_retry=retries.failures == 1)
         flight = admission.flight
         fault = None
         try:
@@ -94,13 +94,14 @@ class Sender:
             self._note_answer()
         except FailedTryError as error:
             fault = error
+            fault.had_output = flight.first_token_at is not None
             raise
-        except asyncio.CancelledError:
-            if flight.first_token_at is not None:  # A backend ends a call in this way at a stop string.
+        except BaseException:
+            if flight.first_token_at is not None:  # The backend has ended the call, such as at a stop string.
                 self._note_answer()
             raise
         finally:
-            was_turned_away = fault is not None and flight.first_token_at is None
+            was_turned_away = fault is not None and not fault.had_output
             self.gate.leave(admission, 0 if was_turned_away else call.used_tokens)
             if fault:
                 self._note_fault(fault, flight, retries.is_suspect)
@@ -185,6 +186,7 @@ class Sender:
     async def _send_probe(self) -> None:
         try:
             await self._try(self._probe, Retries(self._witnesses), DEFAULT_STALL_TIMEOUT_S)
+            self.outage.note_answered_probe(time.monotonic())
         except FailedTryError as fault:
             self._probe.end_failed_try()
             if fault.kind != "row":

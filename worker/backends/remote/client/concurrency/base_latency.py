@@ -30,10 +30,12 @@ class BaseLatency:
         self.seconds = seconds
         self._highest_s = seconds
 
-    def learn(self, now: float, before: Latency, after: Latency) -> bool:
+    def fall_towards(self, latency: Latency) -> None:
+        if latency.seconds < self.seconds:
+            self.seconds = math.sqrt(self.seconds * latency.seconds)  # One cohort may be lucky.
+
+    def rise_if_flat(self, now: float, before: Latency, after: Latency) -> bool:
         """Take the latencies of two successive cohorts. Return whether they show that the server has room."""
-        if after.seconds < self.seconds:
-            self.seconds = math.sqrt(self.seconds * after.seconds)  # One cohort may be lucky.
         load_ratio = after.load / before.load
         if load_ratio < _TELLING_LOAD_RATIO or after.seconds > before.seconds * load_ratio**_FLAT_EXPONENT:
             return False
@@ -43,5 +45,5 @@ class BaseLatency:
             self._highest_s = after.seconds
             self._next_record_at = now + self._record_interval_s
             self._record_interval_s *= _RECORD_INTERVAL_GROWTH
-        self.seconds = after.seconds
+        self.seconds = max(self.seconds, after.seconds)
         return True

@@ -13,7 +13,6 @@ from worker.backends.remote.client.concurrency.stream_ceiling import StreamCeili
 from worker.backends.remote.client.flight import Flight
 
 _STREAM_HEADROOM = 1.5
-_NEARLY_FULL = 0.9
 _FORGET_AFTER_IDLE_S = 3
 _SHORTEST_REAL_STREAM_S = 0.1
 _MOST_BEFORE_ANY_ANSWER = 256
@@ -29,6 +28,7 @@ class ConcurrencyController:
     def __init__(self, most: int, is_cap_given: bool = False, streams_promptly: bool = False) -> None:
         self.in_flight = 0
         self._most = most
+        self._is_cap_given = is_cap_given
         self._streams_promptly = streams_promptly
         self._most_before_any_answer = _MOST_BEFORE_ANY_ANSWER
         if is_cap_given:
@@ -47,8 +47,7 @@ class ConcurrencyController:
     def note_sent(self, flight: Flight) -> None:
         self.in_flight += 1
         self._busy_at = flight.sent_at
-        is_full = self.in_flight >= _NEARLY_FULL * self.limit
-        self._silent.note_sent(flight, self.in_flight - self._streaming, is_full)
+        self._silent.note_sent(flight, self.in_flight - self._streaming, room=self.limit - self.in_flight)
 
     def note_tokens(self, now: float, flight: Flight, count: int) -> None:
         if flight.first_token_at is not None:
@@ -90,7 +89,7 @@ class ConcurrencyController:
         self._wanted = streams + self._silent.value
 
     def _start_over(self) -> None:
-        self._silent = SilentAllowance(self._most_before_any_answer)
+        self._silent = SilentAllowance(self._most_before_any_answer, is_wary=not self._is_cap_given)
         self._ceiling = StreamCeiling()
         self._peak_streaming = RecentPeak()
         self._wanted: float = self._silent.value

@@ -27,6 +27,7 @@ _SHORTEST_WINDOW_S = 0.5
 
 _SMALLEST_COHORT = 32
 _LARGEST_COHORT = 256
+_NEARLY_FULL_ROOM = 0.1
 
 _SHORTEST_PROBE_INTERVAL_S = 20
 _PROBE_INTERVAL_BASES = 10
@@ -35,13 +36,17 @@ _PROBE_DOWN = 0.5
 
 
 class SilentAllowance:
-    """Cohorts of requests measure the latency. Probes at a higher and at a lower load keep the base latency true."""
+    """Cohorts of requests measure the latency. Probes at a higher and at a lower load keep the base latency true.
 
-    def __init__(self, most_before_any_answer: int) -> None:
+    With `is_wary`, a burst that is answered slowly and in order is taken for a queue, whatever the latencies suggest.
+    """
+
+    def __init__(self, most_before_any_answer: int, is_wary: bool) -> None:
         self.value: float = FIRST_ALLOWANCE
         self.is_long_silence_a_queue = False
         """If it is, the queue that other workers have made is not mistaken for a server that is slow to begin."""
         self._most_before_any_answer = most_before_any_answer
+        self._is_wary = is_wary
         self._blind_allowance: float = FIRST_ALLOWANCE
         self._has_had_answer = False
         self._base = BaseLatency()
@@ -59,9 +64,10 @@ class SilentAllowance:
         """How long a count must be remembered, if requests move in waves."""
         return max(1.0, self._base_s)
 
-    def note_sent(self, flight: Flight, silent_count: int, is_full: bool) -> None:
+    def note_sent(self, flight: Flight, silent_count: int, room: int) -> None:
         """After the first cohort, only requests at the limit are sampled, since the limit is what is being judged."""
-        if is_full or self._last_latency is None:
+        is_nearly_full = room < max(_SMALLEST_COHORT, _NEARLY_FULL_ROOM * silent_count)
+        if is_nearly_full or self._last_latency is None:
             self._cohort.offer(flight, silent_count)
 
     def note_first_token(self, now: float) -> None:
@@ -108,18 +114,28 @@ class SilentAllowance:
             self._blind_allowance = min(FIRST_ALLOWANCE * 2**doublings, self._most_before_any_answer)
 
     def _learn_from_cohort(self, now: float, latency: Latency) -> None:
-        if self._last_latency and self._base.learn(now, self._last_latency, latency):
+        drain_s = self._cohort.drain_s() if self._is_wary else None
+        was_load_raised = self._is_ramping or (self._is_probing and self._was_last_probe_up)
+        if self._last_latency is None:
+            self._base.assume(min(latency.seconds, drain_s or math.inf))
+        elif was_load_raised and drain_s is None and self._base.rise_if_flat(now, self._last_latency, latency):
             self._is_ramping = True
-        if latency.seconds > _QUEUE_LATENCY_RATIO * self._base_s:
+        else:
+            self._base.fall_towards(latency)
+        if self._shows_queue(latency):
             self._is_ramping = False
         self._last_latency = latency
 
+    def _shows_queue(self, latency: Latency) -> bool:
+        return latency.seconds > _QUEUE_LATENCY_RATIO * self._base_s
+
     def _begin_cohort(self, now: float, latency: Latency, may_grow: bool) -> None:
-        self._cohort = Cohort(min(max(_SMALLEST_COHORT, int(latency.load / 4)), _LARGEST_COHORT))
+        self._cohort = Cohort(min(max(_SMALLEST_COHORT, int(self.value / 4)), _LARGEST_COHORT))
         if self._is_probing or self._next_probe_at == math.inf:
             self._is_probing = False
             self._next_probe_at = now + max(_SHORTEST_PROBE_INTERVAL_S, _PROBE_INTERVAL_BASES * self._base_s)
-        elif now >= self._next_probe_at and may_grow and not self._is_ramping:
+        elif now >= self._next_probe_at and may_grow and self._shows_queue(latency):
             self._is_probing = True
-            self._was_last_probe_up = not self._was_last_probe_up
+            is_base_in_doubt = latency.seconds > _RAMP_GAIN * self._base_s
+            self._was_last_probe_up = is_base_in_doubt or not self._was_last_probe_up
             self.value *= _PROBE_UP if self._was_last_probe_up else _PROBE_DOWN
