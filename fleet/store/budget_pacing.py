@@ -1,4 +1,4 @@
-"""Limits the tickets of a run that has a budget, to about as many jobs as the rest of the budget will pay for.
+"""Limits the tickets of a run that has a budget, so that its jobs under way fit well into the rest of the budget.
 
 A job's cost is known only when it ends. Without this limit, a worker could have thousands of requests in flight when
 the run reaches its budget, and a provider would bill them all.
@@ -12,8 +12,10 @@ from sqlalchemy import Connection, text
 
 from fleet.protocol.jobs import CHUNK_JOBS
 
+# These are the shares of what is left of a budget that may be under way. Short jobs end first, so those under way cost
+# more than the average so far. While only a few jobs have ended, they may cost many times as much.
 _FIRST_STAKE = Decimal("0.1")
-"""The share of what is left of a budget that may be under way on the evidence of only a few results."""
+_HIGHEST_STAKE = Decimal("0.5")
 
 # This is one statement, so a job that ends meanwhile counts either as a cost or as under way, and never as neither.
 _SPENDING = text("""
@@ -58,7 +60,6 @@ def affordable_tickets(connection: Connection, run_ids: list[int], workers: int)
 def _tickets_within_budget(spending: _Spending) -> int:
     """This rounds up to whole chunks, so a run that has any budget left and nothing under way gets a ticket."""
     affordable_jobs = (spending.budget - spending.cost) * spending.priced_jobs / spending.cost
-    # The first jobs to end are the shortest, so their average is too low. It is trusted more as more jobs end.
     trusted_jobs = max(Decimal(spending.priced_jobs), _FIRST_STAKE * affordable_jobs)
-    room_in_jobs = math.ceil(min(affordable_jobs, trusted_jobs)) - spending.jobs_under_way
+    room_in_jobs = math.ceil(min(trusted_jobs, _HIGHEST_STAKE * affordable_jobs)) - spending.jobs_under_way
     return max(0, math.ceil(room_in_jobs / CHUNK_JOBS))

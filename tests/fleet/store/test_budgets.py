@@ -121,6 +121,12 @@ def test_after_its_first_results_a_run_puts_a_tenth_of_its_budget_at_stake(fleet
     assert len(take_all(fleet.db)) == chunks
 
 
+def test_a_run_never_puts_more_than_half_of_what_is_left_at_stake(fleet, idle):
+    run = new_run(fleet.db, chunks=20, budget=10_000 + 10 * CHUNK_JOBS)
+    idle.sql("INSERT INTO usage VALUES (%s, 'a', now(), 'succeeded', 10000, 0, 10000, 0, 0, 0, 10000, 10000)", run.id)
+    assert len(take_all(fleet.db)) == 5
+
+
 @pytest.mark.parametrize("prices", [None, parse_prices(0, 0)])
 def test_a_run_that_costs_nothing_is_not_held_back(fleet, prices):
     new_run(fleet.db, chunks=20, budget=1)
