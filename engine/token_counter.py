@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from engine.config import EngineConfig, ModelInfo
+from engine.config import EngineConfig
 from engine.model.loading.checkpoint import Checkpoint
-from engine.model.loading.model_config import context_tokens
 from engine.model_files import pin
 from engine.options import Options
 from engine.prompts import Prompt, Turns
@@ -38,15 +37,8 @@ class TokenCounter:
         config = pin(config)
         checkpoint = Checkpoint(config)
         tokenizer = Tokenizer(config)
-        self.context_tokens = context_tokens(config.model, checkpoint.config, config.max_model_len)
-        model = ModelInfo(
-            revision=checkpoint.revision,
-            vocab_size=checkpoint.vocab_size,
-            context_tokens=self.context_tokens,
-            eos_token_ids=checkpoint.eos_token_ids(),
-            defaults=checkpoint.defaults(),
-        )
-        model = fit_tokenizer(config.model, tokenizer.pretrained, model)
+        model = fit_tokenizer(config.model, tokenizer.pretrained, checkpoint.model_info())
+        self.context_tokens = model.context_tokens
         self._input_processor = InputProcessor(tokenizer, model)
 
     def tokens(self, prompt: Prompt, options: Options) -> TokenCounts:

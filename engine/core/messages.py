@@ -141,16 +141,24 @@ class PositionLogprobs(NamedTuple):
     top_logprobs: tuple[float, ...]
 
 
-class ConstraintFailure(NamedTuple):
-    """Says why a choice cannot go on."""
+class ChoiceFailure(NamedTuple):
+    """Says why a choice cannot go on. Its job fails with this message and code."""
 
     job_id: int
     choice: int
     message: str
+    code: str
 
 
-Note = PositionLogprobs | ConstraintFailure
-"""What a step yields besides its tokens."""
+class Restart(NamedTuple):
+    """Says that a choice starts over, so that the tokens of the earlier reports are void."""
+
+    job_id: int
+    choice: int
+
+
+Note = PositionLogprobs | ChoiceFailure | Restart
+"""What a step yields besides its tokens. A report's notes take effect before its tokens."""
 
 EndCause = Literal["finished", "timeout", "aborted"]
 

@@ -18,16 +18,6 @@ from engine.kernels.inputs import KvShape, Norm
 # Reading a checkpoint
 
 
-def is_about_remote_code(error: Exception) -> bool:
-    """Whether loading failed because the model's own code is not trusted. Only the error's wording tells."""
-    return "trust_remote_code" in str(error)
-
-
-def is_about_unknown_model_type(error: Exception) -> bool:
-    """Whether loading failed because transformers does not know the model_type. Only the error's wording tells."""
-    return "does not recognize this architecture" in str(error)
-
-
 def dequantizing_config(config: Any) -> Any:
     """Copy a quantised model's config so that it loads at full precision.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.core.messages import Ended, Note, PositionLogprobs, Submit
+from engine.core.messages import Ended, Note, PositionLogprobs, Restart, Submit
 from engine.errors import EngineError, RequestError
 from engine.results import MAX_RESULT_TOKENS, Choice, Delta, FinishReason, Result, Snapshot, Suspended, Usage, status_of
 from engine.text.choice_output import ChoiceOutput, ChoiceOutputWithTokens
@@ -42,6 +42,11 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(output.token_ids) for output in self._outputs.values())
 
+    @property
+    def is_resumable(self) -> bool:
+        """Whether a suspension keeps the tokens of the unfinished choices."""
+        return self._request.is_resumable
+
     def add(self, index: int, token: int) -> bool:
         """Take a choice's next token. Returns whether it completed a stop string, which the step loop cannot see."""
         output = self._outputs[index]
@@ -67,11 +72,17 @@ class Generation:
         return True
 
     def add_note(self, note: Note) -> bool:
-        """Take log-probabilities or a fault. Returns whether the job has failed, and must be aborted."""
+        """Take log-probabilities, a restart or a fault. Returns whether the job has failed, and must be aborted."""
+        output = self._outputs.get(note.choice)  # A note about the prompt has none.
+        if output and output.finish_reason:
+            return self._error is not None  # The step loop runs past a stop string until it is told of it.
         if isinstance(note, PositionLogprobs):
             self._logprobs.add(note)
-        elif not self._outputs[note.choice].finish_reason:
-            self._error = RequestError(note.message, "invalid_constraint")
+        elif isinstance(note, Restart):
+            self._outputs[note.choice] = self._new_output(note.choice)
+            self.listener(Delta(note.choice, offset=0, text=""))
+        else:
+            self._error = RequestError(note.message, note.code)
             self._finish_outputs("error")
         return self._error is not None
 
@@ -93,10 +104,13 @@ class Generation:
         self._request = request
         self._resume = resume
         self._error = None
-        output_class = ChoiceOutputWithTokens if request.options.return_token_ids else ChoiceOutput
-        self._outputs = {index: output_class(index, request, self._tokenizer) for index, _ in spec.choices}
+        self._outputs = {index: self._new_output(index) for index, _ in spec.choices}
         self._logprobs = LogprobsCollector(spec.prompt, self._tokenizer)
         self.spec = self._restore(spec, resume) if resume else spec
+
+    def _new_output(self, index: int) -> ChoiceOutput:
+        output_class = ChoiceOutputWithTokens if self._request.options.return_token_ids else ChoiceOutput
+        return output_class(index, self._request, self._tokenizer)
 
     def _restore(self, spec: Submit, snapshot: Snapshot) -> Submit:
         """Replay a snapshot into the outputs, and return the command that continues from there."""
@@ -107,8 +121,14 @@ class Generation:
                 continue  # A beam search starts over.
             for token in tokens:
                 output.add(token)  # The delta is dropped, because it was sent before the job was suspended.
+        elapsed_s = snapshot.elapsed_s
+        if not self.is_resumable:
+            for output in self._unfinished_outputs():
+                if output.token_ids:
+                    self._outputs[output.index] = self._new_output(output.index)
+                    elapsed_s = 0.0  # The time of the tokens that are lost does not count against the timeout.
         choices = tuple((output.index, tuple(output.token_ids)) for output in self._unfinished_outputs())
-        return replace(spec, choices=choices, elapsed_s=snapshot.elapsed_s)
+        return replace(spec, choices=choices, elapsed_s=elapsed_s)
 
     def _unfinished_outputs(self) -> list[ChoiceOutput]:
         return [output for output in self._outputs.values() if not output.finish_reason]
@@ -161,14 +181,17 @@ class Generation:
         )
 
     def _snapshot(self, usage: Usage, ended: Ended, revision: str) -> Snapshot:
-        outputs = self._outputs.values()
+        kept_tokens = {
+            index: tuple(output.token_ids) if self.is_resumable or output.finish_reason else ()
+            for index, output in self._outputs.items()
+        }
         scores = []
         if self._request.options.wants_logprobs:
-            scores = [self._logprobs.scores(output.index, len(output.token_ids)) for output in outputs]
+            scores = [self._logprobs.scores(index, len(tokens)) for index, tokens in kept_tokens.items()]
         return Snapshot(
             revision=revision,
-            token_ids=tuple(tuple(output.token_ids) for output in outputs),
-            elapsed_s=ended.elapsed_s,
+            token_ids=tuple(kept_tokens.values()),
+            elapsed_s=ended.elapsed_s if self.is_resumable else self.spec.elapsed_s,
             cached_tokens=usage.cached_tokens,
             time_to_first_token_s=usage.time_to_first_token_s,
             scores=tuple(scores),

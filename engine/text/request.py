@@ -38,6 +38,8 @@ class ResolvedRequest:
     rendered_prompt: str | None = None
     seen_prompt: str | tuple[dict[str, Any], ...] | None = None
     """This and the two fields before it are passed on to the `Result`, which describes them."""
+    is_resumable: bool = True
+    """Whether a choice can go on from its tokens after a suspension. If not, only the finished choices are kept."""
 
 
 def resolve_tokens(

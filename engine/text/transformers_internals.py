@@ -4,6 +4,9 @@ tests/engine/text/test_transformers_internals.py guards it.
 """
 
 import inspect
+import logging
+import sys
+from importlib import import_module
 from typing import Any, cast
 
 from jinja2 import nodes
@@ -12,6 +15,33 @@ from engine.limits import untimed
 from engine.text.limited_jinja import LimitedJinja
 
 _CONTEXT_FREE_DECODERS = ("ByteLevel", "Metaspace", "Sequence")
+
+
+def is_about_remote_code(error: Exception) -> bool:
+    """Whether loading failed because the model's own code is not trusted. Only the error's wording tells."""
+    return "trust_remote_code" in str(error)
+
+
+def is_about_unknown_model_type(error: Exception) -> bool:
+    """Whether loading failed because transformers does not know the model_type. Only the error's wording tells."""
+    return "does not recognize this architecture" in str(error)
+
+
+def import_without_torch() -> None:
+    """Import transformers as if torch were not installed, for a process that needs only configs and tokenizers.
+
+    transformers looks for torch once, while it is imported, and a None in `sys.modules` hides a package.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    logger = logging.getLogger("transformers")
+    logger.disabled = True  # It would warn that it cannot run models.
+    sys.modules["torch"] = cast(Any, None)
+    try:
+        import_module("transformers")
+    finally:
+        del sys.modules["torch"]
+        logger.disabled = False
 
 
 def has_context_free_decoder(backend_tokenizer: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reads a model's config, generation defaults and weights from the Hugging Face Hub or from a folder."""
+"""Checks that the engine can run a model, and reads its weights from the Hugging Face Hub or from a folder."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -6,27 +6,23 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
-from engine.fingerprint import fingerprint
-from engine.hub import model_not_found
 from engine.model import transformers_internals
 from engine.model.layers.split import choose_stage, count_weights
 from engine.model.loading import model_kinds
-from engine.model.loading.config_overrides import apply_overrides
-from engine.model.loading.generation_config import GenerationConfig
 from engine.model.loading.model_config import cannot_run
+from engine.model.loading.model_description import ModelDescription
 from engine.model.loading.offload import projections
-from engine.model_files import locate, name_and_revision_of_weights
-from engine.options import Options
+from engine.model_files import ModelFiles, locate, name_and_revision_of_weights
 
 _DEQUANTIZABLE_METHODS = ("mxfp4", "fp8")
 """The quantisation methods that transformers can undo while it loads."""
 
 
-class Checkpoint:
+class Checkpoint(ModelDescription):
     """A model's files. Creating this reads and checks the config, and `load` reads the weights.
 
     If the settings have `weights`, this is that checkpoint. It must have the shape of the settings' `model`, which
@@ -39,19 +35,14 @@ class Checkpoint:
             self._original = Checkpoint(replace(settings, weights=None, stages=1))
             name, revision = name_and_revision_of_weights(settings, settings.weights)
             settings = replace(settings, model=name, revision=revision)
-        self._settings = settings
-        self.name = settings.model
-
-        self._files = locate(self.name, settings.revision)
-        self._refuse_adapter()
-        self.config = self._read_config()
+        files = locate(settings.model, settings.revision)
+        # These come first, so that nobody is told to trust the code of a model that could not run anyway.
+        _refuse_adapter(files)
+        model_kinds.refuse_embedding_model(files.name, files.folder)
+        super().__init__(settings, files, self._original)
         model_kinds.refuse_unless_decoder_only(self.name, self.config)
         self._is_quantized = self._check_quantization()
-        self.vocab_size: int = getattr(self.config.get_text_config(), "vocab_size", 0)
-        self.revision = self._identify_revision()
-        self._generation_config: GenerationConfig = GenerationConfig(self.name, self._files.folder)
         if self._original:
-            self._generation_config = self._original._generation_config
             self._check_same_shape(self._original)
         self.stage = choose_stage(settings, self.config, self.outline)
 
@@ -84,62 +75,15 @@ class Checkpoint:
             return 0
         return sum(linear.weight.numel() for _, linear in projections(outline))
 
-    def eos_token_ids(self) -> frozenset[int]:
-        """Return the EOS tokens that the configs name. `fit_tokenizer` adds the tokenizer's own."""
-        token_ids = self._generation_config.eos_token_ids
-        if token_ids is None:
-            token_ids = getattr(self.config.get_text_config(), "eos_token_id", None)
-        overrides = self._settings.hf_overrides or {}
-        for section in (overrides.get("text_config") or {}, overrides):
-            token_ids = section.get("eos_token_id", token_ids)
-        listed = [token_ids] if isinstance(token_ids, int) else token_ids or []
-        return frozenset(token_id for token_id in listed if 0 <= token_id < self.vocab_size)
-
-    def defaults(self) -> Options:
-        """Return the options that generation_config.json sets for jobs that leave them out."""
-        return self._generation_config.defaults
-
     def warnings(self, context_tokens: int) -> list[str]:
         """Return what the operator should know about this checkpoint, when it runs with this context length."""
-        warnings = self._generation_config.warnings(context_tokens)
+        warnings = super().warnings(context_tokens)
         if model_kinds.was_saved_without_head(self.config):
             warnings.append(
                 f"{self.name} was saved without a language-model head, as embedding models are. If it is an embedding"
                 " model, the text that it generates will be nonsense, and you should choose a language model instead."
             )
         return warnings
-
-    def _refuse_adapter(self) -> None:
-        folder = self._files.folder
-        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-            raise cannot_run(
-                self.name,
-                "it is a LoRA adapter, not a whole model. Merge it into its base model with PEFT's merge_and_unload(),"
-                " save the result, and name the new folder as the model",
-            )
-
-    def _read_config(self) -> Any:
-        """Return transformers' config object, with the operator's overrides."""
-        folder = self._files.folder
-        try:
-            # This comes first, so that nobody is told to trust the code of a model that could not run anyway.
-            model_kinds.refuse_embedding_model(self.name, folder)
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=self._settings.trust_remote_code)
-        except (OSError, ValueError) as error:
-            self._raise_if_cause_is_known(error)
-            raise model_not_found(self.name, error) from error
-        if self._settings.hf_overrides:
-            return apply_overrides(self.name, config, folder / "config.json", self._settings.hf_overrides)
-        return config
-
-    def _identify_revision(self) -> str:
-        if self._settings.random_weights:
-            return "random"
-        if self._files.hub:
-            return self._files.hub.commit
-        # Training may have changed only a few tensors, which evenly spaced samples could miss.
-        replaces_another = self._original is not None and self.name != self._original.name
-        return fingerprint(self._files.folder, sample_each_tensor=replaces_another)
 
     def _check_quantization(self) -> bool:
         """Return whether the checkpoint is quantised, and refuse it if transformers cannot undo that."""
@@ -232,13 +176,15 @@ class Checkpoint:
                         f"{self.name} has weights that are not finite, in {name}. Choose an earlier checkpoint."
                     )
 
-    def _raise_if_cause_is_known(self, error: Exception) -> None:
-        if transformers_internals.is_about_remote_code(error):
-            cause = "it needs its own Python code. If you trust that code, give the worker --trust-remote-code"
-            raise cannot_run(self.name, cause) from error
-        if transformers_internals.is_about_unknown_model_type(error):
-            cause = "this version of transformers does not know its model_type. Upgrading transformers may help"
-            raise cannot_run(self.name, cause) from error
+
+
+def _refuse_adapter(files: ModelFiles) -> None:
+    if (files.folder / "adapter_config.json").exists() and not (files.folder / "config.json").exists():
+        raise cannot_run(
+            files.name,
+            "it is a LoRA adapter, not a whole model. Merge it into its base model with PEFT's merge_and_unload(),"
+            " save the result, and name the new folder as the model",
+        )
 
 
 def _first_line(error: Exception) -> str:

@@ -14,8 +14,9 @@ from engine.kernels.reference import Kernels
 from engine.model.fallback.runner import FallbackRunner
 from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.device import choose_device, choose_dtype, choose_limits
+from engine.model.loading.flops import Flops, count_flops
 from engine.model.loading.memory import release_unused_memory
-from engine.model.loading.model_config import Flops, context_tokens, count_flops
+from engine.model.loading.model_config import context_tokens
 from engine.model.loading.offload import move_all_but_projections
 from engine.model.paged.runner import PagedRunner
 from engine.model.sampling.logits_processors.base import LogitsProcessor

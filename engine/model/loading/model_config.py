@@ -3,9 +3,7 @@
 These rules cover the limits that the probe's short comparison of logits cannot see.
 """
 
-from typing import Any, NamedTuple
-
-from torch.nn import Embedding
+from typing import Any
 
 from engine.errors import ModelError
 
@@ -100,29 +98,3 @@ def layer_window(config: Any, layer: int) -> int | None:
     if layer_types and layer_types[layer] != "sliding_attention":
         return None
     return getattr(config, "sliding_window", None) or None
-
-
-class Flops(NamedTuple):
-    """The floating-point operations of a model's matrix products. Attention itself is left out."""
-
-    per_token: int
-    """For one token's pass through the layers."""
-    per_logit_row: int
-    """For one token's pass through the head."""
-
-
-def count_flops(model: Any) -> Flops:
-    """Count a multiplication and an addition for each weight that a token meets."""
-    body = model.base_model
-    body_weights = 0
-    for name, weight in body.named_parameters():
-        if weight.ndim == 3 and "expert" in name:
-            experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
-            body_weights += weight[0].numel() * experts_per_token
-        elif weight.ndim == 2:
-            module_name, _, _ = name.rpartition(".")
-            if not isinstance(body.get_submodule(module_name), Embedding):
-                body_weights += weight.numel()
-    head = getattr(model.get_output_embeddings(), "weight", None)
-    head_weights = 0 if head is None else head.numel()
-    return Flops(per_token=2 * body_weights, per_logit_row=2 * head_weights)

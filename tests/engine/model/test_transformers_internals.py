@@ -1,7 +1,5 @@
 """Guards what engine/model/transformers_internals.py assumes. If a test here fails, transformers has changed that."""
 
-import json
-
 import pytest
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, cache_utils
@@ -27,18 +25,6 @@ def cache_layers(model):
     (keyword,) = [keyword for keyword in internals.CACHE_KEYWORDS if keyword in output]
     model(TOKENS[:, :1], use_cache=True, **{keyword: output[keyword]})
     return output[keyword].layers
-
-
-@pytest.mark.parametrize("has_own_code", [False, True])
-def test_the_wording_of_an_error_tells_untrusted_code_from_an_unknown_model_type(has_own_code, tmp_path):
-    config = {"model_type": "future"}
-    if has_own_code:
-        config["auto_map"] = {"AutoConfig": "own.Config"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError) as caught:
-        AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
-    assert internals.is_about_remote_code(caught.value) == has_own_code
-    assert internals.is_about_unknown_model_type(caught.value) != has_own_code
 
 
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])

@@ -1,9 +1,11 @@
 """If one of these fails after an upgrade, transformers or tokenizers has changed a part that the front end rests on."""
 
+import json
+
 import pytest
 from jinja2 import TemplateSyntaxError, meta
 from tokenizers import Tokenizer, decoders, models
-from transformers import ByT5Tokenizer, CodeLlamaTokenizer
+from transformers import AutoConfig, ByT5Tokenizer, CodeLlamaTokenizer
 
 from engine.limits import OverLimitError
 from engine.text import transformers_internals
@@ -67,3 +69,15 @@ def test_transformers_renders_with_the_limits_and_with_its_own_extensions():
     assert tokenizer.apply_chat_template(messages, tokenize=False, k=2) == 'aa["é"]'
     with pytest.raises(OverLimitError):
         tokenizer.apply_chat_template(messages, tokenize=False, k=30_000_000)
+
+
+@pytest.mark.parametrize("has_own_code", [False, True])
+def test_the_wording_of_an_error_tells_untrusted_code_from_an_unknown_model_type(has_own_code, tmp_path):
+    config = {"model_type": "future"}
+    if has_own_code:
+        config["auto_map"] = {"AutoConfig": "own.Config"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError) as caught:
+        AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
+    assert transformers_internals.is_about_remote_code(caught.value) == has_own_code
+    assert transformers_internals.is_about_unknown_model_type(caught.value) != has_own_code

@@ -12,7 +12,7 @@ from llguidance.hf import from_tokenizer
 from llguidance.numpy import allocate_token_bitmask
 from torch import Tensor
 
-from engine.core.messages import Constraint, ConstraintFailure, Note
+from engine.core.messages import ChoiceFailure, Constraint, Note
 from engine.core.step import LogitsProcessorSlot
 from engine.model.sampling.logits_processors.base import LogitsProcessor, PendingNotes, Rows
 from engine.model.sampling.logits_processors.mask_timing import MaskCost, MaskFiller, MaskRequest
@@ -145,7 +145,7 @@ class Grammar(LogitsProcessor):
             state.pending_token = _PendingToken(length, wait_for_tokens, row)
             if cause := state.failure:
                 message = f"The constraint cannot be followed: {cause}"
-                faults.append(ConstraintFailure(sequence.spec.job_id, sequence.choice, message))
+                faults.append(ChoiceFailure(sequence.spec.job_id, sequence.choice, message, "invalid_constraint"))
         return lambda: faults
 
     def _compute_masks(self, states: list[_GrammarState]) -> np.ndarray:

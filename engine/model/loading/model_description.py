@@ -1,0 +1,92 @@
+"""Reads what a model's small files say of it. This needs neither torch nor the weights."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+from engine.config import EngineConfig, ModelInfo
+from engine.fingerprint import fingerprint
+from engine.hub import model_not_found
+from engine.model.loading.config_overrides import apply_overrides
+from engine.model.loading.generation_config import GenerationConfig
+from engine.model.loading.model_config import cannot_run, context_tokens
+from engine.model_files import ModelFiles
+from engine.options import Options
+from engine.overrides import overrides_digest
+from engine.text import transformers_internals
+
+
+class ModelDescription:
+    """A model's config, revision and generation defaults. Creating this raises ModelError if they cannot be read.
+
+    `original` is the model whose weights these replace. It still gives the generation defaults.
+    """
+
+    def __init__(self, settings: EngineConfig, files: ModelFiles, original: "ModelDescription | None" = None) -> None:
+        self.name = settings.model
+        self._settings = settings
+        self._files = files
+        self.config = self._read_config()
+        self.vocab_size: int = getattr(self.config.get_text_config(), "vocab_size", 0)
+        self.revision = self._identify_revision(replaces_another=original is not None and original.name != self.name)
+        self._generation_config: GenerationConfig = GenerationConfig(self.name, files.folder)
+        if original:
+            self._generation_config = original._generation_config
+
+    def model_info(self) -> ModelInfo:
+        """Return what the front end must know of the model. How it runs is left at the defaults."""
+        return ModelInfo(
+            revision=self.revision,
+            vocab_size=self.vocab_size,
+            context_tokens=context_tokens(self.name, self.config, self._settings.max_model_len),
+            eos_token_ids=self.eos_token_ids(),
+            defaults=self.defaults(),
+            overrides=overrides_digest(self._settings.hf_overrides),
+        )
+
+    def eos_token_ids(self) -> frozenset[int]:
+        """Return the EOS tokens that the configs name. `fit_tokenizer` adds the tokenizer's own."""
+        token_ids = self._generation_config.eos_token_ids
+        if token_ids is None:
+            token_ids = getattr(self.config.get_text_config(), "eos_token_id", None)
+        overrides = self._settings.hf_overrides or {}
+        for section in (overrides.get("text_config") or {}, overrides):
+            token_ids = section.get("eos_token_id", token_ids)
+        listed = [token_ids] if isinstance(token_ids, int) else token_ids or []
+        return frozenset(token_id for token_id in listed if 0 <= token_id < self.vocab_size)
+
+    def defaults(self) -> Options:
+        """Return the options that generation_config.json sets for jobs that leave them out."""
+        return self._generation_config.defaults
+
+    def warnings(self, context_tokens: int) -> list[str]:
+        """Return what the operator should know about this model, when it runs with this context length."""
+        return self._generation_config.warnings(context_tokens)
+
+    def _read_config(self) -> Any:
+        """Return transformers' config object, with the operator's overrides."""
+        folder = self._files.folder
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=self._settings.trust_remote_code)
+        except (OSError, ValueError) as error:
+            self._raise_if_cause_is_known(error)
+            raise model_not_found(self.name, error) from error
+        if self._settings.hf_overrides:
+            return apply_overrides(self.name, config, folder / "config.json", self._settings.hf_overrides)
+        return config
+
+    def _identify_revision(self, replaces_another: bool) -> str:
+        if self._settings.random_weights:
+            return "random"
+        if self._files.hub:
+            return self._files.hub.commit
+        # Training may have changed only a few tensors, which evenly spaced samples could miss.
+        return fingerprint(self._files.folder, sample_each_tensor=replaces_another)
+
+    def _raise_if_cause_is_known(self, error: Exception) -> None:
+        if transformers_internals.is_about_remote_code(error):
+            cause = "it needs its own Python code. If you trust that code, give the worker --trust-remote-code"
+            raise cannot_run(self.name, cause) from error
+        if transformers_internals.is_about_unknown_model_type(error):
+            cause = "this version of transformers does not know its model_type. Upgrading transformers may help"
+            raise cannot_run(self.name, cause) from error
