@@ -114,6 +114,13 @@ class ModelInfo:
     """A dtype that would be much faster on this device. It is None if there is none, or if a dtype was chosen."""
     engine: str = "tokenmill"
     """What generates the tokens: Tokenmill's own engine, or a server such as "vllm"."""
+    model_revision: str = ""
+    """The revision of the model's files, if `revision` names a server's own copy of the weights instead."""
+
+    @property
+    def snapshot_revision(self) -> str:
+        """The revision that snapshots carry. Every engine that runs this model goes on from the others' tokens."""
+        return self.model_revision or self.revision
 
     @property
     def precision(self) -> str:

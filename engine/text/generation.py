@@ -90,7 +90,7 @@ class Generation:
         """Send the listener the job's last event. A job with several turns may return the next turn's command."""
         if self.suspending and ended.cause == "aborted" and self._unfinished_outputs():
             partial = self._result(ended, revision)
-            self.listener(Suspended(self._snapshot(partial.usage, ended, revision), partial))
+            self.listener(Suspended(self._snapshot(partial.usage, ended), partial))
         else:
             self._finish_outputs("timeout" if ended.cause == "timeout" else "cancelled")
             self.listener(self._result(ended, revision))
@@ -180,7 +180,7 @@ class Generation:
             time_to_first_token_s=first_attempt.time_to_first_token_s,
         )
 
-    def _snapshot(self, usage: Usage, ended: Ended, revision: str) -> Snapshot:
+    def _snapshot(self, usage: Usage, ended: Ended) -> Snapshot:
         kept_tokens = {
             index: tuple(output.token_ids) if self.is_resumable or output.finish_reason else ()
             for index, output in self._outputs.items()
@@ -189,7 +189,7 @@ class Generation:
         if self._request.options.wants_logprobs:
             scores = [self._logprobs.scores(index, len(tokens)) for index, tokens in kept_tokens.items()]
         return Snapshot(
-            revision=revision,
+            revision=self._request.snapshot_revision,
             token_ids=tuple(kept_tokens.values()),
             elapsed_s=ended.elapsed_s if self.is_resumable else self.spec.elapsed_s,
             cached_tokens=usage.cached_tokens,

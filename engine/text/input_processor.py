@@ -32,7 +32,7 @@ class InputProcessor:
         choices: tuple[int, ...] | None,
     ) -> Generation:
         """The front end's state for a new job. `Engine.start` describes the arguments."""
-        if resume and resume.revision != self._model.revision:
+        if resume and resume.revision != self._model.snapshot_revision:
             resume = None
         if isinstance(prompt, Turns):
             resolve_turn = partial(self.resolve, job_id, given=options)

@@ -38,6 +38,8 @@ class ResolvedRequest:
     rendered_prompt: str | None = None
     seen_prompt: str | tuple[dict[str, Any], ...] | None = None
     """This and the two fields before it are passed on to the `Result`, which describes them."""
+    snapshot_revision: str = ""
+    """The revision that the job's snapshots carry."""
     is_resumable: bool = True
     """Whether a choice can go on from its tokens after a suspension. If not, only the finished choices are kept."""
 
@@ -80,6 +82,7 @@ def resolve_tokens(
         warnings=encoded.warnings,
         rendered_prompt=encoded.text,
         seen_prompt=encoded.seen,
+        snapshot_revision=model.snapshot_revision,
     )
 
 

@@ -55,10 +55,11 @@ class TokenBackend(FrontEnd):
         return ServerInputProcessor(self._tokenizer, info, self._dialect)
 
 
-def start_token_backend(client: ServerClient, server: Server, config: EngineConfig) -> TokenBackend:
+def start_token_backend(client: ServerClient, server: Server, config: EngineConfig, revision: str | None = None) -> TokenBackend:
     """Read the model's small files, and check that the server exchanges the token ids of that model.
 
     This raises TokensUnavailableError if it does not, and passes on the client's errors. The client then stays open.
+    `revision` names the server's weights in the results. By default it is the model's, as it always is in snapshots.
     """
     if server.dialect not in ("vllm", "sglang", "llama.cpp"):
         raise TokensUnavailableError("the server is not vLLM, SGLang or llama.cpp")
@@ -72,6 +73,8 @@ def start_token_backend(client: ServerClient, server: Server, config: EngineConf
     info = replace(
         info,
         engine=server.dialect,
+        revision=revision or info.revision,
+        model_revision=info.revision,
         context_tokens=min(info.context_tokens, dialect.context_tokens),
         max_sequences=client.most_in_flight,
     )

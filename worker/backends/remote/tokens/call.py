@@ -55,7 +55,6 @@ class SegmentCall:
         self._reader = dialect.reader(self._segment)
         self._generating = set(self.choices)
         self._started_at = time.monotonic()
-        self._last_event_at = 0.0
         self.used_tokens = self._segment.prompt_length
         for choice in self.choices.values():
             choice.set_state("running")
@@ -83,6 +82,7 @@ class SegmentCall:
             choice.recover_from_cut()
         if self._last_event_at and self.choices:
             self._split()  # The choices are no longer equally far on.
+        self._last_event_at = 0.0
         self._job.note_failed_try()
 
     def release(self, choice: ServerChoice) -> None:
@@ -112,9 +112,11 @@ class SegmentCall:
 
     def _pass_on(self, update: Update, choice: ServerChoice) -> None:
         segment = self._segment
-        if update.replay_tokens:
+        wants_rest = False
+        if update.error:
+            choice.fail(update.error)
+        elif update.replay_tokens:
             choice.plan_replay(segment, update.replay_tokens)
-            wants_rest = False
         elif not segment.is_streamed:
             wants_rest = choice.take_replay(segment, update.tokens)
         elif segment.spec.logits.top_logprobs is not None and len(update.scores) != len(update.tokens):
@@ -126,7 +128,9 @@ class SegmentCall:
         if wants_rest:
             choice.check_can_go_on(segment)
         self.release(choice)
-        if choice.state != "over":
+        if choice.state == "checking":
+            self._job.check_answer(choice)
+        elif choice.state != "over":
             choice.set_state("waiting")
             self._job.generate([choice], urgent=True)
 

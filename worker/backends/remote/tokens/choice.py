@@ -7,11 +7,14 @@ from typing import Literal
 from engine.core.messages import ChoiceFailure, PositionLogprobs, Restart
 from engine.errors import RequestError
 from engine.results import SavedScore
-from worker.backends.remote.tokens.constraints import ReasoningWatch
+from engine.text.detokenizer import Detokenizer
+from worker.backends.remote.messages.constraint_check import check_constraint
 from worker.backends.remote.tokens.context import JobContext
+from worker.backends.remote.tokens.reasoning_watch import ReasoningWatch
 from worker.backends.remote.tokens.segment import Segment, ServerSubmit
 
-State = Literal["waiting", "running", "over"]
+State = Literal["waiting", "running", "checking", "over"]
+"""A choice is "checking" from its EOS token until its answer is known to follow its constraint."""
 
 
 class ServerChoice:
@@ -24,6 +27,7 @@ class ServerChoice:
         self._context = context
         self._reports = context.reports
         self._spec = spec
+        self._unchecked_eos = 0
         self._replay: Segment | None = None
         self._reasoning: ReasoningWatch | None = None
         self._answer_start: int | None = None
@@ -64,8 +68,9 @@ class ServerChoice:
                 self._begin_answer()
                 return False
             is_ending = token in spec.ending_token_ids
-            if is_ending and not self._may_end_with(token):
-                self._fail_constraint()
+            if is_ending and spec.logits.constraint and token in spec.logits.constraint.eos_token_ids:
+                self._unchecked_eos = token
+                self.set_state("checking")
                 return False
             self.tokens.append(token)
             self._reports.flat_tokens += (spec.job_id, self.index, token)
@@ -76,6 +81,22 @@ class ServerChoice:
                 self._begin_answer()
                 return False
         return True
+
+    async def check_answer(self) -> None:
+        """End the choice with its EOS token, or fail it. A server may apply a constraint late, or not at all."""
+        spec = self._spec
+        start = self._answer_start
+        if start is None or spec.structured_outputs is None:
+            self._fail_constraint()
+            return
+        detokenizer = Detokenizer(self._context.tokenizer.verbatim, (*spec.prompt, *self.tokens[:start]))
+        answer = "".join(map(detokenizer.add, self.tokens[start:]))
+        if await check_constraint(spec.structured_outputs, answer) == "violated":
+            self._fail_constraint()
+        elif self.state == "checking":
+            self._reports.flat_tokens += (spec.job_id, self.index, self._unchecked_eos)
+            self._reports.send_soon()
+            self.set_state("over")
 
     def plan_replay(self, segment: Segment, token_count: int) -> None:
         """Have the first tokens of a segment generated again, from the same seed and without streaming."""
@@ -113,7 +134,7 @@ class ServerChoice:
             f"{self._context.dialect.name} ended the answer after {len(self.tokens)} tokens by a limit or a stop token"
             " of its own, and the job cannot go on from there; change the server's settings"
         )
-        self.fail(RequestError(message, "server_rejected"))
+        self.fail(RequestError(message, "server_error"))
 
     def fail(self, error: RequestError) -> None:
         """Have the front end fail the job, unless a stop string has already ended this choice."""
@@ -133,16 +154,6 @@ class ServerChoice:
             self._fail_constraint()
         self._reasoning = None
         self._answer_start = len(self.tokens)
-
-    def _may_end_with(self, token: int) -> bool:
-        """A stop token may cut a constrained answer short, but an EOS token says that it is whole."""
-        constraint = self._spec.logits.constraint
-        if constraint is None or token not in constraint.eos_token_ids:
-            return True
-        if self._answer_start is None:
-            return False
-        is_json = "json" in (self._spec.structured_outputs or ())
-        return self._context.answer_checker.follows(self.tokens[self._answer_start :], constraint, is_json)
 
     def _fail_constraint(self) -> None:
         message = (

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from engine.text.tokenizer import Tokenizer
 from worker.backends.remote.client.server_client import ServerClient
-from worker.backends.remote.tokens.constraints import AnswerChecker
 from worker.backends.remote.tokens.dialects.base import TokenDialect
 from worker.backends.remote.tokens.reports import Reports
 
@@ -15,6 +14,5 @@ class JobContext:
     dialect: TokenDialect
     tokenizer: Tokenizer
     reports: Reports
-    answer_checker: AnswerChecker
     open_calls: int = 0
     """How many calls have begun and not ended, whether they are in flight or wait."""

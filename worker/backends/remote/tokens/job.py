@@ -28,6 +28,7 @@ class ServerJob:
         self._held_back = list(self._choices.values())
         """The choices that have no call yet, because they wait until the server has computed the prompt."""
         self._calls: set[SegmentCall | PromptScoresCall] = set()
+        self._checks: set[asyncio.Task[None]] = set()
         self._first_call: SegmentCall | PromptScoresCall | None = None
         self._cached_tokens = 0
         self._has_started = False
@@ -60,6 +61,12 @@ class ServerJob:
         """Start a call for the next segment of some adjacent choices."""
         self._send(SegmentCall(self._context, self, choices, urgent))
 
+    def check_answer(self, choice: ServerChoice) -> None:
+        """Start checking a choice that has ended against its constraint."""
+        check = self._context.client.loop.create_task(choice.check_answer())
+        self._checks.add(check)
+        check.add_done_callback(partial(self._on_check_end, choice))
+
     def note_cached_tokens(self, call: SegmentCall, count: int) -> None:
         """Only the first call counts, because the later ones find the job's own tokens in the cache."""
         if call is self._first_call:
@@ -73,7 +80,7 @@ class ServerJob:
             self._has_started = True
             reports.stats.prompt_tokens += len(self.spec.prompt)
         timeout_s = self.spec.timeout_s
-        if timeout_s is not None and self.clock.elapsed_s >= timeout_s and not self._is_over():
+        if timeout_s is not None and self.clock.elapsed_s >= timeout_s and self._is_generating():
             self._end("timeout")
         elif has_tokens and self._held_back:
             self._generate_held_back(urgent=True)
@@ -114,16 +121,21 @@ class ServerJob:
             self._context.reports.queue.put(error)
             return
         if error:
-            self._fail(call, error)
+            self._fail(call, _as_request_error(error))
         elif self._held_back and call.is_complete:
             self._generate_held_back(urgent=True)
-        if not self._calls and self._is_over():
-            self._end("finished")
+        self._end_if_finished()
 
-    def _fail(self, call: SegmentCall | PromptScoresCall, error: BaseException) -> None:
-        if not isinstance(error, RequestError):
-            log.error("A request for a job could not be made, so that job has failed.", exc_info=error)
-            error = RequestError(f"its request could not be made: {type(error).__name__}", "internal_error")
+    def _on_check_end(self, choice: ServerChoice, check: "asyncio.Task[None]") -> None:
+        self._checks.remove(check)
+        if check.cancelled() or self._has_ended:
+            return
+        error = check.exception()
+        if error:
+            choice.fail(_as_request_error(error))
+        self._end_if_finished()
+
+    def _fail(self, call: SegmentCall | PromptScoresCall, error: RequestError) -> None:
         choices = self._held_back
         if isinstance(call, SegmentCall):
             choices = [*call.choices.values(), *self._held_back]
@@ -131,8 +143,13 @@ class ServerJob:
             choice.fail(error)
         self._held_back = []
 
-    def _is_over(self) -> bool:
-        return all(choice.state == "over" for choice in self._choices.values())
+    def _is_generating(self) -> bool:
+        return any(choice.state in ("waiting", "running") for choice in self._choices.values())
+
+    def _end_if_finished(self) -> None:
+        """A client that closes cancels the calls, and that does not finish their choices."""
+        if not self._calls and all(choice.state == "over" for choice in self._choices.values()):
+            self._end("finished")
 
     def _end(self, cause: EndCause) -> None:
         self._has_ended = True
@@ -150,6 +167,13 @@ class ServerJob:
         reports.ended.append(ended)
         reports.send_soon()
         self._on_end(self.spec.job_id)
+
+
+def _as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("A job's request or answer could not be handled, so that job has failed.", exc_info=error)
+    return RequestError(f"its request or answer could not be handled: {type(error).__name__}", "internal_error")
 
 
 def _can_share_request(previous: ServerChoice, choice: ServerChoice) -> bool:

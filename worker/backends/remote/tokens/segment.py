@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 from engine.core.messages import LogitsOptions, Submit
+from engine.errors import RequestError
 from engine.options import Options
 from engine.results import SavedScore
 
@@ -90,3 +91,5 @@ class Update(NamedTuple):
     """Which of the request's choices this is about, counted from 0."""
     replay_tokens: int = 0
     """If the stream has lost tokens, how many tokens of the segment must be asked for again without streaming."""
+    error: RequestError | None = None
+    """Why this choice cannot go on."""

@@ -8,7 +8,6 @@ from engine.core.messages import Abort, Command, Report
 from engine.errors import EngineError
 from engine.text.tokenizer import Tokenizer
 from worker.backends.remote.client.server_client import ServerClient
-from worker.backends.remote.tokens.constraints import AnswerChecker
 from worker.backends.remote.tokens.context import JobContext
 from worker.backends.remote.tokens.dialects.base import TokenDialect
 from worker.backends.remote.tokens.job import ServerJob
@@ -24,7 +23,7 @@ class ServerStepLoop:
     def __init__(self, client: ServerClient, dialect: TokenDialect, tokenizer: Tokenizer) -> None:
         self._client = client
         self._reports = Reports(client)
-        self._context = JobContext(client, dialect, tokenizer, self._reports, AnswerChecker(tokenizer))
+        self._context = JobContext(client, dialect, tokenizer, self._reports)
         self._jobs: dict[int, ServerJob] = {}
         self._commands: deque[Command] = deque()
         self._is_woken = False

@@ -89,7 +89,7 @@ def check_prompt_length(server_name: str, counted: int, segment: Segment) -> Non
         raise RequestError(
             f"{server_name} was sent a prompt of {segment.prompt_length} tokens, but it used {counted}; switch off any"
             " setting with which the server changes prompts",
-            "server_rejected",
+            "server_error",
         )
 
 

@@ -77,19 +77,17 @@ class LlamaCppReader:
         self._token_counts[place] = total
         if new_count < len(tokens) or (new_count > len(tokens) and not self._segment.is_streamed):
             raise base.miscounted(NAME)
+        if new_count > len(tokens) and self._top_count is not None:
+            advice = "it gives none for a token that ends inside a character, so use another engine for this job"
+            error = unsupported_option("logprobs", f"{NAME} for this answer", advice)
+            return Update(is_last=event["stop"], place=place, error=error)
         if new_count > len(tokens):
-            self._refuse_logprobs()
             tokens = tokens and self._partial_characters.infer(event["content"], new_count, tokens[-1])
             if not tokens:
                 return Update(is_last=event["stop"], place=place, replay_tokens=total)
         # The event that says so follows the last token's. Knowing it now keeps the connection from being closed.
         is_last = event["stop"] or total == self._token_limit or tokens[-1] in self._eog_tokens
         return Update(tokens, is_last, self._scores(event), place=place)
-
-    def _refuse_logprobs(self) -> None:
-        if self._top_count is not None:
-            advice = "it gives none for a token that ends inside a character, so use another engine for this job"
-            raise unsupported_option("logprobs", f"{NAME} for this answer", advice)
 
     def _scores(self, event: dict[str, Any]) -> list[SavedScore]:
         if self._top_count is None:

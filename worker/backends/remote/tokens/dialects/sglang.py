@@ -148,11 +148,11 @@ class _Reader:
         if finish_reason["type"] == "abort":
             cause = self._client.redact(str(finish_reason.get("message")))[:300]
             if finish_reason.get("status_code") == HTTPStatus.BAD_REQUEST:
-                raise RequestError(f"{_NAME} has rejected the job: {cause}", "server_rejected")
+                raise RequestError(f"{_NAME} has rejected the job: {cause}")
             raise ServerUnavailableError(f"{_NAME} has aborted a request: {cause}")
         if isinstance(finish_reason.get("matched"), str):
             # No stop string is ever sent. SGLang ends a request so when it has put an EOS in place of an invalid token.
-            raise RequestError(f"{_NAME} has sampled an invalid token, as it does from NaN logits", "server_rejected")
+            raise RequestError(f"{_NAME} has sampled an invalid token, as it does from NaN logits", "server_error")
 
     def _new_entries(self, entries: list[Any], meta: dict[str, Any]) -> list[Any]:
         """The part of one of an event's lists that is about the new tokens."""
