@@ -177,7 +177,6 @@ class Checkpoint(ModelDescription):
                     )
 
 
-
 def _refuse_adapter(files: ModelFiles) -> None:
     if (files.folder / "adapter_config.json").exists() and not (files.folder / "config.json").exists():
         raise cannot_run(

@@ -55,7 +55,9 @@ class TokenBackend(FrontEnd):
         return ServerInputProcessor(self._tokenizer, info, self._dialect)
 
 
-def start_token_backend(client: ServerClient, server: Server, config: EngineConfig, revision: str | None = None) -> TokenBackend:
+def start_token_backend(
+    client: ServerClient, server: Server, config: EngineConfig, revision: str | None = None
+) -> TokenBackend:
     """Read the model's small files, and check that the server exchanges the token ids of that model.
 
     This raises TokensUnavailableError if it does not, and passes on the client's errors. The client then stays open.

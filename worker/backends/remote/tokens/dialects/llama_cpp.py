@@ -1,5 +1,6 @@
 """llama.cpp's own route /completion, as of its build 9222."""
 
+import json
 from collections import Counter
 from typing import Any
 
@@ -17,7 +18,10 @@ from worker.backends.remote.tokens.segment import Segment, ServerSubmit
 
 _SEED_MODULUS = 2**32 - 2**15  # This leaves room for a choice's index below 2**32 - 1, which means a random seed.
 _BANNED = False
+_PARSER_OF_NOTHING = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 _FIXED_FIELDS = {
+    # The server parses all output as a chat message, at every token, and its own parser fails at invalid UTF-8.
+    "chat_parser": _PARSER_OF_NOTHING,
     "return_tokens": True,
     "return_progress": True,  # The first such event tells when the request has left the server's queue.
     "response_fields": ["index", "stop", "tokens", "tokens_predicted", "tokens_evaluated"],
@@ -50,7 +54,7 @@ class LlamaCpp:
         self.context_tokens = int(properties["default_generation_settings"]["n_ctx"])
         self.max_choices_per_request = int(properties["total_slots"])
         probe = {"prompt": [0], "n_predict": 1, "return_tokens": True, "ignore_eos": True, "logit_bias": []}
-        answer = client.request_json(self.url, probe | {"model": server.model})
+        answer = client.request_json(self.url, probe | {"model": server.model, "chat_parser": _PARSER_OF_NOTHING})
         if not answer.get("tokens"):
             raise TokensUnavailableError("this version of llama.cpp does not return token ids")
         # With ignore_eos the server bans its EOG tokens, and that is the only place where it lists them.

@@ -32,7 +32,7 @@ class PartialCharacters:
                 self._tokens_by_bytes[bytes(token_bytes[token] or ())].append(token)
 
     def infer(self, text: str, count: int, last_token: int) -> tuple[int, ...] | None:
-        """The `count` tokens that spell `text` and meet only inside characters, or None unless just one sequence does."""
+        """The `count` tokens that spell `text` and meet only inside characters, if just one sequence does."""
         if INCOMPLETE in text or count > _MAX_INFERRED_TOKENS:
             return None  # The server has replaced invalid bytes, so they are not known.
         fitting = (tokens for tokens in self._spellings(text.encode(), count) if tokens[-1] == last_token)
