@@ -27,7 +27,7 @@ class ServerSubmit(Submit):
 
     @classmethod
     def of(cls, spec: Submit, options: Options) -> Self:
-        values = (*_values_of_submit(spec), options.structured_outputs, bool(options.stop))
+        values: tuple[Any, ...] = (*_values_of_submit(spec), options.structured_outputs, bool(options.stop))
         return cls(*values)
 
     @property

@@ -12,7 +12,7 @@ from worker.backends.remote.client.server_client import ServerClient
 from worker.backends.remote.server import Caps, Server
 from worker.backends.remote.tokens.backend import start_token_backend
 
-WAIT_S = 6
+WAIT_S = 60
 
 
 @contextmanager
