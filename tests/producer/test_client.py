@@ -15,6 +15,7 @@ from pyarrow import parquet
 
 from benchmarks.faults import joined
 from benchmarks.sandbox import until
+from benchmarks.servers.scripted_engine import Reply
 from producer import Delta, InputError
 from producer.export import row_source
 from tests.harness import ROOT
@@ -292,3 +293,30 @@ def test_a_session_stays_on_its_worker_and_outlives_it(client, live, tiny):
         psutil.Process(live.sql("SELECT pid FROM workers WHERE name = %s", worker)[0][0]).kill()
         session.generate(max_new_tokens=8)
         assert session.token_ids == whole.token_ids and session.save()["worker"] != worker
+
+
+def test_a_worker_with_a_server_shares_a_run_with_the_own_engine(client, live, scripted_engine, tiny):
+    (own_worker,) = [psutil.Process(pid) for (pid,) in live.sql("SELECT pid FROM workers")]
+    scripted_engine.replies.extend([Reply()] * 5)
+    scripted_engine.script = lambda request: Reply(status=503)
+    flags = ("--engine-url", scripted_engine.url, "--engine-model", "scripted")
+    other_worker = live.start_logged("worker", "start", "-m", tiny, *flags)
+    try:
+        until(lambda: len(live.sql("SELECT FROM workers WHERE ready")) == 2)
+        own_worker.suspend()
+        run = client.enqueue([{"messages": HI}] * 200, tiny, max_tokens=2)
+        until(lambda: not scripted_engine.replies)
+        own_worker.resume()
+        assert run.wait().counts["succeeded"] == 200, "The jobs leave a worker whose server stays down."
+    finally:
+        own_worker.resume()
+        other_worker.terminate()
+        other_worker.wait()
+    revisions = [result.revision for result in run.read()]
+    assert revisions.count("server:scripted") == 5
+    details = run.details()
+    assert details.engines == ["openai", "tokenmill"]
+    assert details.warnings == [
+        f"The results may have come from different weights: {min(revisions)} and server:scripted.",
+        "The results came from different engines: openai and tokenmill.",
+    ]

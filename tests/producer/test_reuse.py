@@ -350,3 +350,23 @@ def test_scattered_new_rows_travel_in_full_chunks(bench, idle):
     bench.finished([{"prompt": f"row {number}"} for number in range(0, 256, 2)], "old", max_tokens=1)
     bench.enqueue([{"prompt": f"row {number}"} for number in range(256)], "new", max_tokens=1, reuse="old")
     assert idle.sql("SELECT cardinality(numbers) FROM chunks") == [(64,), (64,)]
+
+
+def serve_through(bench, engine, revision):
+    bench.setup = {"revision": revision, "dtype": "", "template": "", "engine": engine}
+    bench.worker = Worker("w", MODEL, 1, state="ready", setup=bench.setup, engine=engine)
+
+
+def test_only_the_same_engine_and_served_model_count_as_the_same(bench, caplog):
+    bench.finished("ab", "own")
+    serve_through(bench, "vllm", "server:a")
+    assert sources(bench.finished("abc", "served", reuse="own")) == [None] * 3
+    assert "its engine is tokenmill, and this one's is vllm" in caplog.text
+    assert [bench.finished("ab").is_new for _ in range(2)] == [True, False]
+
+    serve_through(bench, "vllm", "server:b")
+    assert sources(bench.finished("abd", reuse="served")) == [None] * 3
+    assert "its served model is server:a, and this one's is server:b" in caplog.text
+    bench.serve(COMMIT)
+    assert sources(bench.finished("abe", reuse="served")) == [None] * 3
+    assert bench.finished("ab").name == "own"

@@ -202,3 +202,8 @@ def test_run_waits_for_its_server_and_ends_with_status_3_when_the_key_is_refused
     assert "It refuses the key in TOKENMILL_ENGINE_API_KEY" in rest and KEY not in rest
     chunks = site.sql("SELECT chunks.state, crashes FROM chunks JOIN runs ON runs.id = run_id WHERE model = 'late'")
     assert chunks in ([("pending", 0)], [("queued", 0)])
+
+
+def test_counting_says_that_a_hosted_model_has_no_tokenizer(hosted):
+    refusal = hosted.site.run("producer", "count", hosted.site.write(chats("a")), "-m", MODEL, expect=2)
+    assert "has no tokenizer here" in refusal.stderr

@@ -19,11 +19,11 @@ class Member:
     draining = False
     is_leasing = False
 
-    def __init__(self, db, name, branch=None, **sees):
+    def __init__(self, db, name, branch=None, can_reload=True, **sees):
         self.db = db
         self.name = name
         self.sees = {None: "own", "m": "own"} | sees
-        self.reloader = Reloader(db, "m", self.load, branch)
+        self.reloader = Reloader(db, "m", self.load, branch, can_reload=can_reload)
         self.reloader.start_backend()
         self.tick()
 
@@ -104,3 +104,14 @@ def test_a_reload_of_a_hub_models_own_name_looks_its_branch_up_once(db):
     assert settle(first) == [commit]
     late = Member(db, "late", branch="main", **{"m@main": "b" * 40, f"m@{commit}": commit})
     assert settle(late) == [commit]
+
+
+def test_a_worker_that_cannot_reload_serves_only_the_models_own_weights(db):
+    add_reload(db, "m", "new")
+    Member(db, "own", new="r1")
+    server = Member(db, "server", can_reload=False, new="r1")
+    assert (server.info.revision, server.is_leasing) == ("own", False)
+    assert "fleet reload m --weights m" in server.reloader.error
+    add_reload(db, "m", "m")
+    server.tick()
+    assert (server.is_leasing, server.reloader.error) == (True, None)

@@ -4,9 +4,12 @@ import threading
 
 import pytest
 
+from engine.errors import RequestError
 from engine.options import Options
+from engine.prompts import Chat
 from fleet.errors import UnavailableError
 from tests.worker.scripted import ScriptedBackend
+from worker.backends.remote.client.errors import ServerRefusedError
 from worker.backends.supervisor import TICK_S, Supervisor
 
 
@@ -160,3 +163,26 @@ def test_a_stopping_worker_starts_no_replacement():
     crash_repeatedly(supervisor, 1)
     assert supervisor.backend is first
     assert supervisor.fatal_error is None
+
+
+def test_a_refused_key_ends_the_worker_without_a_restart():
+    supervisor = supervise(ScriptedBackend())
+    supervisor.backend.failure = ServerRefusedError("The server refuses the key.")
+    supervisor.tick()
+    assert supervisor.fatal_error.startswith("The server refuses the key.")
+    assert supervisor.fatal_code == "engine_refused"
+
+
+def test_a_backend_that_takes_only_chats_is_tested_with_one():
+    class ChatBackend(ScriptedBackend):
+        def start(self, prompt, options, listener, **more):
+            if not isinstance(prompt, Chat) or options.ignore_eos:
+                raise RequestError("it takes only messages", "unsupported_option")
+            self.finish(super().start("chat", options, listener, **more))
+            return "chat"
+
+    replacement = ChatBackend()
+    supervisor = supervise(ScriptedBackend(), replacement)
+    crash_repeatedly(supervisor, 1)
+    assert supervisor.backend is replacement
+    assert supervisor.have_test_jobs_succeeded
