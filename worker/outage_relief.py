@@ -9,18 +9,16 @@ from collections.abc import Callable
 from functools import partial
 
 from engine.errors import RequestError
-from engine.options import Options
 from engine.results import Delta
 from fleet.store.database import Database
 from fleet.store.workers import Worker, live_workers
 from worker.backends.base import Backend, Event
-from worker.backends.supervisor import TEST_CHAT
+from worker.backends.supervisor import TEST_CHAT, TEST_CHAT_OPTIONS
 from worker.leases.manager import LeaseManager
 
 log = logging.getLogger(__name__)
 
 PATIENCE_S = 10
-_PROBE_OPTIONS = Options(max_tokens=16)
 
 
 class _Probe:
@@ -29,7 +27,7 @@ class _Probe:
     def __init__(self, backend: Backend, now: float) -> None:
         self.started_at = now
         self.has_ended = False
-        start = partial(backend.start, options=_PROBE_OPTIONS, listener=self._note_event, urgent=True)
+        start = partial(backend.start, options=TEST_CHAT_OPTIONS, listener=self._note_event, urgent=True)
         try:
             start(TEST_CHAT)
         except RequestError:  # The model has no chat template.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from engine.errors import EngineError, RequestError
 from engine.job_handle import Handle
@@ -34,14 +35,16 @@ _FIRST_LOAD_MULTIPLE = 10
 _MAX_CRASHES_IN_A_ROW = 16
 """This is well above the six crashes that it can take to isolate a poison job."""
 
+# A server may refuse a penalty that is among the model's defaults.
+_NO_PENALTIES: dict[str, Any] = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _TEST_PROMPT = (0,)
-_TEST_OPTIONS = Options(max_tokens=2, ignore_eos=True)
+_TEST_OPTIONS = Options(max_tokens=2, ignore_eos=True, **_NO_PENALTIES)
 # This job is long enough to fill more than a block of the KV cache, both with its prompt and with its output.
 _ORDINARY_PROMPT = "A worker gives this prompt to each new engine, to see whether it can do what most jobs ask of it."
-_ORDINARY_OPTIONS = Options(max_tokens=40, ignore_eos=True, temperature=1)
+_ORDINARY_OPTIONS = Options(max_tokens=40, ignore_eos=True, temperature=1, **_NO_PENALTIES)
 # A server that takes only messages may refuse both of those, but every server takes this job.
 TEST_CHAT = Chat(({"role": "user", "content": "Say hello."},))
-_TEST_CHAT_OPTIONS = Options(max_tokens=16)
+TEST_CHAT_OPTIONS = Options(max_tokens=16, **_NO_PENALTIES)
 
 
 class Supervisor:
@@ -168,7 +171,7 @@ class Supervisor:
         with suppress(RequestError):  # The model's context may be too short for this one.
             results.append(self._run_test_job(backend, _ORDINARY_PROMPT, _ORDINARY_OPTIONS))
         if not results:
-            results.append(self._run_test_job(backend, TEST_CHAT, _TEST_CHAT_OPTIONS))
+            results.append(self._run_test_job(backend, TEST_CHAT, TEST_CHAT_OPTIONS))
         return results
 
     def _run_test_job(self, backend: Backend, prompt: Prompt, options: Options) -> Result:

@@ -31,6 +31,9 @@ def connect_backend(server: Server, config: EngineConfig, revision: str, token_f
 def forecast_template(dialect: Dialect, config: EngineConfig) -> str:
     """The digest of the chat template that the worker would apply. It is empty if the server would apply its own."""
     if dialect in _DIALECTS_WITH_TOKEN_IDS:
+        from engine.text.transformers_internals import import_without_torch
+
+        import_without_torch()
         from engine.model_files import pin
         from engine.text.tokenizer import Tokenizer
 

@@ -45,6 +45,7 @@ class Launch:
     weights: str
     """A name on the Hub, a folder or a GGUF file."""
     commit: str | None
+    """The commit of a name on the Hub."""
     devices: str | None
     served_name: str
     port: int

@@ -47,7 +47,8 @@ def find_gguf(name: str, revision: str | None = None) -> Path:
         cause, _, _ = str(error).strip().partition("\n")
         raise InputError(
             f"Cannot get a GGUF file of {repository} from the Hugging Face Hub. Check the spelling, the network and,"
-            f" for a gated model, HF_TOKEN. ({cause})",
+            f" for a gated model, HF_TOKEN. If the Hub cannot list its files, name one as {repository}:FILE.gguf."
+            f" ({cause})",
             code="no_gguf",
         ) from error
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import cast
 
 from engine.config import EngineConfig, ModelInfo
-from engine.model_files import resolve_commit
+from engine.model_files import locate, resolve_commit
 from engine.overrides import overrides_digest
 from fleet.command_line.engine_flags import EngineFlags
 from fleet.command_line.server_flags import ServerChoice
@@ -82,12 +82,13 @@ class Launcher:
         """Start a server, and return once it is healthy."""
         with translate_engine_errors(), tempfile.TemporaryDirectory(prefix="tokenmill-") as private_folder:
             revision = self.revision(commit)
+            weights = self._weights(commit)
             launch = Launch(
                 program=self._program,
                 flags=self._flags,
                 arguments=self._arguments,
-                weights=self._weights(commit),
-                commit=commit,
+                weights=weights,
+                commit=commit if weights == self._config.model else None,
                 devices=devices,
                 served_name=f"tokenmill-{secrets.token_hex(4)}",  # No other server on the port could have this name.
                 port=_free_port(),
@@ -100,13 +101,13 @@ class Launcher:
             process = GuardedProcess(self._program.executable, command.arguments, command.environment, launch.api_key)
             try:
                 _wait_until_healthy(process, launch.port)
-                backend = self._connect(launch, revision, stall_timeout_s)
+                backend = self._connect(launch, commit, revision, stall_timeout_s)
             except BaseException:
                 process.stop()
                 raise
         return LaunchedBackend(backend, process, replace(self.describe(backend.info), device=devices or ""))
 
-    def _connect(self, launch: Launch, revision: str, stall_timeout_s: float | None) -> Backend:
+    def _connect(self, launch: Launch, commit: str | None, revision: str, stall_timeout_s: float | None) -> Backend:
         server = Server(
             url=f"http://{LOOPBACK}:{launch.port}/v1",
             model=launch.served_name,
@@ -117,7 +118,7 @@ class Launcher:
             is_supervised=True,
         )
         discover(server, [server.url], self.dialect, is_name_exact=True)
-        config = replace(self._config, revision=launch.commit or self._config.revision)
+        config = replace(self._config, revision=commit or self._config.revision)
         return connect_backend(server, config, revision, self._token_flags)
 
     def _find_given_gguf(self) -> Path | None:
@@ -141,7 +142,7 @@ class Launcher:
         if self._gguf:
             return str(self._gguf)
         if not self._converter:
-            return self._config.model
+            return _download(self._config.model, commit)
         out_type = "q8_0" if self._flags.quantize else "auto"
         weights = commit or self._folder_weights()
         return str(convert(self._converter, self._config.model, commit, weights, out_type, self._cache))
@@ -152,6 +153,17 @@ class Launcher:
             message = f"The folder {self._config.model} has no config.json, or no weights beside it."
             raise InputError(message, code="cannot_load_model")
         return weights
+
+
+def _download(model: str, commit: str | None) -> str:
+    """Return the folder of the commit. A server that is given the name fails if the Hub cannot list its files."""
+    files = locate(model, commit)
+    if not files.hub:
+        return model
+    log.info("The worker fetches the weights of %s, unless they are in the cache.", model)
+    files.hub.download_weights(None)
+    has_weights = any(files.folder.glob("*.safetensors")) or any(files.folder.glob("*.bin"))
+    return str(files.folder) if has_weights else model  # The server may know another layout of files.
 
 
 def _free_port() -> int:
