@@ -57,7 +57,7 @@ class Answer:
         self._choices = [ChoiceStream(index, request, prefill, on_delta) for index in indexes]
         self._calls: list[CompletionCall] = []
         self._checked_calls: set[CompletionCall] = set()
-        self._warnings: list[WarningCode] = list(prompt.warnings)
+        self._warnings: list[WarningCode] = [*request.warnings, *prompt.warnings]
         self._error: RequestError | None = None
         self._timeout_s: float | None = None
         self._urgent = False

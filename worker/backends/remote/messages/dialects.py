@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.options import Options
+from worker.backends.remote.job_options import unsupported_option
 from worker.backends.remote.messages import constraint_fields
 from worker.backends.remote.server import Dialect
 
@@ -16,11 +17,9 @@ Body = dict[str, Any]
 ConstraintFields = Mapping[str, Callable[[Any], Body]]
 """For each kind of constraint, the function that turns its definition into fields of a request."""
 
+_LOWEST_TEMPERATURE_OF_VLLM = 0.01  # It silently raises a lower one to this.
 _LLAMA_CPP_PENALTY_TOKENS = 2**18
-
-
-def _leave_as_it_is(body: Body, options: Options) -> None:
-    pass
+_LLAMA_CPP_SAMPLERS = ("penalties", "temperature", "top_k", "top_p", "min_p")  # By default the temperature is last.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,8 +32,10 @@ class DialectTable:
     """The options that are sent with their values unchanged, and the server's name for each."""
     chat_constraints: ConstraintFields = field(default_factory=dict)
     text_constraints: ConstraintFields = field(default_factory=dict)
-    adjust: Callable[[Body, Options], None] = _leave_as_it_is
-    """Makes the changes to a body that are more than a renaming."""
+    adjust: Callable[[Body, Options], None]
+    """Makes the changes to a body that are more than a renaming. It raises RequestError for a value that cannot work."""
+    reordered_filters: tuple[str, ...] = ()
+    """The options that the server applies in another order than Tokenmill's engine, when a job sets them all."""
     seed_bits: int
     obeys_seed: bool = True
     most_stop_strings: int
@@ -63,6 +64,9 @@ def _adjust_for_openai(body: Body, options: Options) -> None:
 
 
 def _adjust_for_vllm(body: Body, options: Options) -> None:
+    if options.temperature and options.temperature < _LOWEST_TEMPERATURE_OF_VLLM:
+        advice = f"set it to 0, or to at least {_LOWEST_TEMPERATURE_OF_VLLM}"
+        raise unsupported_option("temperature", f"vLLM at {options.temperature:g}", advice)
     if options.continue_final_message:
         body["add_generation_prompt"] = False
 
@@ -70,9 +74,15 @@ def _adjust_for_vllm(body: Body, options: Options) -> None:
 def _adjust_for_sglang(body: Body, options: Options) -> None:
     if options.top_k == 0:
         body["top_k"] = -1
+    has_penalty = options.presence_penalty or options.frequency_penalty
+    changes_logits = has_penalty or options.logit_bias or options.min_tokens or options.structured_outputs
+    if options.wants_logprobs and (changes_logits or options.temperature not in (0, 1)):
+        advice = "they would not be the model's own, so set temperature to 0 or 1, and remove the other such options"
+        raise unsupported_option("logprobs" if options.logprobs else "top_logprobs", "SGLang when other options change the logits", advice)
 
 
 def _adjust_for_llama_cpp(body: Body, options: Options) -> None:
+    body["samplers"] = _LLAMA_CPP_SAMPLERS
     if options.continue_final_message:
         body["add_generation_prompt"] = False
     if options.repetition_penalty != 1:
@@ -125,6 +135,7 @@ _VLLM = DialectTable(
     chat_constraints=constraint_fields.STRUCTURED_OUTPUTS,
     text_constraints=constraint_fields.STRUCTURED_OUTPUTS,
     adjust=_adjust_for_vllm,
+    reordered_filters=("min_p", "top_p"),
     seed_bits=62,  # It adds each choice's index to the seed.
     most_stop_strings=4,
     takes_n=True,
@@ -136,19 +147,20 @@ _SGLANG_CONSTRAINTS: ConstraintFields = {
     "choice": lambda texts: {"ebnf": constraint_fields.gbnf_of_choice(texts)},
     "grammar": lambda grammar: {"ebnf": grammar},
 }
+# Its repetition penalty leaves out the prompt.
 _SGLANG = DialectTable(
     title="SGLang without the model's tokenizer",
     fields={
         **_same_names(
-            "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias min_tokens"
-            " stop_token_ids ignore_eos skip_special_tokens chat_template_kwargs reasoning_effort"
-            " continue_final_message"
+            "temperature top_p top_k min_p presence_penalty frequency_penalty logit_bias min_tokens stop_token_ids"
+            " ignore_eos skip_special_tokens chat_template_kwargs reasoning_effort continue_final_message"
         ),
         "include_stop_str_in_output": "no_stop_trim",
     },
     chat_constraints=_SGLANG_CONSTRAINTS,
     text_constraints=_SGLANG_CONSTRAINTS,
     adjust=_adjust_for_sglang,
+    reordered_filters=("top_k", "top_p"),
     seed_bits=31,
     obeys_seed=False,  # It does only if it was started with --enable-deterministic-inference.
     most_stop_strings=4,

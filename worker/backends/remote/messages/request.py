@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.errors import RequestError
+from engine.job_warnings import WarningCode
 from engine.options import Options, check_together
 from engine.text.request import DEFAULT_MAX_TOKENS, check_logprob_count
 from worker.backends.remote.job_options import is_off, unsupported_option
@@ -46,6 +47,7 @@ class ServerRequest:
     max_tokens: int
     stop: tuple[str, ...]
     """The stop strings that the worker looks for, whether or not the server was told of them too."""
+    warnings: tuple[WarningCode, ...]
 
 
 def plan_request(options: Options, dialect: DialectTable, is_chat: bool, is_text: bool) -> ServerRequest:
@@ -80,7 +82,14 @@ def plan_request(options: Options, dialect: DialectTable, is_chat: bool, is_text
             advice = "the worker has to look for this job's stop strings, and cannot count tokens, so remove it"
             raise unsupported_option("min_tokens", dialect.title, advice)
     dialect.adjust(fields, options)
-    return ServerRequest(options, is_chat, fields, max_tokens, stop)
+    return ServerRequest(options, is_chat, fields, max_tokens, stop, _warnings(options, dialect))
+
+
+def _warnings(options: Options, dialect: DialectTable) -> tuple[WarningCode, ...]:
+    filters = dialect.reordered_filters
+    if filters and options.temperature != 0 and not any(is_off(name, getattr(options, name)) for name in filters):
+        return ("sampling_order_differs",)
+    return ()
 
 
 def _check_rules(options: Options, dialect: DialectTable, is_chat: bool) -> None:

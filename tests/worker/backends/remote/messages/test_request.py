@@ -28,7 +28,7 @@ SUPPORT = {
     "min_p": (0.1, "vllm sglang llama.cpp"),
     "n": (2, ALL),
     "seed": (7, "openai transformers vllm llama.cpp"),
-    "repetition_penalty": (1.1, "vllm sglang llama.cpp"),
+    "repetition_penalty": (1.1, "vllm llama.cpp"),
     "presence_penalty": (0.5, "openai vllm sglang"),
     "frequency_penalty": (0.5, "openai vllm sglang"),
     "logit_bias": ({"3": 2}, "openai vllm sglang llama.cpp"),
@@ -58,8 +58,8 @@ SUPPORT = {
     "skip_special_tokens": (False, "vllm sglang"),
     "split_reasoning": (True, ALL),
     "return_token_ids": (True, ""),
-    "logprobs": (True, "openai vllm sglang llama.cpp"),
-    "top_logprobs": (2, "openai vllm sglang llama.cpp"),
+    "logprobs": (True, "openai vllm llama.cpp"),  # SGLang needs a temperature of 0 or 1 for these two.
+    "top_logprobs": (2, "openai vllm llama.cpp"),
     "prompt_logprobs": (0, ""),
 }
 NOT_IN_THE_PLANNED_BODY = {"n", "seed", "timeout_s", "do_sample", "split_reasoning", "parse_special_tokens"}
@@ -124,6 +124,7 @@ def test_an_unknown_server_gets_only_the_fields_of_openais_specification(is_chat
         ("llama.cpp", {"min_p": 0}, {"min_p": 0.0}),  # Its own default is not 0.
         ("llama.cpp", {"choice": ["a", 'b"']}, {"grammar": r'root ::= "a" | "b\""'}),
         ("llama.cpp", {"repetition_penalty": 1.5}, {"repeat_penalty": 1.5, "repeat_last_n": 2**18}),
+        ("sglang", {"logprobs": 2, "temperature": 1}, {"logprobs": True, "top_logprobs": 2}),
         ("sglang", {"top_k": 0}, {"top_k": -1}),
         ("vllm", {"continue_final_message": True}, {"add_generation_prompt": False}),
         ("vllm", {"min_tokens": 2000}, {"max_tokens": 2000}),
@@ -158,6 +159,11 @@ def test_only_the_server_can_apply_stop_strings_after_min_tokens():
         plan("vllm", stop="a", min_tokens=2, split_reasoning=True)
 
 
+def test_filters_that_a_server_applies_in_another_order_get_a_warning():
+    assert plan("vllm", min_p=0.1, top_p=0.9).warnings == ("sampling_order_differs",)
+    assert plan("vllm", min_p=0.1, top_p=1).warnings == plan("llama.cpp", min_p=0.1, top_p=0.9).warnings == ()
+
+
 CLOSED = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
 
 
@@ -179,6 +185,7 @@ def test_a_schema_is_sent_unchanged_and_as_strict_only_if_openai_would_take_it(s
 @pytest.mark.parametrize(
     ("dialect", "options", "named"),
     [
+        ("vllm", {"temperature": 0.001}, "temperature"),
         ("openai", {"regex": "a+"}, r"structured_outputs \(regex\)"),
         ("openai", {"guided_json": CLOSED, "is_chat": False}, "give messages"),
         ("openai", {"logprobs": 20, "n": 100}, "log-probabilities"),
