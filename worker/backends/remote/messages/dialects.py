@@ -37,7 +37,6 @@ class DialectTable:
     reordered_filters: tuple[str, ...] = ()
     """The options that the server applies in another order than Tokenmill's engine, when a job sets them all."""
     seed_bits: int
-    obeys_seed: bool = True
     most_stop_strings: int
     gives_logprobs: bool = True
     takes_n: bool = False
@@ -161,8 +160,7 @@ _SGLANG = DialectTable(
     text_constraints=_SGLANG_CONSTRAINTS,
     adjust=_adjust_for_sglang,
     reordered_filters=("top_k", "top_p"),
-    seed_bits=31,
-    obeys_seed=False,  # It does only if it was started with --enable-deterministic-inference.
+    seed_bits=63,
     most_stop_strings=4,
     answers_an_answer=False,  # It takes that message for a user's.
 )

@@ -11,11 +11,11 @@ from worker.backends.remote.job_options import is_off, unsupported_option
 from worker.backends.remote.messages.dialects import Body, DialectTable
 
 HANDLED_BY_THE_WORKER = frozenset(
-    {"max_tokens", "n", "timeout_s", "do_sample", "stop", "include_stop_str_in_output", "split_reasoning"}
+    {"max_tokens", "n", "seed", "timeout_s", "do_sample", "stop", "include_stop_str_in_output", "split_reasoning"}
 )
 """These work with every server."""
 DECIDED_BY_RULE = frozenset(
-    {"seed", "logprobs", "top_logprobs", "structured_outputs", "parse_special_tokens", "max_length"}
+    {"logprobs", "top_logprobs", "structured_outputs", "parse_special_tokens", "max_length"}
 )
 """Whether these work depends on more than a dialect's `fields`, and a function below decides."""
 
@@ -95,8 +95,6 @@ def _warnings(options: Options, dialect: DialectTable) -> tuple[WarningCode, ...
 def _check_rules(options: Options, dialect: DialectTable, is_chat: bool) -> None:
     if options.max_length and not options.max_tokens:
         raise unsupported_option("max_length", dialect.title, "set max_tokens instead")
-    if "seed" in options.model_fields_set and not dialect.obeys_seed:
-        raise unsupported_option("seed", dialect.title)
     if options.parse_special_tokens and is_chat and not dialect.parses_special_tokens:
         raise unsupported_option("parse_special_tokens", dialect.title)
     reserved = _RESERVED_VARIABLES.intersection(options.chat_template_kwargs or ())

@@ -27,7 +27,7 @@ SUPPORT = {
     "top_k": (5, "transformers vllm sglang llama.cpp"),
     "min_p": (0.1, "vllm sglang llama.cpp"),
     "n": (2, ALL),
-    "seed": (7, "openai transformers vllm llama.cpp"),
+    "seed": (7, ALL),
     "repetition_penalty": (1.1, "vllm llama.cpp"),
     "presence_penalty": (0.5, "openai vllm sglang"),
     "frequency_penalty": (0.5, "openai vllm sglang"),
