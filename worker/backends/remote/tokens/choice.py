@@ -10,6 +10,7 @@ from engine.results import SavedScore
 from engine.text.detokenizer import Detokenizer
 from worker.backends.remote.messages.constraint_check import check_constraint
 from worker.backends.remote.tokens.context import JobContext
+from worker.backends.remote.tokens.dialects.base import is_greedy
 from worker.backends.remote.tokens.reasoning_watch import ReasoningWatch
 from worker.backends.remote.tokens.segment import Segment, ServerSubmit
 
@@ -102,6 +103,9 @@ class ServerChoice:
         """Have the first tokens of a segment generated again, from the same seed and without streaming."""
         if segment.is_constrained:
             token_count = segment.max_tokens  # A constrained answer cannot be continued.
+        elif is_greedy(self._spec):  # No random numbers have to be drawn again, so only the lost tokens are needed.
+            token_count -= len(self.tokens) - len(segment.output)
+            segment = self.next_segment(choice_count=1)
         self._replay = replace(
             segment,
             max_tokens=token_count,

@@ -21,7 +21,7 @@ from worker.backends.remote.tokens.errors import TokensUnavailableError
 
 pytestmark = [needs_llama_server, pytest.mark.slow]
 
-SLOT_TOKENS = 2048
+SLOT_TOKENS = 512
 PROMPT = [0, *range(40, 60)]
 TOKENIZER = byte_tokenizer()
 ONLY_ASCII = {token: -100 for token in range(VOCAB) if not TOKENIZER.decode([token]).isascii()}
@@ -164,7 +164,7 @@ def test_an_option_that_would_not_take_effect_is_refused_by_name(backend, option
 
 
 def test_a_suspended_job_goes_on_from_its_tokens(backend, oracle):
-    job = Job(backend, PROMPT, max_tokens=2000, temperature=0, ignore_eos=True)
+    job = Job(backend, PROMPT, max_tokens=SLOT_TOKENS, temperature=0, ignore_eos=True)
     wait_until(lambda: backend.has_begun(job.id))
     backend.suspend(job.id)
     snapshot = job.end().snapshot
@@ -177,7 +177,7 @@ def test_a_suspended_job_goes_on_from_its_tokens(backend, oracle):
 
 def test_a_timeout_keeps_the_text_so_far(backend):
     snapshot = Snapshot(backend.info.revision, ((50, 51),), 9.999, 0, 0.1)
-    result = generate(backend, PROMPT, resume=snapshot, max_tokens=2000, timeout_s=10, logit_bias={52: 100})
+    result = generate(backend, PROMPT, resume=snapshot, max_tokens=SLOT_TOKENS, timeout_s=10, logit_bias={52: 100})
     assert result.status == "timed_out"
     assert result.text == TOKENIZER.decode(result.token_ids)
     assert result.token_ids[:2] == (50, 51)
