@@ -1,8 +1,8 @@
 """Measures a worker that generates through another engine's server, in a real fleet.
 
-    python -m benchmarks.remote jobs                   jobs/s against a scripted server that answers at once
-    python -m benchmarks.remote in-flight              how soon a slow scripted server has 2,000 requests at once
-    python -m benchmarks.remote compare URL FILE...    tokens/s from a real server, beside a plain concurrent client
+python -m benchmarks.remote jobs                   jobs/s against a scripted server that answers at once
+python -m benchmarks.remote in-flight              how soon a slow scripted server has 2,000 requests at once
+python -m benchmarks.remote compare URL FILE...    tokens/s from a real server, beside a plain concurrent client
 """
 
 import math
@@ -119,7 +119,9 @@ def _scripted_server(box: Sandbox, token_ids: bool, *flags: object) -> Iterator[
     start_servers(box)
     if token_ids:
         flags += ("--token-ids",)
-    server = box.start("benchmarks.servers.scripted_engine", "--model", DEFAULT_MODEL, *flags, stderr=subprocess.DEVNULL)
+    server = box.start(
+        "benchmarks.servers.scripted_engine", "--model", DEFAULT_MODEL, *flags, stderr=subprocess.DEVNULL
+    )
     assert server.stdout
     url = server.stdout.readline().strip()
     if not url:

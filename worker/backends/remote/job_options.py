@@ -1,7 +1,6 @@
 """What both backends need to put a job's options to a server: which of them matter, refusing one, and seeds."""
 
 import hashlib
-from typing import Any
 
 from engine.errors import RequestError
 from engine.options import Options
@@ -20,11 +19,6 @@ _OTHER_VALUES_FOR_OFF: dict[str, tuple[object, ...]] = {
 def is_off(name: str, value: object) -> bool:
     """Whether a value of an option asks for nothing, so that a server which lacks the option can still comply."""
     return value == _DEFAULTS[name] or value in _OTHER_VALUES_FOR_OFF.get(name, ())
-
-
-def requested(options: Options) -> dict[str, Any]:
-    """The options that the user has set to a value that asks for something. The fleet's own seed is not among them."""
-    return {name: value for name, value in options.given().items() if not is_off(name, value)}
 
 
 def unsupported_option(name: str, server_name: str, advice: str = "") -> RequestError:

@@ -1,4 +1,4 @@
-"""The ways in which a request to a server can fail. No message has the API key, or a secret of the URL."""
+"""The ways in which a request to a server can fail. No message has the API key, or a proxy's password."""
 
 from engine.errors import EngineError
 

@@ -34,7 +34,7 @@ class ServerClient:
     """Runs an event loop in a thread of its own. `send` belongs on that loop, and any thread may use the rest."""
 
     def __init__(self, server: Server) -> None:
-        """Raise ServerRefusedError if the key or the proxy cannot be used. No request is sent yet."""
+        """Raise ServerRefusedError if the proxy cannot be used. No request is sent yet."""
         self._server = server
         self._transport = Transport(server)
         self.most_in_flight = _make_room_for(server.caps.concurrency)
@@ -96,7 +96,7 @@ class ServerClient:
         return backlog <= self._sender.gate.wanted_backlog
 
     def redact(self, text: str) -> str:
-        """Mask the key and the URL's secrets in text that comes from the server."""
+        """Mask the key and the proxy's password in text that comes from the server."""
         return self._transport.redact(text)
 
     async def send(self, call: Call) -> None:

@@ -12,14 +12,11 @@ import aiohttp
 import orjson
 
 from engine.errors import RequestError
-from worker.backends.remote.client.errors import ServerRefusedError
 from worker.backends.remote.client.event_stream import Event, EventParser, EventTooLargeError
 from worker.backends.remote.client.faults import FailedTryError, fault_of_event, fault_of_response, is_error_event
 from worker.backends.remote.client.proxies import find_proxy
 from worker.backends.remote.client.redaction import Redactor
 from worker.backends.remote.server import Server
-
-KEY_VARIABLE = "TOKENMILL_ENGINE_API_KEY"
 
 MOST_ANSWER_BYTES = 64 * 2**20
 """The limit for one event, and for an answer that is not a stream."""
@@ -39,8 +36,10 @@ class Transport:
     def __init__(self, server: Server) -> None:
         self._query = server.query
         self._proxy = find_proxy(server.url)
-        self._headers = {"Content-Type": "application/json", "User-Agent": "tokenmill", **_authorization(server)}
-        self.redact = Redactor(_secrets(server, self._proxy)).redact
+        self._headers = {"Content-Type": "application/json", "User-Agent": "tokenmill"}
+        if server.api_key:
+            self._headers["Authorization"] = f"Bearer {server.api_key}"
+        self.redact = Redactor([server.api_key or "", *_secrets_of_proxy(self._proxy)]).redact
         self._session: aiohttp.ClientSession | None = None
 
     async def stream(self, url: str, body: dict[str, Any], take_event: TakeEvent) -> None:
@@ -159,35 +158,14 @@ class Transport:
         return FailedTryError("connection", "closed the connection before its answer was complete")
 
 
-def _authorization(server: Server) -> dict[str, str]:
-    if server.api_key and server.credentials:
-        raise ServerRefusedError(
-            f"The server's URL has a user or a password, and {KEY_VARIABLE} is set too."
-            " A request can carry only one of them, so remove the other."
-        )
-    if server.credentials:
-        return {"Authorization": f"Basic {_basic_token(server.credentials)}"}
-    if not server.api_key:
-        return {}
-    if not server.api_key.isascii() or not server.api_key.isprintable():
-        raise ServerRefusedError(
-            f"{KEY_VARIABLE} has a line break or another character that cannot be in a key. Set it to the key alone."
-        )
-    return {"Authorization": f"Bearer {server.api_key}"}
-
-
-def _basic_token(credentials: str) -> str:
+def _secrets_of_proxy(proxy: str | None) -> list[str]:
+    """The password in the proxy's URL, in each of the forms in which an error may repeat it."""
+    credentials, _, _ = urlsplit(proxy or "").netloc.rpartition("@")
+    if not credentials:
+        return []
     user, _, password = credentials.partition(":")
-    return base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
-
-
-def _secrets(server: Server, proxy: str | None) -> list[str]:
-    proxy_credentials, _, _ = urlsplit(proxy or "").netloc.rpartition("@")
-    in_urls = [parameter.partition("=")[2] or parameter for parameter in server.query.split("&")]
-    for credentials in filter(None, (server.credentials, proxy_credentials)):
-        user, _, password = credentials.partition(":")
-        in_urls += [password or user, _basic_token(credentials)]
-    return [server.api_key or "", *in_urls, *map(unquote, in_urls)]
+    basic_token = base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
+    return [password or user, unquote(password or user), basic_token]
 
 
 def _encode(body: Any) -> bytes | None:

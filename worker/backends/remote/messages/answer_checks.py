@@ -1,9 +1,9 @@
 """Looks in a finished call's output for signs that the server has ignored an option. Such a choice fails."""
 
 from engine.job_warnings import WarningCode
+from worker.backends.remote.constraints.checking import check_constraint
 from worker.backends.remote.messages.choice_stream import ChoiceStream
 from worker.backends.remote.messages.completion_call import CompletionCall, describe_ignored_max_tokens
-from worker.backends.remote.messages.constraint_check import check_constraint
 from worker.backends.remote.messages.request import ServerRequest
 
 _END_TOKENS = 1

@@ -1,6 +1,5 @@
 """Writes a job's constraint as the fields that servers take for it."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,12 +27,6 @@ def response_format(schema: dict[str, Any]) -> dict[str, Any]:
     if schema.get("type") == "object" and all(map(_suits_strict_mode, _schemas_within(schema))):
         json_schema["strict"] = True
     return {"response_format": {"type": "json_schema", "json_schema": json_schema}}
-
-
-def gbnf_of_choice(texts: list[str]) -> str:
-    """A grammar that allows exactly these texts."""
-    alternatives = " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
-    return f"root ::= {alternatives}"
 
 
 def _schemas_within(schema: object) -> Iterator[object]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.options import Options
+from worker.backends.remote.constraints.gbnf import gbnf_of_choice
 from worker.backends.remote.job_options import unsupported_option
 from worker.backends.remote.messages import constraint_fields
 from worker.backends.remote.server import Dialect
@@ -33,7 +34,7 @@ class DialectTable:
     chat_constraints: ConstraintFields = field(default_factory=dict)
     text_constraints: ConstraintFields = field(default_factory=dict)
     adjust: Callable[[Body, Options], None]
-    """Makes the changes to a body that are more than a renaming. It raises RequestError for a value that cannot work."""
+    """Makes the changes to a body that are more than a renaming. A value that cannot work raises RequestError."""
     reordered_filters: tuple[str, ...] = ()
     """The options that the server applies in another order than Tokenmill's engine, when a job sets them all."""
     seed_bits: int
@@ -77,7 +78,8 @@ def _adjust_for_sglang(body: Body, options: Options) -> None:
     changes_logits = has_penalty or options.logit_bias or options.min_tokens or options.structured_outputs
     if options.wants_logprobs and (changes_logits or options.temperature not in (0, 1)):
         advice = "they would not be the model's own, so set temperature to 0 or 1, and remove the other such options"
-        raise unsupported_option("logprobs" if options.logprobs else "top_logprobs", "SGLang when other options change the logits", advice)
+        name = "logprobs" if options.logprobs else "top_logprobs"
+        raise unsupported_option(name, "SGLang when other options change the logits", advice)
 
 
 def _adjust_for_llama_cpp(body: Body, options: Options) -> None:
@@ -143,7 +145,7 @@ _VLLM = DialectTable(
 _SGLANG_CONSTRAINTS: ConstraintFields = {
     "json": constraint_fields.response_format,
     "regex": lambda pattern: {"regex": pattern},
-    "choice": lambda texts: {"ebnf": constraint_fields.gbnf_of_choice(texts)},
+    "choice": lambda texts: {"ebnf": gbnf_of_choice(texts)},
     "grammar": lambda grammar: {"ebnf": grammar},
 }
 # Its repetition penalty leaves out the prompt.
@@ -167,7 +169,7 @@ _SGLANG = DialectTable(
 
 _LLAMA_CPP_CONSTRAINTS: ConstraintFields = {
     "json": lambda schema: {"json_schema": schema},
-    "choice": lambda texts: {"grammar": constraint_fields.gbnf_of_choice(texts)},
+    "choice": lambda texts: {"grammar": gbnf_of_choice(texts)},
     "grammar": lambda grammar: {"grammar": grammar},
 }
 # Its presence and frequency penalties count the prompt too, and its ignore_eos bans the EOS tokens.

@@ -14,9 +14,7 @@ HANDLED_BY_THE_WORKER = frozenset(
     {"max_tokens", "n", "seed", "timeout_s", "do_sample", "stop", "include_stop_str_in_output", "split_reasoning"}
 )
 """These work with every server."""
-DECIDED_BY_RULE = frozenset(
-    {"logprobs", "top_logprobs", "structured_outputs", "parse_special_tokens", "max_length"}
-)
+DECIDED_BY_RULE = frozenset({"logprobs", "top_logprobs", "structured_outputs", "parse_special_tokens", "max_length"})
 """Whether these work depends on more than a dialect's `fields`, and a function below decides."""
 
 _NEEDS_TOKENIZER = "it needs the model's tokenizer, so remove it, or use a worker that has that tokenizer"

@@ -8,7 +8,7 @@ from engine.core.messages import ChoiceFailure, PositionLogprobs, Restart
 from engine.errors import RequestError
 from engine.results import SavedScore
 from engine.text.detokenizer import Detokenizer
-from worker.backends.remote.messages.constraint_check import check_constraint
+from worker.backends.remote.constraints.checking import check_constraint
 from worker.backends.remote.tokens.context import JobContext
 from worker.backends.remote.tokens.dialects.base import is_greedy
 from worker.backends.remote.tokens.reasoning_watch import ReasoningWatch

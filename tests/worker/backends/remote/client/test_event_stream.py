@@ -2,7 +2,9 @@ import pytest
 
 from worker.backends.remote.client.event_stream import Event, EventParser, EventTooLargeError
 
-STREAM = "\ufeffdata: é\n\n: ping\n\nid: 3\nevent: note\ndata:one\ndata:  two\ndata\n\nretry: 5\n\ndata: a\u2028\x0bb\n\n"
+STREAM = (
+    "\ufeffdata: é\n\n: ping\n\nid: 3\nevent: note\ndata:one\ndata:  two\ndata\n\nretry: 5\n\ndata: a\u2028\x0bb\n\n"
+)
 EVENTS = [Event(b"", "é".encode()), Event(b"note", b"one\n two\n"), Event(b"", "a\u2028\x0bb".encode())]
 
 

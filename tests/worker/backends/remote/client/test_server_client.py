@@ -207,20 +207,10 @@ def test_a_refused_key_ends_every_call_and_is_shown_nowhere(scripted_engine, con
     assert KEY[8:14] not in "".join(shown)
 
 
-def test_a_key_that_cannot_be_sent_is_refused_by_name(connect):
-    with pytest.raises(ServerRefusedError, match="TOKENMILL_ENGINE_API_KEY has a line break") as refusal:
-        connect(api_key=f"{KEY}\nsecond line")
-    assert KEY not in str(refusal.value)
-
-
-def test_a_password_and_a_query_in_the_url_are_sent_and_never_shown(scripted_engine, connect):
-    scripted_engine.replies.append(Reply(status=400, body="No access for hunter/22 with ?code=swordfish"))
-    client = connect(scripted_engine.url.replace("//", "//ann:hunter/22@") + "/?code=swordfish")
-    assert client.start().exception(30).message == "the server answered 400: No access for *** with ?code=***"
+def test_the_query_of_the_url_goes_with_each_request(scripted_engine, connect):
+    assert connect(f"{scripted_engine.url}/?api-version=2024-10-21").ask().text == TEXT
     [request] = scripted_engine.requests
-    assert (request.path, request.query) == ("/v1/chat/completions", "code=swordfish")
-    assert base64.b64decode(request.headers["Authorization"].removeprefix("Basic ")) == b"ann:hunter/22"
-    assert client.server.url == scripted_engine.url
+    assert (request.path, request.query) == ("/v1/chat/completions", "api-version=2024-10-21")
 
 
 def test_a_redirect_is_not_followed(scripted_engine, connect):
@@ -247,6 +237,13 @@ def test_requests_go_through_the_proxy_of_the_environment(scripted_engine, conne
     [request] = scripted_engine.requests
     assert request.headers["Host"] == "engine.invalid"
     assert request.headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'ann:secret').decode()}"
+
+
+def test_the_password_of_the_proxy_is_never_shown(scripted_engine, connect, proxy_variables):
+    proxy_variables("HTTP_PROXY", f"ann:hunter%2F22@127.0.0.1:{scripted_engine.port}")
+    scripted_engine.replies.append(Reply(status=400, body="No access for hunter/22 today"))
+    error = connect("http://engine.invalid/v1").start().exception(30)
+    assert error.message == "the server answered 400: No access for *** today"
 
 
 def test_this_machine_and_no_proxy_are_reached_directly(proxy_variables):

@@ -122,7 +122,7 @@ def test_an_unknown_server_gets_only_the_fields_of_openais_specification(is_chat
         ("openai", {"max_length": 9, "max_tokens": 4}, {"max_tokens": 4}),
         ("openai", {"do_sample": False}, {"temperature": 0.0}),
         ("llama.cpp", {"min_p": 0}, {"min_p": 0.0}),  # Its own default is not 0.
-        ("llama.cpp", {"choice": ["a", 'b"']}, {"grammar": r'root ::= "a" | "b\""'}),
+        ("llama.cpp", {"choice": ["a", 'b"']}, {"grammar": r'root ::= "a" | "b\u0022"'}),
         ("llama.cpp", {"repetition_penalty": 1.5}, {"repeat_penalty": 1.5, "repeat_last_n": 2**18}),
         ("sglang", {"logprobs": 2, "temperature": 1}, {"logprobs": True, "top_logprobs": 2}),
         ("sglang", {"top_k": 0}, {"top_k": -1}),

@@ -1,6 +1,5 @@
 """`TokenDialect`, what the backend needs of each kind of server, and the rules that several kinds share."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -11,7 +10,6 @@ from worker.backends.remote.job_options import unsupported_option
 from worker.backends.remote.tokens.segment import Segment, ServerSubmit, Update
 
 _IMPOSSIBLE_LOGPROB = -9999.0
-_NEEDS_ESCAPE_IN_GBNF = re.compile(r'[\x00-\x1f"\\]')
 
 
 class EventReader(Protocol):
@@ -69,12 +67,6 @@ def check_own_eos(spec: ServerSubmit, model_eos: frozenset[int], server_name: st
 def is_greedy(spec: ServerSubmit) -> bool:
     """Whether only the likeliest token can be chosen. Servers refuse a `top_p` of 0, which means the same."""
     return spec.sampling.temperature == 0 or spec.sampling.top_p == 0
-
-
-def gbnf_of_choice(texts: list[str]) -> str:
-    """A grammar in GBNF that allows exactly these texts."""
-    literals = [_NEEDS_ESCAPE_IN_GBNF.sub(lambda match: f"\\u{ord(match[0]):04x}", text) for text in texts]
-    return "root ::= " + " | ".join(f'"{literal}"' for literal in literals)
 
 
 def score_of(logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> SavedScore:

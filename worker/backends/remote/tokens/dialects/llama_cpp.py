@@ -8,8 +8,9 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 
 from engine.text.tokenizer import Tokenizer
 from worker.backends.remote.client.server_client import ServerClient
+from worker.backends.remote.constraints.gbnf import gbnf_of_choice
+from worker.backends.remote.constraints.llama_cpp_schemas import unenforced_keyword
 from worker.backends.remote.job_options import unsupported_option
-from worker.backends.remote.schema_keywords import unenforced_keyword
 from worker.backends.remote.server import Server
 from worker.backends.remote.tokens.dialects import base
 from worker.backends.remote.tokens.dialects.llama_cpp_stream import NAME, LlamaCppReader, PartialCharacters
@@ -157,7 +158,7 @@ def _check_constraint(structured_outputs: dict[str, Any]) -> None:
     if kind == "grammar" and is_lark_syntax(definition):
         raise unsupported_option("grammar", f"{NAME} in Lark's syntax", "write it in GBNF")
     if kind == "json":
-        keyword = unenforced_keyword(definition, "llama.cpp")
+        keyword = unenforced_keyword(definition)
         if keyword:
             advice = f"it would not enforce the schema's {keyword}, so remove that"
             raise unsupported_option("structured_outputs", f"{NAME} for this schema", advice)
@@ -168,5 +169,5 @@ def _constraint(structured_outputs: dict[str, Any]) -> dict[str, Any]:
     if kind == "json":
         return {"json_schema": definition}
     if kind == "choice":
-        return {"grammar": base.gbnf_of_choice(definition)}
+        return {"grammar": gbnf_of_choice(definition)}
     return {"grammar": definition}

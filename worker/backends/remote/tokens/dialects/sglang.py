@@ -9,6 +9,7 @@ from engine.errors import RequestError
 from engine.results import SavedScore
 from worker.backends.remote.client.errors import ServerRejectedError, ServerUnavailableError
 from worker.backends.remote.client.server_client import ServerClient
+from worker.backends.remote.constraints.gbnf import gbnf_of_choice
 from worker.backends.remote.job_options import unsupported_option
 from worker.backends.remote.server import Server
 from worker.backends.remote.tokens.dialects import base
@@ -121,7 +122,7 @@ def _constraint(structured_outputs: dict[str, Any]) -> dict[str, str]:
     if kind == "regex":
         return {"regex": definition}
     if kind == "choice":
-        return {"ebnf": base.gbnf_of_choice(definition)}
+        return {"ebnf": gbnf_of_choice(definition)}
     return {"ebnf": definition}
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from worker.backends.remote.schema_keywords import unenforced_keyword
+from worker.backends.remote.constraints.llama_cpp_schemas import unenforced_keyword
 
 
 @pytest.mark.parametrize(
@@ -18,5 +18,4 @@ from worker.backends.remote.schema_keywords import unenforced_keyword
     ],
 )
 def test_what_llama_cpp_would_skip_is_found(schema, keyword):
-    assert unenforced_keyword(schema, "llama.cpp") == keyword
-    assert unenforced_keyword(schema, "vllm") is None
+    assert unenforced_keyword(schema) == keyword

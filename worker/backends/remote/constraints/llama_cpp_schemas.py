@@ -7,8 +7,6 @@ they cannot enforce, or choose another grammar engine for it.
 from collections.abc import Iterator
 from typing import Any
 
-from worker.backends.remote.server import Dialect
-
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LENGTHS = {"minLength", "maxLength"}
 _KEYWORDS_BY_TYPE = {
@@ -43,10 +41,8 @@ _ASSERTIONS = _NEVER_ENFORCED.union(_EXCLUSIVE_KEYWORDS, *_KEYWORDS_BY_TYPE.valu
 _FORMATS = ("date", "time", "date-time", "uuid")
 
 
-def unenforced_keyword(schema: dict[str, Any], dialect: Dialect) -> str | None:
-    """A keyword of the schema that the server would accept and not enforce, or None if there is none."""
-    if dialect != "llama.cpp":
-        return None
+def unenforced_keyword(schema: dict[str, Any]) -> str | None:
+    """A keyword of the schema that llama.cpp would accept and not enforce, or None if there is none."""
     pending = [schema]
     while pending:
         node = pending.pop()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from worker.backends.remote.messages.constraint_check import check_constraint
+from worker.backends.remote.constraints.checking import check_constraint
 
 PAIR = {"type": "object", "properties": {"a": {"type": "number"}, "b": {"type": "string"}}, "required": ["a", "b"]}
 

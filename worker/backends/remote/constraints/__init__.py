@@ -1,0 +1,1 @@
+"""What both backends need for constraints, which the server enforces: writing them for it, and checking its answers."""
