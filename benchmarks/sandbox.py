@@ -112,7 +112,7 @@ class Sandbox:
         """Run one statement in the sandbox's Postgres, and return its rows, if it has any."""
         with psycopg.connect(self.database_url) as connection:
             cursor = connection.execute(query.encode(), parameters)
-            if not cursor.description:
+            if cursor.description is None:
                 return []
             return cursor.fetchall()
 

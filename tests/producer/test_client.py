@@ -16,6 +16,7 @@ from pyarrow import parquet
 from benchmarks.faults import joined
 from benchmarks.sandbox import until
 from benchmarks.servers.scripted_engine import Reply
+from fleet.store.workers import LIVE_WORKER
 from producer import Delta, InputError
 from producer.export import row_source
 from tests.harness import ROOT
@@ -280,29 +281,14 @@ def test_the_examples_run(live, tiny, script, printed):
     assert printed in subprocess.check_output(command, env=live.env, cwd=live.folder, text=True)
 
 
-def test_a_session_stays_on_its_worker_and_outlives_it(client, live, tiny):
-    live.start_logged("worker", "start", "-m", tiny)
-    until(lambda: len(live.sql("SELECT 1 FROM workers WHERE ready")) == 2)
-    with client.session(**GREEDY) as whole, client.session(**GREEDY) as session:
-        whole.generate("The worker dies", max_new_tokens=16)
-        session.generate("The worker dies", max_new_tokens=2)
-        worker = session.save()["worker"]
-        for _ in range(6):
-            session.generate(max_new_tokens=1)
-            assert session.save()["worker"] == worker
-        psutil.Process(live.sql("SELECT pid FROM workers WHERE name = %s", worker)[0][0]).kill()
-        session.generate(max_new_tokens=8)
-        assert session.token_ids == whole.token_ids and session.save()["worker"] != worker
-
-
 def test_a_worker_with_a_server_shares_a_run_with_the_own_engine(client, live, scripted_engine, tiny):
-    (own_worker,) = [psutil.Process(pid) for (pid,) in live.sql("SELECT pid FROM workers")]
+    (own_worker,) = [psutil.Process(pid) for (pid,) in live.sql(f"SELECT pid FROM workers WHERE {LIVE_WORKER}")]
     scripted_engine.replies.extend([Reply()] * 5)
     scripted_engine.script = lambda request: Reply(status=503)
     flags = ("--engine-url", scripted_engine.url, "--engine-model", "scripted")
     other_worker = live.start_logged("worker", "start", "-m", tiny, *flags)
     try:
-        until(lambda: len(live.sql("SELECT FROM workers WHERE ready")) == 2)
+        until(lambda: len(live.sql(f"SELECT FROM workers WHERE ready AND {LIVE_WORKER}")) == 2)
         own_worker.suspend()
         run = client.enqueue([{"messages": HI}] * 200, tiny, max_tokens=2)
         until(lambda: not scripted_engine.replies)
@@ -320,3 +306,18 @@ def test_a_worker_with_a_server_shares_a_run_with_the_own_engine(client, live, s
         f"The results may have come from different weights: {min(revisions)} and server:scripted.",
         "The results came from different engines: openai and tokenmill.",
     ]
+
+
+def test_a_session_stays_on_its_worker_and_outlives_it(client, live, tiny):
+    live.start_logged("worker", "start", "-m", tiny)
+    until(lambda: len(live.sql("SELECT 1 FROM workers WHERE ready")) == 2)
+    with client.session(**GREEDY) as whole, client.session(**GREEDY) as session:
+        whole.generate("The worker dies", max_new_tokens=16)
+        session.generate("The worker dies", max_new_tokens=2)
+        worker = session.save()["worker"]
+        for _ in range(6):
+            session.generate(max_new_tokens=1)
+            assert session.save()["worker"] == worker
+        psutil.Process(live.sql("SELECT pid FROM workers WHERE name = %s", worker)[0][0]).kill()
+        session.generate(max_new_tokens=8)
+        assert session.token_ids == whole.token_ids and session.save()["worker"] != worker

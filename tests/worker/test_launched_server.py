@@ -10,11 +10,15 @@ from benchmarks.sandbox import until
 from producer import Client
 from tests.harness import fetch
 from tests.llama_cpp import needs_llama_server, save_tiny_with_gguf
+from tests.models import VOCAB, byte_tokenizer
 
 pytestmark = needs_llama_server
 
-ENDLESS = {"prompt": "long", "max_tokens": 30_000, "ignore_eos": True}
-SHORT = {"prompt": "short", "max_tokens": 5, "ignore_eos": True}
+TOKENIZER = byte_tokenizer()
+# A token that ends inside a character may be asked for again, and the job may then start over, in another attempt.
+ONLY_ASCII = {token: -100 for token in range(VOCAB) if not TOKENIZER.decode([token]).isascii()}
+LONG = {"prompt": "long", "max_tokens": 1500, "ignore_eos": True, "logit_bias": ONLY_ASCII}
+SHORT = {"prompt": "short", "max_tokens": 5, "ignore_eos": True, "logit_bias": ONLY_ASCII}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +72,7 @@ def test_the_server_is_private_is_restarted_and_ends_with_the_worker(idle, model
         assert result.rendered_prompt, "The worker has sent token ids."
 
         server = ready_server(idle, worker, after=server)
-        run = client.enqueue([ENDLESS | {"max_tokens": 1500}], model)
+        run = client.enqueue([LONG], model)
         until(lambda: run.status().open_tokens)
         server.kill()
         (result,) = run.results()

@@ -86,9 +86,13 @@ class CompletionCall:
     @property
     def reported_usage(self) -> ReportedUsage | None:
         """Some servers send their counts so far with every event, and those are of no use before the end."""
-        if self._reported and self.is_complete:
-            return self._reported
-        return None
+        reported = self._reported
+        if not reported or not self.is_complete:
+            return None
+        # llama.cpp counts only one of several choices. Each event with output has at least one token.
+        if len(self.choices) > 1 and reported.completion_tokens < sum(choice.pieces for choice in self.choices):
+            return None
+        return reported
 
     def begin_try(self) -> Body:
         self.sent_at = time.monotonic()

@@ -14,7 +14,8 @@ _SIGNS: dict[Concession, re.Pattern[str]] = {
     # This is not sent at first, since a server that does not know it generates without a limit. OpenAI's reasoning
     # models refuse max_tokens with a message that names it.
     "max_completion_tokens": re.compile(r"\bmax_completion_tokens\b"),
-    "n": re.compile(r"(?<![\w\\-])n\b"),  # Each choice gets a request of its own.
+    # Each choice gets a request of its own. A gateway may pass on llama.cpp's name for the field.
+    "n": re.compile(r"(?<![\w\\-])n(_cmpl)?\b"),
     "seed": re.compile(r"\bseed\b", re.IGNORECASE),  # The fleet's own seed is left out, but never the user's.
     "stop": re.compile(r"\bstop\b", re.IGNORECASE),  # The worker looks for the stop strings in any case.
     "stream_options": re.compile(r"\b(stream_options|include_usage)\b"),  # The usage may have to be estimated.

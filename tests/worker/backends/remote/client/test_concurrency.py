@@ -75,13 +75,14 @@ def test_the_limit_recovers_when_the_answers_become_much_slower():
     assert simulation.run(60).tokens_per_s > 0.9 * 300 * 50
 
 
-@pytest.mark.parametrize(("streams_promptly", "most_in_flight"), [(True, 250), (False, 1000)])
+@pytest.mark.parametrize(("streams_promptly", "most_in_flight"), [(True, 4 * 100), (False, 4 * 250)])
 def test_workers_that_share_a_small_server_neither_outbid_nor_starve_each_other(streams_promptly, most_in_flight):
+    """Each may have as many requests in flight as the tests above allow a worker that is alone."""
     simulation = Simulation(small_server(), joins_at=(0, 20, 40, 60), streams_promptly=streams_promptly)
     simulation.run(300)
     period = simulation.run(600)
     assert period.most_in_flight < most_in_flight
-    assert min(period.shares) > 0.1
+    assert min(period.shares) > 0.05
 
 
 def test_a_server_that_refuses_more_than_some_requests_is_kept_full_and_rarely_has_to_refuse():

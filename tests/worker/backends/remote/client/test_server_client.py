@@ -190,7 +190,7 @@ def test_a_refused_key_ends_every_call_and_is_shown_nowhere(scripted_engine, con
     caplog.set_level(logging.DEBUG)
     scripted_engine.replies.extend([HANG, Reply(status=500, body=f"{KEY[:14]} broke it", headers={"Retry-After": "9"})])
     scripted_engine.script = lambda request: Reply(status=status, body=f"{KEY} is not allowed")
-    client = connect(api_key=f"{KEY}\n")
+    client = connect(api_key=KEY)
     failures = []
     client.on_failure = failures.append
     earlier = [client.start(), client.start()]

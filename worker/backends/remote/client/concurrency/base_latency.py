@@ -7,8 +7,8 @@ from worker.backends.remote.client.concurrency.cohort import Latency
 _TELLING_LOAD_RATIO = 2
 _FLAT_EXPONENT = 0.2
 """In a queue, latency grows in proportion to the load. It is flat if it grows by less than this power of the load."""
-_FIRST_RECORD_INTERVAL_S = 600
-_RECORD_INTERVAL_GROWTH = 4
+_FIRST_RECORD_INTERVAL_S = 60
+_RECORD_INTERVAL_GROWTH = 2
 _RECORD_RATIO = 1.5
 
 

@@ -92,4 +92,4 @@ class ConcurrencyController:
         self._silent = SilentAllowance(self._most_before_any_answer, is_wary=not self._is_cap_given)
         self._ceiling = StreamCeiling()
         self._peak_streaming = RecentPeak()
-        self._wanted: float = self._silent.value
+        self._wanted = self._silent.value
