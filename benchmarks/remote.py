@@ -23,7 +23,7 @@ import typer
 from benchmarks.costs import measure_worker, short_chats, start_servers
 from benchmarks.remote_comparison import Comparison
 from benchmarks.sandbox import Sandbox, sandbox, until
-from benchmarks.workloads import DEFAULT_MODEL, read_workload
+from benchmarks.workloads import DEFAULT_MODEL, Row, read_workload
 
 app = typer.Typer(add_completion=False, help=__doc__)
 
@@ -38,7 +38,7 @@ TokenIds = Annotated[bool, typer.Option(help="Let the server pose as vLLM, so th
 def jobs(rows: int = 30_000, tokens: int = 6, token_ids: TokenIds = False) -> None:
     """Time one worker against a server that answers at once, with this many tokens, each in an event of its own."""
     with sandbox() as box, _scripted_server(box, token_ids, "--tokens", tokens) as url:
-        run = box.enqueue(short_chats(rows), "-m", DEFAULT_MODEL)
+        run = box.enqueue(_chats(rows, tokens), "-m", DEFAULT_MODEL)
         print(measure_worker(box, _start_worker(box, url), rows, math.inf))
         succeeded = box.status(run)["counts"]["succeeded"]
         if succeeded != rows:
@@ -55,12 +55,13 @@ def in_flight(
     token_ids: TokenIds = False,
 ) -> None:
     """Time how soon a server without a limit has `target` requests from one worker, and watch for `hold_s` more."""
-    pace = ["--token-delay-s", _TOKEN_DELAY_S, "--tokens", round(answer_s / _TOKEN_DELAY_S)]
+    tokens = round(answer_s / _TOKEN_DELAY_S)
+    pace = ["--token-delay-s", _TOKEN_DELAY_S]
     if whole:
         pace = ["--delay-s", answer_s]
     flags = ["--concurrency", concurrency] if concurrency else []
-    with sandbox() as box, _scripted_server(box, token_ids, *pace) as url:
-        run = box.enqueue(short_chats(_ROWS_PER_PLACE * target), "-m", DEFAULT_MODEL)
+    with sandbox() as box, _scripted_server(box, token_ids, "--tokens", tokens, *pace) as url:
+        run = box.enqueue(_chats(_ROWS_PER_PLACE * target, tokens), "-m", DEFAULT_MODEL)
         worker = _start_worker(box, url, *flags)
         until(lambda: _requests_in_flight(url))
         started = time.perf_counter()
@@ -111,6 +112,12 @@ def _compare_on(comparison: Comparison, path: Path, rounds: int) -> None:
             flush=True,
         )
     print(f"{path.stem}: a median of {statistics.median(ratios):.1%}, from {min(ratios):.1%} to {max(ratios):.1%}")
+
+
+def _chats(count: int, max_tokens: int) -> Iterator[Row]:
+    """The scripted answers have no EOS token. With token ids, a job that allows more tokens would ask for them."""
+    for row in short_chats(count):
+        yield row | {"max_tokens": max_tokens}
 
 
 @contextmanager
