@@ -12,8 +12,10 @@ from engine.options import Options
 from engine.results import SavedScore
 
 _NO_LOGITS_OPTIONS = LogitsOptions()
-_TOKENS_PER_EVENT = 4
+_TOKENS_PER_EVENT = 16
 """Each event costs both the server and the worker far more than a token does."""
+_TOKENS_PER_EVENT_WITH_TIMEOUT = 4
+"""A job can time out only at an event."""
 _values_of_submit = attrgetter(*(field.name for field in fields(Submit)))
 
 
@@ -67,6 +69,8 @@ class Segment:
         """How many tokens the server may gather before it sends them."""
         if self.spec.urgent or self.spec.has_stop_strings:
             return 1  # Somebody may be watching, or the next token may be the last that is wanted.
+        if self.spec.timeout_s is not None:
+            return _TOKENS_PER_EVENT_WITH_TIMEOUT
         return _TOKENS_PER_EVENT
 
     def seed(self, modulus: int) -> int:

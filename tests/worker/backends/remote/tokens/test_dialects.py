@@ -29,6 +29,14 @@ def test_vllm_gets_every_sampling_value_and_only_the_jobs_own_ending_tokens(conn
     assert 0 <= first["seed"] != second["seed"] < 2**63
 
 
+@pytest.mark.parametrize(("options", "tokens"), [({}, 16), ({"timeout_s": 60}, 4), ({"stop": "x"}, 1)])
+def test_a_job_that_may_have_to_end_soon_gets_fewer_tokens_at_a_time(connect, scripted_engine, options, tokens):
+    backend = connect("vllm")
+    script(scripted_engine, vllm(HELLO))
+    assert generate(backend, PROMPT, **options).text == "hello"
+    assert scripted_engine.requests[0].body["stream_interval"] == tokens
+
+
 def test_vllm_gives_logprobs_of_the_prompt_and_the_output(connect, scripted_engine):
     backend = connect("vllm")
     tops = [None, {"token_id:40": -3, "token_id:9": -1}, {"token_id:41": -0.1}, {"token_id:9": -2}]
