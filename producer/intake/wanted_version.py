@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engine.fingerprint import fingerprint
+from fleet.command_line.server_flags import DIALECTS
 from fleet.errors import InputError, TokenmillError
 from fleet.store.database import Database
 from fleet.store.intake import is_stored
@@ -15,7 +16,7 @@ from fleet.store.reloads import Reload, wanted_reload
 from fleet.store.run_weights import weights_of_active_runs
 from fleet.store.workers import Worker, live_workers
 from fleet.troubles import TroubleReporter
-from fleet.weights import is_foreign
+from fleet.weights import UNRECOGNISED_SERVER, is_foreign
 from producer.local_models import LocalModels
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class VersionFinder:
             setup = self.local_models.describe_setup(model)
         except TokenmillError as error:
             log.warning("Cannot check whether the model has changed since an earlier run. %s", error)
-            return version
+            return _with_engine(version, self.local_models.wanted_engine)
         weights = setup["revision"] if is_unnamed else version.weights
         if is_foreign(setup["revision"]):
             weights = None
@@ -98,6 +99,14 @@ class VersionFinder:
             log.warning("The workers' copy of %s differs from this machine's. The run gets theirs.", model)
         ((most_common, _),) = own_weights.most_common(1)
         return most_common
+
+
+def _with_engine(version: ModelVersion, engine: str | None) -> ModelVersion:
+    """An engine that the user has named is known even if it cannot be started. A URL may have any kind of server."""
+    if engine is None:
+        return version
+    engines = set(DIALECTS) if engine == UNRECOGNISED_SERVER else {engine}
+    return replace(version, settings={"engine": engines})
 
 
 def _are_all_loading(db: Database, model: str) -> bool:

@@ -94,3 +94,12 @@ def test_a_server_that_exits_ends_the_command_with_its_last_lines(idle, model):
     failed = idle.run("fleet", "up", "-m", model, "--engine", "llama.cpp", "--engine-args=--no-such-flag", expect=3)
     assert "llama-server exited with status 1 before it was ready" in failed.stderr
     assert "invalid argument: --no-such-flag" in failed.stderr
+
+
+def test_an_engine_that_cannot_start_does_not_get_the_results_of_another(idle, scripted_engine):
+    rows = idle.write([{"messages": [{"role": "user", "content": "Hello"}]}])
+    command = ("producer", "run", rows, "-m", "scripted", "-o", "out.jsonl")
+    idle.run(*command, "--engine-url", scripted_engine.url)
+    scripted_engine.stop()
+    assert "has the same work" in idle.run(*command, "--engine-url", scripted_engine.url).stderr
+    assert "runs only GGUF files" in idle.run(*command, "--engine", "llama.cpp", expect=2).stderr
