@@ -4,7 +4,7 @@ import math
 
 from worker.backends.remote.client.flight import Flight
 
-_SHORTEST_CALM_S = 2
+_SHORTEST_CALM_S = 2.0
 _LONGEST_CALM_S = 60
 _CALM_PER_RETRY_AFTER = 10
 """Each try at a higher limit may cost a Retry-After, so such tries are this many times as far apart."""
