@@ -144,9 +144,9 @@ def for_storage(result: Result, attempt: int, prompt: Prompt, row_warnings: tupl
     `prompt` and `row_warnings` are those of the job's request.
     """
     choices = result.choices
-    choice_tokens = result.choice_tokens  # A backend that has no token ids gives these.
-    if choice_tokens is None and len(choices) > 1:
-        choice_tokens = tuple(len(choice.token_ids or ()) for choice in choices)
+    choice_tokens = None
+    if len(choices) > 1:  # A backend that has no token ids gives the counts itself.
+        choice_tokens = result.choice_tokens or tuple(len(choice.token_ids or ()) for choice in choices)
     if result.prompt_token_ids is None:
         choices = tuple(map(_without_token_ids, choices))
     warnings = result.warnings
