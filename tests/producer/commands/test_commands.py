@@ -38,7 +38,9 @@ def test_a_plain_subscribers_deltas_equal_the_text_in_postgres(live):
     assert sum(event["type"] == "done" for event in events) == events[-1]["counts"]["succeeded"] == 100
     report = json.loads(live.run("producer", "status", "plain", "--json").stdout)
     assert report["state"] == "done"
-    assert report["usage"] == {name: sum(row["usage"][name] for row in in_postgres) for name in report["usage"]}
+    names = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens")
+    sums = {name: sum(row["usage"][name] for row in in_postgres) for name in names}
+    assert report["usage"] == sums | {"cost": None, "unpriced_tokens": sums["total_tokens"]}
 
 
 def test_any_text_comes_back_whole_and_is_shown_as_text(live):
