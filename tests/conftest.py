@@ -14,6 +14,10 @@ def pytest_configure():
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+        if find_spec("triton"):
+            from benchmarks.gpu.triton_internals import speed_up_interpreter
+
+            speed_up_interpreter()
 
 
 # A GPU machine may have only the engine's packages. There, only the tests that need a GPU are collected.

@@ -14,8 +14,10 @@ from pathlib import Path
 
 from benchmarks.fleets.sandbox import Sandbox
 from fleet.local.flower import running_flower
+from tests import fork_server
 
 ROOT = Path(__file__).parent.parent
+_OWN_PROGRAMS = Path(sys.executable).parent
 
 
 def fetch(request):
@@ -28,7 +30,7 @@ def fetch(request):
 class Site(Sandbox):
     """A working folder with a home of its own. `variables` are TOKENMILL_* variables, without that prefix."""
 
-    def __init__(self, folder, programs=Path(sys.executable).parent, **variables):
+    def __init__(self, folder, programs=_OWN_PROGRAMS, **variables):
         variables.setdefault("THREADS", "1")
         super().__init__(folder, **variables)
         self.programs = programs
@@ -36,7 +38,14 @@ class Site(Sandbox):
     def argv(self, program):
         if program.startswith("benchmarks."):
             return super().argv(program)
+        if program == "fork_server":
+            return fork_server.client_command()
         return [self.programs / program]
+
+    def run(self, program, *arguments, expect=0):
+        if program in fork_server.PROGRAMS and self.programs == _OWN_PROGRAMS and fork_server.can_serve(self.env):
+            return super().run("fork_server", self.programs / program, *arguments, expect=expect)
+        return super().run(program, *arguments, expect=expect)
 
     def read(self, name):
         """The rows of a JSONL file in the working folder."""

@@ -18,6 +18,7 @@ from typing import TypeVar
 from benchmarks.gpu import logits, throughput
 from benchmarks.gpu.cases import cases
 from benchmarks.gpu.machine import Machine, describe_peaks, prepare_environment, require_gpu
+from benchmarks.gpu.tasks import prepare_forked_process
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class _IsolatedRunner:
 
     def run(self, label: str, work: Callable[[], T], limit_s: float = _MEASUREMENT_S) -> T | None:
         """Return the result of `work`. If it fails or takes too long, say so and return None."""
-        with self._context.Pool(1) as pool:
+        with self._context.Pool(1, initializer=prepare_forked_process) as pool:
             try:
                 return pool.apply_async(work).get(timeout=min(limit_s, self.seconds_left))
             except multiprocessing.TimeoutError:

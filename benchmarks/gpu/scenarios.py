@@ -226,6 +226,7 @@ NOT_IN_SMOKE_TEST = (
     "Gemma 3 with an fp8 cache",
     "gpt-oss in MXFP4",
     "gpt-oss in two shards",
+    "Qwen3.5 in two shards",
     "Llama in FP8 by channel",
     "Llama in int8",
     "Qwen3-MoE in int4",

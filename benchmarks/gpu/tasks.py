@@ -1,6 +1,7 @@
 """Runs the tasks of the GPU check, each in its own process, so that a crash or a hang in one hides no other."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import re
@@ -118,6 +119,15 @@ class TaskRunner:
         return self._logs / f"{stem}.{extension}"
 
 
+def prepare_forked_process() -> None:
+    """Call this first in a process that is forked from one that has imported torch and transformers."""
+    gc.freeze()  # Loading a model collects garbage several times, which need not visit the imports.
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from benchmarks.gpu.triton_internals import speed_up_interpreter
+
+        speed_up_interpreter()
+
+
 def _status_of(exit_status: int | None) -> Status:
     if exit_status is None:
         return "OUT OF TIME"
@@ -143,6 +153,7 @@ def _run_in_child(work: Callable[[], object], stdout: Path, stderr: Path, deadli
     seconds_left = max(1, deadline - time.monotonic())
     faulthandler.dump_traceback_later(seconds_left - 0.5)
     signal.alarm(int(seconds_left) + 5)
+    prepare_forked_process()
     try:
         work()
     except SkippedError as reason:

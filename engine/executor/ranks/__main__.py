@@ -1,5 +1,6 @@
 """The main program of every rank but 0."""
 
+import gc
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from engine.executor.ranks.store import open_store, write_failure
 def main() -> None:
     """Join the rank 0 that the command line names, and serve it until it stops."""
     rank, host, port = sys.argv[1:]
+    gc.freeze()  # Loading a model collects garbage several times, which need not visit torch and transformers.
     try:
         store = open_store(Rendezvous(int(rank), host, int(port)))
     except distributed.DistError:

@@ -73,7 +73,7 @@ class Rank:
             self._connect_device(config)
         if hasattr(self, "runner"):
             del self.runner
-        gc.unfreeze()  # Otherwise the old weights could not be collected.
+            gc.unfreeze()  # Otherwise the old weights could not be collected.
         runner, info = load_runner(config, self._shard_group)
         self.runner = cast("PagedRunner", runner)
         gc.freeze()

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,7 +171,9 @@ def test_w8a8_keeps_small_activations_beside_a_huge_one():
 def test_products_on_a_processor_with_narrower_vectors_are_right_and_keep_their_sums_in_registers(
     name, features, tmp_path
 ):
-    processor_flags = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    # The script reads the assembly for AVX2, which a kernel from a cache cannot show.
+    cache = tmp_path if "+avx2" in features else Path(os.environ["NUMBA_CACHE_DIR"], name)
+    processor_flags = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(cache)}
     script = r"""if True:
         import re
         import torch
