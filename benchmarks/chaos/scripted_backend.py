@@ -3,9 +3,9 @@
 import itertools
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from hashlib import blake2b
 
 from engine.config import ModelInfo
 from engine.core.messages import SchedulerStats
@@ -20,7 +20,8 @@ PROMPT_TOKENS = 7
 
 _REVISION = "scripted"
 _STEP_S = 0.1
-_VOCAB_SIZE = 1 << 16
+_TOKEN_BYTES = 2
+_VOCAB_SIZE = 256**_TOKEN_BYTES
 _TOKEN_CHARACTERS = 5
 
 
@@ -30,7 +31,9 @@ def right_text(prompt: str, seed: int, index: int, token_count: int) -> str:
 
 
 def _token(prompt: Prompt, seed: int, index: int, position: int) -> int:
-    return zlib.crc32(f"{prompt} {seed} {index} {position}".encode()) % _VOCAB_SIZE
+    # A CRC would not do. It is linear, so two jobs that share their first token would share all the others too.
+    digest = blake2b(f"{prompt} {seed} {index} {position}".encode(), digest_size=_TOKEN_BYTES).digest()
+    return int.from_bytes(digest)
 
 
 def _text(token_ids: Iterable[int]) -> str:
