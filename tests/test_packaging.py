@@ -28,6 +28,10 @@ def imported_packages():
                     yield node.module.partition(".")[0]
 
 
+def source_files(package):
+    return {path.relative_to(package) for pattern in ("*.py", "*.json") for path in package.rglob(pattern)}
+
+
 def test_every_import_is_a_dependency_or_belongs_to_an_extra():
     project = PYPROJECT["project"]
     extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
@@ -49,12 +53,15 @@ def test_the_wheel_works_in_a_folder_with_clashing_names(tmp_path, tiny):
     packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
     (packages / "borrowed.pth").write_text("\n".join(python_site.getsitepackages()))
 
-    assert (packages / "engine" / "kernels" / "gpu" / "tiles.json").exists()
+    for name in OWN_PACKAGES:
+        assert source_files(packages / name) == source_files(ROOT / name)
+    assert Path("kernels/gpu/tiles.json") in source_files(packages / "engine")
 
     (folder / "migrations").mkdir(parents=True)
     for name in ("engine", "worker", "fleet", "producer", "flowerconfig", "migrations/__init__", "migrations/env"):
         (folder / f"{name}.py").write_text("raise SystemExit('imported from the working folder')")
-    with closing(Site(folder, programs=venv / "bin")) as site:
+    # numba would compile the CPU kernels again for their new path, which takes a minute.
+    with closing(Site(folder, programs=venv / "bin", KERNELS="reference")) as site:
         assert site.run("producer", "--version").stdout == f"tokenmill {PYPROJECT['project']['version']}\n"
         site.run("fleet", "up")
         site.run("producer", "run", site.write([{"prompt": "a", "max_tokens": 3}]), "-m", tiny, "-o", "out.jsonl")
