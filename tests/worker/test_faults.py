@@ -78,8 +78,9 @@ def test_a_small_run_spreads_over_the_workers_past_a_stalled_subscriber(duo):
 
 def test_an_idle_worker_gets_the_jobs_that_another_has_not_started(duo):
     quick = {"prompt": "quick", "max_tokens": 1, "ignore_eos": True}
-    # This fills a batch until it is cancelled. With a large max_tokens, it would get a chunk of its own.
-    blocker = {"prompt": "blocker", "n": 16, "ignore_eos": True}
+    # This fills a batch until it is cancelled, which takes a sweep for each share of the jobs behind it.
+    # The default max_tokens would end it within a second, and a large one would give it a chunk of its own.
+    blocker = {"prompt": "blocker", "n": 16, "max_length": 30_000, "ignore_eos": True}
     behind = {**quick, "prompt": "behind"}
     with Client(duo.settings) as client:
         run = client.enqueue([quick] * 4 + [blocker] + [behind] * 3, name="tail")  # This makes two chunks of four jobs.
