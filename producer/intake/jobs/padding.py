@@ -5,6 +5,7 @@ A table gives each object the keys that any row has. The nulls outlast the table
 
 from typing import Any
 
+from engine.json_values import without_nulls
 from engine.option_spellings import OPTION_GROUPS
 from producer.intake.jobs.notices import Notices
 
@@ -26,7 +27,7 @@ def without_padding(options: dict[str, Any], notices: Notices) -> dict[str, Any]
         if name in SCHEMA_OPTIONS:
             value = _clean_option(name, value, notices)
         elif name in _FLAT_OPTIONS and isinstance(value, dict):
-            value = {key: item for key, item in value.items() if item is not None}
+            value = without_nulls(value)
         elif name in OPTION_GROUPS and isinstance(value, dict):
             value = without_padding(value, notices)
         cleaned[name] = value

@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import from_json
 
 from engine.errors import RequestError
+from engine.json_values import without_nulls
 from engine.limits import LimitError, OverLimitError, TimeLimit
 from engine.text.limited_jinja import LimitedJinja
 from fleet.errors import InputError
@@ -44,7 +45,7 @@ class PaddedObject(dict[str, Any]):
     __slots__ = ("_padded",)
 
     def __init__(self, padded: dict[str, Any]) -> None:
-        super().__init__({key: value for key, value in padded.items() if value is not None})
+        super().__init__(without_nulls(padded))
         self._padded = padded
 
     def __missing__(self, key: str) -> _NullColumn:
