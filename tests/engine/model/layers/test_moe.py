@@ -18,6 +18,7 @@ from engine.model.layers.moe_internals import BLOCK_KINDS, block_kind
 from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.flops import count_flops
 from engine.model.loading.offload import move_all_but_projections
+from engine.model.loading.runners import paged_loader
 from tests.models import SHAPE, VOCAB, Oracle, save_tiny
 
 LOCAL = {"num_local_experts": 6, "num_experts_per_tok": 3}
@@ -93,15 +94,14 @@ def test_a_block_with_another_activation_or_routing_keeps_transformers_code(kind
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_model_gives_the_tokens_of_transformers_in_a_mixed_batch_under_preemption(kind, tmp_path):
+def test_a_model_gives_the_tokens_of_transformers_in_a_mixed_batch_under_preemption(kind, tmp_path, monkeypatch):
     model = save_tiny(tmp_path, kind, **MODELS[kind])
     oracle = Oracle(model)
     rng = random.Random(0)
     prompts = [[rng.randrange(2, VOCAB) for _ in range(length)] for length in (14, 15, 29)]
-    attention_layers = 1 if kind == "nemotron_h" else 2
-    block_bytes = attention_layers * 16 * 2 * 2 * 16 * 4
-    settings = {"step_tokens": 24, "kv_cache_bytes": 4 * block_bytes, "strict": True}
-    with Engine(model, in_process=True, device="cpu", **settings) as engine:
+    # The cache is sized in blocks, because a block's bytes depend on the width of the processor's vectors.
+    monkeypatch.setattr(paged_loader, "paged_blocks", lambda config, cache, device: cache.layout.blocks_needed(48))
+    with Engine(model, in_process=True, device="cpu", step_tokens=24, strict=True) as engine:
         assert (engine.info.path, engine.info.kernels) == ("paged", "cpu")
         handles = [engine.submit(prompt, max_tokens=10, temperature=0) for prompt in prompts]
         for prompt, handle in zip(prompts, handles, strict=True):
