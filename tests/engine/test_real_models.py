@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from engine import Engine
+from tests.engine.arrival import arriving_together
 from tests.models import GPT2, SMOL, Oracle
 
 STORY = "The keeper of the lighthouse climbed the stairs each night, counted the ships, and wrote them down. " * 2
@@ -29,7 +30,8 @@ def model(request):
 
 
 def check(engine, oracle, jobs):
-    handles = [engine.submit(prompt, max_tokens=count, temperature=0) for prompt, _, count in jobs]
+    with arriving_together(engine):
+        handles = [engine.submit(prompt, max_tokens=count, temperature=0) for prompt, _, count in jobs]
     for (_, ids, count), handle in zip(jobs, handles, strict=True):
         oracle.check(ids, handle.result().choices[0].token_ids, count)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from engine import Engine
+from tests.engine.arrival import arriving_together
 from tests.models import VOCAB, Oracle, save_tiny
 
 WINDOW = {"sliding_window": 12}
@@ -67,7 +68,8 @@ FALLBACK = {
 def check_greedy(engine, oracle, lengths=(1, 16, 45)):
     rng = random.Random(0)
     jobs = [([rng.randrange(2, VOCAB) for _ in range(length)], 24 - 3 * i) for i, length in enumerate(lengths)]
-    handles = [engine.submit(prompt, max_tokens=count, temperature=0, n=1 + count % 2) for prompt, count in jobs]
+    with arriving_together(engine):
+        handles = [engine.submit(prompt, max_tokens=count, temperature=0, n=1 + count % 2) for prompt, count in jobs]
     for (prompt, count), handle in zip(jobs, handles, strict=True):
         for choice in handle.result().choices:
             oracle.check(prompt, choice.token_ids, count)

@@ -16,6 +16,7 @@ from engine.model.loading.runners import paged_loader
 from engine.options import parse_options
 from engine.prompts import Continuation
 from engine.results import Delta
+from tests.engine.arrival import arriving_together
 from tests.models import VOCAB, Oracle, handed_back, save_tiny
 
 # With wide keys and values, a block that has room for a state holds few tokens, so that sequences cross blocks.
@@ -105,7 +106,8 @@ def check_logprobs(oracle, prompt, choice, tolerance=1e-3):
 
 
 def check_batch(engine, oracle, prompts, max_tokens=6, **options):
-    handles = [engine.submit(prompt, max_tokens=max_tokens, **GREEDY, **options) for prompt in prompts]
+    with arriving_together(engine):
+        handles = [engine.submit(prompt, max_tokens=max_tokens, **GREEDY, **options) for prompt in prompts]
     results = [handle.result() for handle in handles]
     for prompt, result in zip(prompts, results, strict=True):
         check_logprobs(oracle, prompt, result.choices[0])

@@ -18,6 +18,7 @@ from engine.model.loading.checkpoint import Checkpoint
 from engine.model.paged.runner import Limits
 from engine.model.sampling.logits_processors.forced_ends import ForcedEnds
 from engine.model.sampling.logits_processors.ngrams import NoRepeatNgrams
+from tests.engine.arrival import arriving_together
 from tests.engine.core.simulation import job
 from tests.engine.model.encoder_decoder.seq2seq import Seq2SeqOracle, random_inputs, save_seq2seq
 
@@ -27,7 +28,8 @@ GREEDY = {"temperature": 0, "max_tokens": 36, "ignore_eos": True, "logprobs": Tr
 
 def check_batch(engine, model):
     oracle = Seq2SeqOracle(model)
-    handles = [engine.submit(input_ids, **GREEDY) for input_ids in INPUTS]
+    with arriving_together(engine):
+        handles = [engine.submit(input_ids, **GREEDY) for input_ids in INPUTS]
     choices = [handle.result().choices[0] for handle in handles]
     for input_ids, choice in zip(INPUTS, choices, strict=True):
         oracle.check_greedy(input_ids, choice.token_ids)

@@ -19,6 +19,7 @@ from engine.model.loading.checkpoint import Checkpoint
 from engine.model.loading.flops import count_flops
 from engine.model.loading.offload import move_all_but_projections
 from engine.model.loading.runners import paged_loader
+from tests.engine.arrival import arriving_together
 from tests.models import SHAPE, VOCAB, Oracle, save_tiny
 
 LOCAL = {"num_local_experts": 6, "num_experts_per_tok": 3}
@@ -103,7 +104,8 @@ def test_a_model_gives_the_tokens_of_transformers_in_a_mixed_batch_under_preempt
     monkeypatch.setattr(paged_loader, "paged_blocks", lambda config, cache, device: cache.layout.blocks_needed(48))
     with Engine(model, in_process=True, device="cpu", step_tokens=24, strict=True) as engine:
         assert (engine.info.path, engine.info.kernels) == ("paged", "cpu")
-        handles = [engine.submit(prompt, max_tokens=10, temperature=0) for prompt in prompts]
+        with arriving_together(engine):
+            handles = [engine.submit(prompt, max_tokens=10, temperature=0) for prompt in prompts]
         for prompt, handle in zip(prompts, handles, strict=True):
             oracle.check(prompt, handle.result().choices[0].token_ids, 10)
         assert engine.load.preemptions

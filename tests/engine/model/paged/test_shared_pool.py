@@ -8,6 +8,7 @@ from engine import Engine
 from engine.config import EngineConfig
 from engine.core.scheduler import Scheduler
 from engine.model.loading.loader import load_runner
+from tests.engine.arrival import arriving_together
 from tests.engine.core.simulation import job
 from tests.engine.model.test_families import GEMMA4, MIXED, WINDOW
 from tests.engine.model.test_hybrids import save_hybrid
@@ -36,7 +37,8 @@ def test_prefixes_forks_beams_and_preemption_change_no_token(name, tmp_path, mon
     with Engine(model, in_process=True, device="cpu", step_tokens=40, strict=True, **settings) as engine:
         assert engine.info.path == "paged"
         prompts = [SHOTS + [token] * 3 * token for token in range(2, 6)]
-        handles = [engine.submit(prompt, max_tokens=30, temperature=0, n=3) for prompt in prompts]
+        with arriving_together(engine):
+            handles = [engine.submit(prompt, max_tokens=30, temperature=0, n=3) for prompt in prompts]
         results = [handle.result() for handle in handles]
         assert max(result.usage.cached_tokens for result in results) >= 48
         assert engine.load.preemptions or kind != "gemma4_text"  # The others hardly grow past their prompts.

@@ -24,6 +24,7 @@ from engine.prompts import Continuation, Turns, parse_chat
 from engine.results import Delta
 from engine.token_counter import TokenCounter
 from fleet.weights import folder_weights, revision_of
+from tests.engine.arrival import arriving_together
 from tests.engine.model.vision.seeing import SCORED, Checkpoint, file_of, message, noise
 from tests.models import handed_back
 
@@ -85,7 +86,8 @@ def test_the_tower_runs_once_for_an_image_across_choices_chunks_preemption_and_j
     prompts = [(image, "One"), ("Two", image), ("Twice:", image, image)]
     options = SCORED | {"n": 3, "temperature": 1, "seed": 1, "max_tokens": 50}
     options["logit_bias"] = {FEATURE_TOKEN_ID: -100}  # transformers would take that token for a part of an image.
-    handles = [engine.submit([message(*parts)], **options) for parts in prompts]
+    with arriving_together(engine):
+        handles = [engine.submit([message(*parts)], **options) for parts in prompts]
     for parts, handle in zip(prompts, handles, strict=True):
         checkpoint.check(handle.result(), *parts, is_greedy=False)
     assert engine.load.preemptions
