@@ -191,10 +191,11 @@ def test_the_same_enqueue_with_another_budget_takes_effect_and_says_so(paused, p
     assert enqueue("--budget 7") == ("paused", 7)
 
 
-def test_generate_leaves_a_run_at_its_budget_to_be_resumed(client, work):
+def test_generate_leaves_a_run_at_its_budget_to_be_resumed(client, idle, work):
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(client.generate, list("abcd"), "m", budget=0.15)
-        (run,) = until(client.runs)
+        until(lambda: idle.sql("SELECT 1 FROM chunks WHERE state = 'queued'"))  # The call has issued its ticket.
+        (run,) = client.runs()
         work(2)
         assert refusal(call.result).code == "budget_reached"
     run.resume(budget=1)
